@@ -1,0 +1,28 @@
+"""Markers and collection. They live here because the Nix build does not see pyproject.toml."""
+
+import os
+
+import pytest
+
+from support import DEVICE
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "kernels_ci: the quick subset that kernel-builder runs")
+    if DEVICE == "cpu" and os.environ["TRITON_INTERPRET"] != "1":
+        raise pytest.UsageError("Without a GPU the kernels run only in the interpreter: unset TRITON_INTERPRET")
+    # Inherited by xdist's workers, which already fill the cores.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Under `-m kernels_ci`, don't import files with no such test: Nix has neither transformers nor tools/."""
+    if config.option.markexpr == "kernels_ci" and collection_path.match("test_*.py"):
+        return "mark.kernels_ci" not in collection_path.read_text() or None
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and DEVICE != "cuda":
+        pytest.skip("needs a CUDA GPU")
