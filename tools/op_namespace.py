@@ -22,9 +22,10 @@ def write_ops_module(package: Path, flavour: str) -> str:
     Copies that differ in flavour or source can then share a process, and torch.compile's cache, whose keys
     hold op names, never serves a graph traced from other source.
     """
+    ops_module = package / "_ops.py"
     source_hash = hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
+    for path in sorted(set(package.rglob("*.py")) - {ops_module}):
         source_hash.update(path.relative_to(package).as_posix().encode() + b"\0" + path.read_bytes() + b"\0")
     namespace = f"_gattn_{flavour}_{source_hash.hexdigest()[:12]}"
-    (package / "_ops.py").write_text(OPS_MODULE.format(namespace=namespace))
+    ops_module.write_text(OPS_MODULE.format(namespace=namespace))
     return namespace
