@@ -1,0 +1,18 @@
+"""Stateless layers for the `kernels` library, and `kernelize`, which puts them into a transformers model.
+
+A layer's `forward` is bound to the module it replaces, so it has that module's signature and never uses `self`'s class.
+"""
+
+from .conv import causal_conv1d_fn, causal_conv1d_forward, causal_conv1d_update
+from .install import kernelize, unkernelize
+from .kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
+
+__all__ = [
+    "causal_conv1d_fn",
+    "causal_conv1d_forward",
+    "causal_conv1d_update",
+    "chunk_kimi_delta_attention",
+    "kernelize",
+    "recurrent_kimi_delta_attention",
+    "unkernelize",
+]

@@ -1,0 +1,158 @@
+"""The ways in which `kernelize` changes one module, and their undoing.
+
+Every change lives in the module's own `__dict__`. No class and no global mapping is touched, so other models stay
+as they are, and a copy of the model carries both the change and what undoes it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+Layer = type[nn.Module]
+
+
+@dataclass(frozen=True)
+class BundledRepository:
+    """A repository, for the `kernels` library, of one layer of this very copy of the package."""
+
+    layer: Layer
+
+    @property
+    def layer_name(self) -> str:
+        return self.layer.__name__
+
+    def load(self) -> Layer:
+        return self.layer
+
+    def __str__(self) -> str:
+        return f"gattn's layer `{self.layer_name}`"
+
+
+def kernelized(target: nn.Module, layer: Layer) -> nn.Module:
+    """Have the `kernels` library check `layer` against `target` and bind its forward."""
+    import kernels
+
+    # The layers choose by their tensors' device on each call, so the device here is only the mapping's key. The
+    # strictest mode makes the library check that they serve every mode.
+    mapping: Any = {target.kernel_layer_name: {"cpu": BundledRepository(layer)}}
+    with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
+        mode = kernels.Mode.TRAINING | kernels.Mode.TORCH_COMPILE
+        kernels.kernelize(target, mode=mode, device="cpu", use_fallback=False)
+    if "forward" not in vars(target):
+        raise RuntimeError("the kernels library swaps no layer while DISABLE_KERNEL_MAPPING is set")
+    return target
+
+
+class HookOverlay(dict[str, nn.Module]):
+    """A module's `_kernel_funcs`, with gattn's hooks laid over the module's own.
+
+    transformers runs `kernels.kernelize` again on each change of mode, and that resets every hook that its mapping
+    doesn't name. It finds hooks through `values()`, while a forward pass finds them by name. So `values()` gives the
+    module's own hooks: they keep following the user's mappings, ready for `unkernelize`, and gattn's stay in force.
+    """
+
+    def __init__(self, own: dict[str, nn.Module]) -> None:
+        super().__init__(own)
+        self.own = own
+
+    def values(self) -> Any:
+        return self.own.values()
+
+
+@dataclass(frozen=True)
+class ReplaceHooks:
+    """Put layers, by hook name, under the hooks that a module declares with `use_kernelized_func`."""
+
+    hooks: dict[str, Layer]
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(self.hooks.values())
+
+    def prepare(self, module: nn.Module) -> Callable[[], None]:
+        current = vars(module).get("_kernel_funcs", {})
+        if missing := [name for name in self.hooks if name not in current]:
+            raise RuntimeError(
+                f"{type(module).__name__} has no kernel hook {missing[0]!r}; "
+                "transformers adds its hooks only if it finds a version of `kernels` that it supports"
+            )
+        overlay = HookOverlay(getattr(current, "own", current))
+        overlay.update(current.items())
+        overlay.update({name: kernelized(type(current[name])(), layer) for name, layer in self.hooks.items()})
+        return lambda: vars(module).update(_kernel_funcs=overlay)
+
+    @staticmethod
+    def undo(module: nn.Module) -> None:
+        if (own := getattr(vars(module).get("_kernel_funcs"), "own", None)) is not None:
+            vars(module)["_kernel_funcs"] = own
+
+
+@dataclass(frozen=True)
+class ReplaceForward:
+    """Replace the forward of a module whose class has no hook, and which `kernels.kernelize` therefore leaves be."""
+
+    layer: Layer
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return (self.layer,)
+
+    def prepare(self, module: nn.Module) -> Callable[[], None]:
+        import kernels
+
+        # A stand-in takes the hook, since the real class is shared with every other model.
+        stand_in = type(type(module).__name__, (nn.Module,), {"forward": type(module).forward})
+        kernels.replace_kernel_forward_from_hub(stand_in, self.layer.__name__)
+        forward = MethodType(vars(kernelized(stand_in(), self.layer))["forward"].__func__, module)
+
+        def apply() -> None:
+            state, slot = vars(module), _forward_slot(module)
+            state.setdefault("_gattn_displaced_forward", state.get(slot))
+            state[slot] = forward
+
+        return apply
+
+    @staticmethod
+    def undo(module: nn.Module) -> None:
+        state, slot = vars(module), _forward_slot(module)
+        if "_gattn_displaced_forward" not in state:
+            return
+        if (displaced := state.pop("_gattn_displaced_forward")) is not None:
+            state[slot] = displaced
+        elif slot == "forward":
+            state.pop(slot, None)
+        else:
+            state[slot] = MethodType(type(module).forward, module)
+
+
+def _forward_slot(module: nn.Module) -> str:
+    # Under a device_map, `forward` is accelerate's wrapper, which moves the weights and then calls `_old_forward`.
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+@dataclass(frozen=True)
+class AddPreHook:
+    """Run `hook(module, args, kwargs)` before a module's forward."""
+
+    hook: Callable[..., Any]
+    layers = ()
+
+    def prepare(self, module: nn.Module) -> Callable[[], None]:
+        def apply() -> None:
+            handles = vars(module).setdefault("_gattn_pre_hooks", {})
+            if self.hook.__name__ not in handles:
+                handles[self.hook.__name__] = module.register_forward_pre_hook(self.hook, with_kwargs=True)
+
+        return apply
+
+    @staticmethod
+    def undo(module: nn.Module) -> None:
+        for handle in vars(module).pop("_gattn_pre_hooks", {}).values():
+            handle.remove()
+
+
+# `prepare` makes every check and changes nothing; what it returns makes the change and can't fail.
+Swap = ReplaceHooks | ReplaceForward | AddPreHook
