@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops import kda as ops
+from ..ops.kda import conv as ops
+from ..ops.kda.conv.arguments import MAX_WIDTH
 from .packing import document_offsets, join_rows, last_documents, with_row_prefix
 
 FUSED_ACTIVATIONS = (None, "silu", "swish")
@@ -132,6 +133,12 @@ def _dilated(weight: Tensor, dilation: int) -> Tensor:
     """The dense filter, [D, (W - 1) * dilation + 1], with zeros between the taps."""
     if dilation == 1:
         return weight
-    dense = weight.new_zeros(weight.shape[0], (weight.shape[1] - 1) * dilation + 1)
+    channels, taps = weight.shape
+    span = (taps - 1) * dilation + 1
+    if dilation < 1 or span > MAX_WIDTH:
+        raise ValueError(
+            f"dilation is {dilation}, expected a positive one that keeps {taps} taps within {MAX_WIDTH} tokens"
+        )
+    dense = weight.new_zeros(channels, span)
     dense[:, ::dilation] = weight
     return dense

@@ -1,0 +1,146 @@
+"""Tiny random-weight transformers models, and what the tests of them share."""
+
+import copy
+from collections import Counter
+from itertools import accumulate
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from support import DEVICE, gattn
+
+# What the ops promise for fp32 inputs. Gradients pass through the kernels' rounding twice.
+TOLERANCE = 2e-3
+GRADIENT_TOLERANCE = 2 * TOLERANCE
+
+HEADS = 2
+HEAD_SIZE = 16
+VOCABULARY = 128
+
+# Dense MLPs, and an indexer that keeps every key: a top-k choice could flip on a rounding error.
+# The weights are large enough for KDA's output to outweigh its norm's epsilon and the residual.
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "initializer_range": 0.1,
+    "num_hidden_layers": 2,
+    "mlp_layer_types": ["dense", "dense"],
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_heads": HEADS,
+    "linear_head_dim": HEAD_SIZE,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+CONFIGS = {
+    "kimi_linear": COMMON,
+    "bailing_hybrid": COMMON | {"head_dim": 16, "num_nextn_predict_layers": 0},
+    "glm5_next": COMMON
+    | {
+        "layer_types": ["linear_attention", "indexed_attention"],
+        "indexer_types": ["full", "full"],
+        "qk_rope_head_dim": 0,
+        "q_lora_rank": 32,
+        "index_topk": 128,
+        "index_kpool": 4,
+        "index_head_dim": 32,
+        "index_n_heads": 4,
+    },
+}
+VISION = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": COMMON["hidden_size"],
+    "projection_intermediate_size": 32,
+}
+MODELS = list(CONFIGS)
+
+
+def tiny_model(name="kimi_linear", dtype=torch.float32, device=DEVICE, **overrides):
+    torch.manual_seed(0)
+    settings = copy.deepcopy(CONFIGS[name] | overrides)
+    if name == "glm5_next":  # It has only a multimodal head.
+        config = AutoConfig.for_model(name, text_config=settings, vision_config=dict(VISION))
+        model = AutoModelForImageTextToText.from_config(config, dtype=dtype)
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **settings), dtype=dtype)
+    return model.to(device).eval()
+
+
+def stock_and_kernelized(name="kimi_linear", **options):
+    stock, model = tiny_model(name, **options), tiny_model(name, **options)
+    gattn.kernelize(model)
+    return stock, model
+
+
+def mute_attention(*models):
+    """Beside a cache, stock attention doesn't keep packed documents apart, and a cache needs an attention layer."""
+    for model in models:
+        torch.nn.init.zeros_(model.model.layers[1].self_attn.o_proj.weight)
+    return models
+
+
+def tokens(rows, length, device=DEVICE):
+    return torch.randint(2, VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(1)).to(device)
+
+
+def offsets_of(lengths):
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=DEVICE)
+
+
+def positions_of(lengths):
+    return torch.cat([torch.arange(length, device=DEVICE) for length in lengths])[None]
+
+
+def logits_one_by_one(model, ids, lengths):
+    """What a packed batch should give: each document run alone."""
+    documents = [document for document in ids.flatten().split(lengths) if len(document)]
+    logits = torch.cat([model(document[None], use_cache=False).logits[0] for document in documents])
+    return logits.unflatten(0, ids.shape)
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def gradients(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+
+
+def assert_same_gradients(actual, expected):
+    """Module by module: A_log's gradient is two sums that mostly cancel, with no useful relative error alone."""
+    assert expected and actual.keys() == expected.keys()
+    for module in {name.rpartition(".")[0] for name in expected}:
+        names = [name for name in expected if name.startswith(f"{module}.")]
+        size = error(*(torch.cat([each[name].flatten() for name in names]) for each in (actual, expected)))
+        assert size < GRADIENT_TOLERANCE, f"the gradients of {module} are off by {size:.1e}"
+
+
+def count_op_calls(monkeypatch):
+    """A counter, by name, of the ops that gattn's layers call from now on."""
+    calls = Counter()
+
+    def watch(module, name):
+        op = getattr(module, name)
+
+        def counted(*args, **kwargs):
+            calls[name] += 1
+            return op(*args, **kwargs)
+
+        monkeypatch.setattr(module, name, counted)
+
+    watch(gattn.layers.kda, "chunk_kda")
+    watch(gattn.layers.kda, "fused_recurrent_kda")
+    watch(gattn.ops.kda.conv, "causal_conv1d")
+    watch(gattn.ops.kda.conv, "causal_conv1d_update")
+    return calls
