@@ -1,0 +1,131 @@
+"""Seeded inputs for the ops, and their comparison with the oracle."""
+
+import contextlib
+import itertools
+
+import torch
+import torch.nn.functional as F
+
+from support import DEVICE
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+# The promised relative errors, of outputs and of gradients.
+BOUNDS = {torch.bfloat16: (6e-3, 1e-2), torch.float16: (6e-3, 1e-2), torch.float32: (2e-3, 2e-3)}
+# A norm can hide a few wrong elements. No single error may exceed this many bounds of the largest value.
+PEAK_FACTOR = 3
+
+
+def sampler(seed):
+    """randn, the same on every device."""
+    generator = torch.Generator().manual_seed(seed)
+    return lambda *shape: torch.randn(shape, generator=generator, device="cpu").to(DEVICE)
+
+
+def boundaries(lengths, start=0, dtype=torch.int32):
+    return torch.tensor(list(itertools.accumulate(lengths, initial=start)), dtype=dtype, device=DEVICE)
+
+
+def kda_case(batch=1, length=100, heads=2, group=1, K=64, V=64, dtype=torch.bfloat16, lengths=None, seed=0, **options):
+    """Keyword arguments for `chunk_kda`, with states, and with channels that remember from one token to thousands."""
+    randn = sampler(seed)
+    options = {"use_qk_l2norm_in_kernel": True, "output_final_state": True, **options}
+    count, value_heads = batch, heads * group
+    if lengths is not None:
+        count, length = len(lengths), sum(lengths)
+        options["cu_seqlens"] = boundaries(lengths)
+    q, k = randn(batch, length, heads, K), randn(batch, length, heads, K)
+    if not options["use_qk_l2norm_in_kernel"]:
+        q, k = F.normalize(q, dim=-1), F.normalize(k, dim=-1)
+    g, beta = randn(batch, length, value_heads, K), randn(batch, length, value_heads)
+    if options.get("use_gate_in_kernel"):
+        g = g.to(dtype)
+        options = {"A_log": randn(value_heads) / 2, "dt_bias": 3 * randn(value_heads * K) - 4, **options}
+    else:
+        g = -torch.logspace(-4, 0, K, device=DEVICE) * g.sigmoid()
+    beta = beta if options.get("use_beta_sigmoid_in_kernel") else beta.sigmoid()
+    state = randn(count, value_heads, *((V, K) if options.get("state_v_first") else (K, V)))
+    tensors = {"q": q, "k": k, "v": randn(batch, length, value_heads, V), "beta": beta}
+    return {name: x.to(dtype) for name, x in tensors.items()} | {"g": g, "initial_state": state} | options
+
+
+def conv_case(batch=2, length=20, D=48, W=4, dtype=torch.bfloat16, lengths=None, seed=0, **options):
+    """Keyword arguments for `causal_conv1d`, with every optional input."""
+    randn = sampler(seed)
+    count = batch
+    if lengths is not None:
+        batch, count, length = 1, len(lengths), sum(lengths)
+        options["cu_seqlens"] = boundaries(lengths)
+    shapes = {"x": (batch, length, D), "weight": (D, W), "bias": (D,), "residual": (batch, length, D)}
+    tensors = {name: randn(*shape).to(dtype) for name, shape in {**shapes, "initial_state": (count, D, W)}.items()}
+    return tensors | {"output_final_state": True, "activation": "silu"} | options
+
+
+def is_float(x):
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
+def converted(case, convert):
+    return {name: convert(x) if is_float(x) else x for name, x in case.items()}
+
+
+@contextlib.contextmanager
+def poisoned_memory():
+    """Fill what `torch.empty` returns with NaN, so that a read or a result that nothing wrote shows."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
+def results(function, case, backward=True):
+    """The outputs, as "out" and "state", and the gradient of a seeded loss for each floating input, as "d<name>"."""
+    case = converted(case, lambda x: x.detach().requires_grad_(backward))
+    named = {name: y for name, y in zip(("out", "state"), function(**case), strict=True) if y is not None}
+    gradients = {}
+    if backward:
+        randn = sampler(99)
+        # Exact in all three types, so that the oracle gets the very same.
+        weights = [randn(*y.shape).bfloat16().half().to(y) for y in named.values()]
+        leaves = {name: x for name, x in case.items() if is_float(x)}
+        loss = sum(x.flatten()[:0].sum() for x in leaves.values())  # ties in the inputs that an empty case never reads
+        live = [(y, dy) for y, dy in zip(named.values(), weights, strict=True) if y.requires_grad]
+        found = torch.autograd.grad([loss, *(y for y, _ in live)], list(leaves.values()), [None, *(dy for _, dy in live)])
+        gradients = {f"d{name}": dx for name, dx in zip(leaves, found, strict=True)}
+    return {name: y.detach() for name, y in named.items()} | gradients
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm().clamp_min(1e-300)).item()
+
+
+def assert_close(actual, expected, bound, name="result"):
+    assert actual.shape == expected.shape, name
+    assert relative_error(actual, expected) <= bound, f"{name}: {relative_error(actual, expected):.2e} > {bound}"
+    if expected.numel():
+        peak = (actual.double() - expected).abs().max()
+        assert peak <= PEAK_FACTOR * bound * expected.abs().max(), f"{name}: one element is off by {peak:.2e}"
+
+
+def assert_same_bits(actual, expected):
+    assert actual.keys() == expected.keys()
+    assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
+
+
+def assert_all_close(actual, expected, dtype):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        assert_close(actual[name], expected[name], BOUNDS[dtype][name.startswith("d")], name)
+
+
+def check(function, oracle, case, backward=True):
+    """Hold an op to its promised accuracy, and to leaving its inputs alone. Returns its `results`."""
+    before = converted(case, torch.clone)
+    with poisoned_memory():
+        actual = results(function, case, backward)
+    dtype = next(iter(case.values())).dtype
+    assert actual["out"].dtype == dtype
+    assert all(torch.equal(x, before[name]) for name, x in case.items() if is_float(x))
+    assert_all_close(actual, results(oracle, converted(case, torch.Tensor.double), backward), dtype)
+    return actual

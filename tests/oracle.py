@@ -1,0 +1,79 @@
+"""The ops in fp64, written from their equations and sharing no code with the package."""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+
+
+def spans(x, cu_seqlens):
+    """(batch row, first token, end) of each sequence."""
+    if cu_seqlens is None:
+        return [(row, 0, x.shape[1]) for row in range(x.shape[0])]
+    return [(0, start, end) for start, end in itertools.pairwise(cu_seqlens.tolist())]
+
+
+def kda(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    scale=None,
+    initial_state=None,
+    output_final_state=False,
+    use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    lower_bound=None,
+    state_v_first=False,
+    cu_seqlens=None,
+    A_log=None,
+    dt_bias=None,
+):
+    q, k, v, g, beta = (x.double() for x in (q, k, v, g, beta))
+    heads, key_size, value_size = v.shape[2], q.shape[3], v.shape[3]
+    if use_qk_l2norm_in_kernel:
+        q, k = (x / (1e-6 + (x * x).sum(3, keepdim=True)).sqrt() for x in (q, k))
+    shared = torch.arange(heads) // (heads // q.shape[2])
+    q, k = q[:, :, shared] * (key_size**-0.5 if scale is None else scale), k[:, :, shared]
+    if use_gate_in_kernel:
+        g = g if dt_bias is None else g + dt_bias.double().view(heads, key_size)
+        rate = 1 if A_log is None else A_log.double().view(heads, 1).exp()
+        g = rate * F.logsigmoid(-g) if lower_bound is None else lower_bound * (rate * g).sigmoid()
+    if use_beta_sigmoid_in_kernel:
+        beta = beta.sigmoid() * (1 + allow_neg_eigval)
+
+    o, finals = torch.zeros_like(v), [v.new_zeros(0, heads, key_size, value_size)]
+    for n, (row, start, end) in enumerate(spans(q, cu_seqlens)):
+        state = v.new_zeros(heads, key_size, value_size)
+        if initial_state is not None:
+            state = initial_state[n].double().mT if state_v_first else initial_state[n].double()
+        outputs = [v.new_zeros(heads, 0, value_size)]
+        columns = (x[row, start:end, :, :, None].unbind() for x in (q, k, v, g.exp(), beta[..., None]))
+        for q_t, k_t, v_t, decay, beta_t in zip(*columns, strict=True):
+            state = decay * state
+            state = torch.baddbmm(state, beta_t * k_t, v_t.mT - k_t.mT @ state)
+            outputs.append(q_t.mT @ state)
+        o[row, start:end] = torch.cat(outputs, 1).transpose(0, 1)
+        finals.append(state[None])
+    final = torch.cat(finals)
+    return o, (final.mT if state_v_first else final) if output_final_state else None
+
+
+def conv(
+    x, weight, bias=None, residual=None, initial_state=None, output_final_state=False, activation=None, cu_seqlens=None
+):
+    x, weight = x.double(), weight.double()
+    channels, width = weight.shape
+    y, finals = torch.zeros_like(x), [x.new_zeros(0, channels, width)]
+    for n, (row, start, end) in enumerate(spans(x, cu_seqlens)):
+        before = x.new_zeros(channels, width) if initial_state is None else initial_state[n].double()
+        padded = torch.cat([before, x[row, start:end].T], 1)
+        out = (padded.unfold(1, width, 1) * weight[:, None]).sum(2).T[1:]
+        out = out if bias is None else out + bias.double()
+        out = out if activation is None else out * out.sigmoid()
+        y[row, start:end] = out if residual is None else out + residual[row, start:end].double()
+        finals.append(padded[None, :, -width:])
+    return y, torch.cat(finals) if output_final_state else None

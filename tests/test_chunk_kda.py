@@ -1,0 +1,169 @@
+"""`chunk_kda` and its gradients against the oracle, over types, sizes and options."""
+
+import random
+
+import pytest
+import torch
+
+import oracle
+from cases import DTYPES, assert_close, assert_same_bits, check, converted, kda_case, poisoned_memory, results
+from support import DEVICE, gattn
+
+# Between them these reach every launch config: 64, 128 and 256 padded keys, in 16 and in 32 bits.
+HEAD_SIZES = [(16, 16), (20, 37), (96, 80), (128, 128), (192, 128), (256, 256)]
+FUSED_GATE = {"use_gate_in_kernel": True}
+OPTIONS = {
+    "no states": {"initial_state": None, "output_final_state": False},
+    "values first": {"state_v_first": True},
+    "scale": {"scale": -0.3},
+    "grouped values": {"heads": 2, "group": 2},
+    "softplus gate": FUSED_GATE,
+    "softplus gate, no bias": FUSED_GATE | {"dt_bias": None},
+    "bounded gate": FUSED_GATE | {"lower_bound": -5.0},
+    "bounded gate, no rate": FUSED_GATE | {"lower_bound": -30, "A_log": None},
+    "beta logits": {"use_beta_sigmoid_in_kernel": True},
+    "negative eigenvalues": {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True},
+    "packed": {"lengths": [70, 3, 64]},
+}
+
+
+def check_chunk(case, backward=True):
+    return check(gattn.chunk_kda, oracle.kda, case, backward)
+
+
+@pytest.mark.kernels_ci
+def test_small_call():
+    check_chunk(kda_case())
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_types(dtype, normalize):
+    case = kda_case(2, 140, 1, K=128, V=128, dtype=dtype, use_qk_l2norm_in_kernel=normalize)
+    trained = check_chunk(case)
+    assert trained["state"].dtype == torch.float32
+    with poisoned_memory():
+        served = results(gattn.chunk_kda, case, backward=False)
+    assert_same_bits(served, {name: trained[name] for name in served})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("K", "V"), HEAD_SIZES)
+def test_head_sizes(K, V, dtype):
+    # On a GPU, enough chunks to go round the scan's pipeline.
+    case = kda_case(length=300 if DEVICE == "cuda" else 70, heads=1, K=K, V=V, dtype=dtype)
+    check_chunk(case)
+    if DEVICE == "cuda":
+        check_chunk(case, backward=False)
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_options(options):
+    size = 128 if DEVICE == "cuda" else 32
+    check_chunk(kda_case(**{"length": 90, "K": size, "V": size // 2, **options}))
+
+
+def test_gate_beta_and_state_in_other_types():
+    case = kda_case()
+    case |= {"g": case["g"].bfloat16(), "beta": case["beta"].float(), "initial_state": case["initial_state"].half()}
+    check_chunk(case)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_values_beyond_fp16(size):
+    case = kda_case()
+    check_chunk(case | {"v": case["v"] * size, "initial_state": case["initial_state"] * size})
+
+
+@pytest.mark.parametrize("length", [1e-3, 1e3])
+def test_keys_far_from_unit_length(length):
+    case = kda_case(use_qk_l2norm_in_kernel=False)
+    scaled = {"q": case["q"] * length, "k": case["k"] * length, "beta": case["beta"] / length**2}
+    check_chunk(case | scaled | {"v": case["v"] * length})
+    check_chunk(kda_case() | {"q": case["q"] * length**2, "k": case["k"] * length**2})
+
+
+def test_zero_keys_and_betas():
+    case = kda_case()
+    case["beta"][:, ::3] = 0
+    case["beta"][:, 1::3] *= 0.05
+    case["q"][:, 5], case["k"][:, 7] = 0, 0
+    assert not check_chunk(case)["dv"][:, ::3].any()
+
+
+@pytest.mark.parametrize("output", [0, 1], ids=["o", "state"])
+def test_gradient_of_one_result_alone(output):
+    def alone(function):
+        def call(**case):
+            both = function(**case)
+            return tuple(y if index == output else y.detach() for index, y in enumerate(both))
+
+        return call
+
+    check(alone(gattn.chunk_kda), alone(oracle.kda), kda_case())
+
+
+def test_hints_and_old_names_change_nothing():
+    case = kda_case(length=70, heads=1, state_v_first=True)
+    hints = {"safe_gate": True, "disable_recompute": True, "use_graph": True, "max_num_seqs": 9, "chunk_size": 32}
+    renamed = case | hints | {"state_v_first": False, "transpose_state_layout": True, "lower_bound": -5}
+    assert_same_bits(results(gattn.chunk_kda, renamed), results(gattn.chunk_kda, case))
+
+
+@pytest.mark.parametrize("chunk_size", [32, 64])
+@pytest.mark.parametrize("layout", [{"batch": 2, "length": 70}, {"lengths": [70, 0, 64, 5], "state_v_first": True}])
+def test_intermediate_states(chunk_size, layout):
+    case = kda_case(heads=1, K=32, V=48, **layout)
+    with poisoned_memory():
+        o, final_state, states = gattn.chunk_kda(**case, return_intermediate_states=True, chunk_size=chunk_size)
+    expected = []
+    for n, (row, start, end) in enumerate(oracle.spans(case["q"], case.get("cu_seqlens"))):
+        for stop in range(start, end, chunk_size):
+            piece = {name: case[name][row : row + 1, start:stop] for name in ("q", "k", "v", "g", "beta")}
+            piece |= {"initial_state": case["initial_state"][n : n + 1], "cu_seqlens": None}
+            expected.append(oracle.kda(**case | piece)[1])
+    assert states.dtype == o.dtype
+    assert_close(states, torch.cat(expected).unflatten(0, (len(o), -1)), 6e-3)
+    for actual, wanted in zip((o, final_state), oracle.kda(**case), strict=True):
+        assert_close(actual, wanted, 6e-3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_calls(seed):
+    pick = random.Random(seed)
+    options = {"lengths": [pick.choice([0, 1, 15, 17, 64, 90]) for _ in range(3)] + [pick.randrange(30, 100)]}
+    for name in pick.sample(sorted(OPTIONS), 4):
+        options = OPTIONS[name] | options
+    sizes = {"K": pick.randrange(16, 130), "V": pick.randrange(16, 130), "dtype": pick.choice(DTYPES)}
+    check_chunk(kda_case(seed=seed, use_qk_l2norm_in_kernel=pick.random() < 0.5, **sizes | {"heads": 1} | options))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sequence_cut_anywhere_continues_from_its_state(seed):
+    case, cut = kda_case(length=150, heads=1, seed=seed), random.Random(seed).randrange(1, 150)
+    tokens = {name: case[name] for name in ("q", "k", "v", "g", "beta")}
+    first, state = gattn.chunk_kda(**case | converted(tokens, lambda x: x[:, :cut]))
+    second, state = gattn.chunk_kda(**case | converted(tokens, lambda x: x[:, cut:]) | {"initial_state": state})
+    for actual, expected in zip((torch.cat([first, second], 1), state), oracle.kda(**case), strict=True):
+        assert_close(actual, expected, 6e-3)
+
+
+def test_packing_gives_each_document_the_bits_it_has_alone():
+    case = kda_case(lengths=[5, 70, 30], heads=1)
+    o, states = gattn.chunk_kda(**case)
+    alone = {name: case[name][:, 5:75] for name in ("q", "k", "v", "g", "beta")}
+    expected = gattn.chunk_kda(**case | alone | {"initial_state": case["initial_state"][1:2], "cu_seqlens": None})
+    assert torch.equal(o[:, 5:75], expected[0])
+    assert torch.equal(states[1:2], expected[1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("lengths", [None, [300, 47, 677]])
+@pytest.mark.parametrize("states", [{}, OPTIONS["no states"]], ids=["states", "no states"])
+def test_a_model_sized_layer_is_right_and_repeats(normalize, lengths, states):
+    case = kda_case(1, 1024, 32, K=128, V=128, lengths=lengths, use_qk_l2norm_in_kernel=normalize, **states)
+    first = check_chunk(case)
+    for _ in range(10):
+        assert_same_bits(results(gattn.chunk_kda, case), first)
+        assert torch.equal(gattn.chunk_kda(**case)[0], first["out"])

@@ -1,0 +1,327 @@
+"""Kinds of input that have broken other libraries. Graphs and recompiles, and the state pool, have their own files."""
+
+import pytest
+import torch
+
+import oracle
+from cases import (
+    DTYPES,
+    assert_all_close,
+    assert_close,
+    assert_same_bits,
+    boundaries,
+    check,
+    conv_case,
+    converted,
+    kda_case,
+    poisoned_memory,
+    relative_error,
+    results,
+    sampler,
+)
+from support import DEVICE, gattn
+
+TOKEN_INPUTS = {"q", "k", "v", "g", "beta", "x", "residual"}
+# op, oracle, inputs, whether it has a backward
+OPS = {
+    "chunk": (gattn.chunk_kda, oracle.kda, lambda **options: kda_case(**{"K": 32, "V": 32} | options), True),
+    "recurrent": (gattn.fused_recurrent_kda, oracle.kda, lambda **options: kda_case(K=32, V=32, **options), False),
+    "conv": (gattn.causal_conv1d, oracle.conv, conv_case, True),
+}
+each_op = pytest.mark.parametrize(("op", "expected_op", "make", "backward"), OPS.values(), ids=OPS)
+each_kda = pytest.mark.parametrize("op", [gattn.chunk_kda, gattn.fused_recurrent_kda], ids=["chunk", "recurrent"])
+
+
+def with_tokens(case, convert):
+    return case | converted({name: x for name, x in case.items() if name in TOKEN_INPUTS}, convert)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@each_kda
+def test_strong_gates_among_weak_ones(op, dtype):
+    case = kda_case(length=140, heads=1, dtype=dtype)
+    draw = sampler(3)(*case["g"].shape)
+    for threshold, gate in [(0.8, -6), (1.2, -20), (1.6, -1000), (2.0, -torch.inf)]:
+        case["g"][..., 8:][draw[..., 8:] > threshold] = gate
+    case["g"][:, 100] = -torch.inf
+    found = check(op, oracle.kda, case, backward=op is gattn.chunk_kda)
+    if "dg" in found:
+        assert not found["dg"][case["g"] <= -1000].any()
+
+
+@pytest.mark.parametrize("gate", [0, -6, -20, -1000, -torch.inf])
+def test_one_gate_everywhere(gate):
+    case = kda_case(heads=1)
+    case["g"][:] = gate
+    check(gattn.chunk_kda, oracle.kda, case)
+
+
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_infinite_raw_gates(lower_bound):
+    case = kda_case(use_gate_in_kernel=True, lower_bound=lower_bound)
+    case["g"][:, 9::20], case["g"][:, 11::20] = 1e4, -1e4
+    finite = check(gattn.chunk_kda, oracle.kda, case)
+    case["g"][:, 9::20], case["g"][:, 11::20] = torch.inf, -torch.inf
+    assert_same_bits(results(gattn.chunk_kda, case), finite)
+
+
+def test_weak_gates_keep_their_history():
+    """A state that only decays, by gates too weak for 1 + exp(x) in fp32 or for a normal fp16 number."""
+    length = 65536 if DEVICE == "cuda" else 512
+    case = kda_case(length=length, heads=1, dtype=torch.float32, use_gate_in_kernel=True, dt_bias=None)
+    case["g"][:], case["beta"][:], case["A_log"][:] = -18, 0, 18 - torch.tensor(length).log()
+    assert_close(gattn.chunk_kda(**case)[1], case["initial_state"].double() / torch.e, 2e-3)
+
+
+def repeated_key_case(length, noise):
+    case = kda_case(length=length, heads=2, K=128, V=128, initial_state=None, output_final_state=False)
+    key = (case["k"][:, :1].float() + noise * case["k"].float()).bfloat16()
+    return case | {"q": key, "k": key.clone(), "beta": torch.full_like(case["beta"], 0.99), "g": case["g"] * 1e-3}
+
+
+@pytest.mark.parametrize("noise", [0, 0.05])
+def test_repeated_key(noise):
+    """Each output is a sum of 64 terms that nearly cancel, so 16-bit rounding counts about eight times.
+
+    test_against_fla.py holds the same inputs to fla's errors.
+    """
+    case = repeated_key_case(16384 if DEVICE == "cuda" else 192, noise)
+    found = results(gattn.chunk_kda, case)
+    expected = results(oracle.kda, converted(case, torch.Tensor.double))
+    assert all(x.isfinite().all() for x in found.values())
+    for name in ("out", "dv", "dbeta"):
+        assert relative_error(found[name], expected[name]) < 2.5e-2, name
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("cut", [1, 7, 24, 47, 77])
+def test_later_tokens_do_not_change_earlier_bits(cut, normalize):
+    case, other = (kda_case(heads=1, seed=seed, use_qk_l2norm_in_kernel=normalize) for seed in range(2))
+    other["g"] *= 1e4
+    other["g"][:, cut::5], other["v"] = -torch.inf, other["v"] * 1e6
+    changed = {name: torch.cat([case[name][:, :cut], other[name][:, cut:]], 1) for name in TOKEN_INPUTS & case.keys()}
+    assert torch.equal(gattn.chunk_kda(**case | changed)[0][:, :cut], gattn.chunk_kda(**case)[0][:, :cut])
+
+
+@pytest.mark.parametrize("length", [0, 1, 63, 65])
+@each_op
+def test_short_sequences(op, expected_op, make, backward, length):
+    check(op, expected_op, make(batch=1, length=length), backward)
+
+
+@pytest.mark.parametrize("layout", [{"batch": 0}, {"lengths": [0, 0]}, {"lengths": []}], ids=str)
+@each_op
+def test_no_tokens_at_all(op, expected_op, make, backward, layout):
+    check(op, expected_op, make(**layout), backward)
+
+
+@each_op
+def test_an_empty_sequence_passes_its_state_and_gradient_through(op, expected_op, make, backward):
+    case, empty = make(lengths=[0, 5, 0, 0, 1, 0]), [0, 2, 3, 5]
+    found = check(op, expected_op, case, backward)
+    assert torch.equal(found["state"][empty], case["initial_state"][empty])
+    if backward:
+        expected = results(expected_op, case)["dinitial_state"]
+        assert torch.equal(found["dinitial_state"][empty], expected[empty])
+
+
+@pytest.mark.parametrize("covered", [([4, 7], 0), ([4, 7], 3), ([], 5)], ids=["tail", "head and tail", "everything"])
+@each_op
+def test_uncovered_tokens_give_zeros(op, expected_op, make, backward, covered):
+    lengths, start = covered
+    case = make(batch=1, length=80) | {"cu_seqlens": boundaries(lengths, start, torch.int64), "initial_state": None}
+    found = check(op, expected_op, case, backward)
+    outside = torch.ones(80, dtype=torch.bool)
+    outside[start : start + sum(lengths)] = False
+    assert not any(x[:, outside].any() for name, x in found.items() if name == "out" or name[1:] in TOKEN_INPUTS)
+    for name in TOKEN_INPUTS & case.keys():
+        case[name][:, outside] = torch.nan
+    assert_same_bits(results(op, case, backward), found)
+
+
+@each_op
+def test_boundaries_outside_the_tensor_are_clamped(op, expected_op, make, backward):
+    case = make(lengths=[4, 7])
+    wild = case | {"cu_seqlens": torch.tensor([-(2**40), 4, 2**40], device=DEVICE)}
+    assert_all_close(results(op, wild, backward), results(expected_op, case, backward), torch.bfloat16)
+
+
+@each_op
+def test_boundaries_out_of_order_stay_in_bounds(op, expected_op, make, backward):
+    """The results mean nothing, but the inputs lie between NaNs, which a read past either end would bring in."""
+
+    def between_nans(x):
+        return torch.cat([torch.full_like(x, torch.nan), x, torch.full_like(x, torch.nan)], 1)[:, 9:18]
+
+    case = with_tokens(make(lengths=[3, 3, 3]), between_nans)
+    case["cu_seqlens"] = torch.tensor([0, 99, -5, 9], dtype=torch.int32, device=DEVICE)
+    assert results(op, case, backward)["state"].isfinite().all()
+
+
+def fused_slice(x):
+    return torch.cat([x, x, x], -1)[..., x.shape[-1] : 2 * x.shape[-1]]
+
+
+def misaligned(x):
+    return torch.cat([x[..., :1], x], -1)[..., 1:]
+
+
+def reversed_dimensions(x):
+    order = list(range(x.ndim))[::-1]
+    return x.permute(order).contiguous().permute(order)
+
+
+def time_innermost(x):
+    return x.transpose(1, -1).contiguous().transpose(1, -1) if x.ndim > 1 else x
+
+
+@pytest.mark.parametrize("relayout", [fused_slice, misaligned, reversed_dimensions, time_innermost])
+@each_op
+def test_strides(op, expected_op, make, backward, relayout):
+    options = {} if op is gattn.causal_conv1d else {"use_gate_in_kernel": True}
+    check(op, expected_op, converted(make(batch=2, length=20, **options), relayout), backward)
+
+
+@each_op
+def test_expanded_inputs_and_gradients(op, expected_op, make, backward):
+    case = converted(make(batch=2, length=20), lambda x: x[:1].expand(x.shape).requires_grad_(backward))
+    leaves = [x for x in case.values() if torch.is_tensor(x)]
+
+    def run(function):
+        o, state = function(**case)
+        return o, state, *(torch.autograd.grad(o.sum() + state.sum(), leaves) if backward else ())
+
+    for actual, expected in zip(run(op), run(expected_op), strict=True):
+        assert_close(actual, expected, 1e-2)
+
+
+@each_op
+def test_a_slice_of_a_fused_projection_is_not_copied(op, expected_op, make, backward):
+    case = with_tokens(make(batch=2, length=20, output_final_state=False), fused_slice)
+    op(**case)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        op(**case)
+    assert not {"aten::contiguous", "aten::clone"} & {event.name for event in profile.events()}
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize("name", OPS)
+def test_past_32_bit_offsets(name):
+    op, _, make, backward = OPS[name]
+    sizes = {"D": 8192} if name == "conv" else {"heads": 64, "K": 128, "V": 128}
+    tail = (conv_case if name == "conv" else kda_case)(batch=1, length=69, initial_state=None, **sizes)
+    if name != "conv":
+        tail["g"] = tail["g"].bfloat16()
+        tail["g"][:, 0] = -torch.inf  # the last rows owe nothing to those before
+    # B16 T17477: 2.3e9 elements a tensor. One buffer stands for all inputs of its shape, or they would not fit.
+    buffer = torch.zeros(16, 17477, 8192, dtype=torch.bfloat16, device=DEVICE)
+    if name == "conv":
+        tail["residual"] = None
+        buffer[-1:, -69:] = tail["x"]
+        large = tail | {"x": buffer}
+    else:
+        tail["q"] = tail["k"] = tail["v"] = tail["g"].clamp(min=-1)
+        buffer = buffer.view(16, 17477, 64, 128)
+        gates, beta = torch.zeros_like(buffer), buffer.new_zeros(16, 17477, 64)
+        buffer[-1:, -69:], gates[-1:, -69:], beta[-1:, -69:] = tail["q"], tail["g"], tail["beta"]
+        large = tail | {"q": buffer, "k": buffer, "v": buffer, "g": gates, "beta": beta}
+    with torch.no_grad():
+        actual, expected = op(**large), op(**tail)
+    assert torch.equal(actual[0][-1:, -69:], expected[0])
+    assert torch.equal(actual[1][-1:], expected[1])
+    if backward and (name == "conv" or torch.cuda.mem_get_info()[1] > 120 * 2**30):  # KDA's takes 105 GiB
+
+        def last_gradients(case):
+            leaves = {name: case[name].detach().requires_grad_() for name in sorted(TOKEN_INPUTS & case.keys()) if case[name] is not None}
+            out, _ = op(**case | leaves)
+            gradients = torch.autograd.grad(out, list(leaves.values()), case["x" if name == "conv" else "v"])
+            return {name: dx[-1:, -69:].clone() for name, dx in zip(leaves, gradients, strict=True)}
+
+        del actual
+        assert_same_bits(last_gradients(large), last_gradients(tail))
+
+
+@pytest.fixture(autouse=True)
+def release_memory():
+    yield
+    torch.cuda.empty_cache()
+
+
+def assert_last_sequences_right(op, expected_op, case, backward, count):
+    """Hold the last few sequences of a large batch to the oracle."""
+    with poisoned_memory():
+        found = results(lambda **inputs: (op(**inputs)[0], None), case, backward=False)["out"]
+    assert found.isfinite().all()
+    if "cu_seqlens" in case:
+        first = int(case["cu_seqlens"][-count - 1])
+        part, rest = (lambda x: x[:, first:]), {"cu_seqlens": case["cu_seqlens"][-count - 1 :] - first}
+    else:
+        part, rest = (lambda x: x[-count:]), {}
+    small = with_tokens(case, part) | rest | {"initial_state": case["initial_state"][-count:]}
+    assert_close(part(found), expected_op(**small)[0], 6e-3)
+    if backward:
+        for inputs in (case, small):
+            inputs |= converted(inputs, lambda x: x.detach().requires_grad_())
+        op(**case)[0].sum().backward()
+        expected_op(**small)[0].sum().backward()
+        for name in TOKEN_INPUTS & case.keys():
+            assert_close(part(case[name].grad), small[name].grad, 1e-2, name)
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("large")
+@each_op
+def test_more_than_65535_programs_of_documents(op, expected_op, make, backward):
+    lengths = [1 + n % 7 for n in range(2050)]
+    case = make(lengths=lengths, **({"D": 33 * 1024} if op is gattn.causal_conv1d else {"heads": 32}))
+    assert_last_sequences_right(op, expected_op, case, backward, 7)
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("large")
+def test_more_than_65535_programs_of_decoding():
+    assert_last_sequences_right(gattn.fused_recurrent_kda, oracle.kda, kda_case(1024, 1, 64, K=32, V=32), False, 2)
+    case = conv_case(1024, 1, 64 * 384, residual=None)
+    expected, final_state = oracle.conv(**case)
+    y, cache = gattn.causal_conv1d_update(case["x"], case["initial_state"], None, case["weight"], case["bias"], "silu")
+    assert_close(y, expected, 6e-3)
+    assert torch.equal(cache.double(), final_state)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@each_op
+def test_tensors_on_another_gpu_than_the_current(op, expected_op, make, backward):
+    case = make(batch=1, length=70)
+    with torch.cuda.device(0):
+        found = results(op, converted(case, lambda x: x.to("cuda:1")), backward)
+    assert {x.device.index for x in found.values()} == {1}
+    assert_same_bits(converted(found, lambda x: x.to("cuda:0")), results(op, case, backward))
+
+
+@each_op
+def test_every_launch_is_made_on_the_inputs_device(op, expected_op, make, backward, monkeypatch):
+    """What can be checked of the test above with one device or none."""
+    import triton
+
+    guards, launches = [], []
+
+    class Guard(torch.cuda.device_of):
+        def __enter__(self):
+            guards.append(self.idx)
+
+        def __exit__(self, *error):
+            guards.pop()
+
+    case = make(lengths=[5, 3])
+    op(**case)
+    index = triton.runtime.jit.KernelInterface.__getitem__
+    monkeypatch.setattr(torch.cuda, "device_of", Guard)
+    monkeypatch.setattr(
+        triton.runtime.jit.KernelInterface,
+        "__getitem__",
+        lambda kernel, grid: launches.append(list(guards)) or index(kernel, grid),
+    )
+    results(op, case, backward)
+    assert launches
+    assert all(active == [case["initial_state"].get_device()] for active in launches)

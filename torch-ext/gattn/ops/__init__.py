@@ -1,0 +1,5 @@
+"""The ops, by family. Imports run one way: a family imports `common`, which imports `utils`."""
+
+from . import kda
+
+__all__ = ["kda"]

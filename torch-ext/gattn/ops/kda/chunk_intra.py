@@ -1,0 +1,211 @@
+"""The token-parallel stage of the forward: from a chunk's q, k, g and beta to the terms that the scan reads.
+
+A chunk's *pairs* are one 64 × 64 tile. Entry [i, j] is q_i · k_j for j ≤ i and k_i · k_j for j > i, each decayed from
+the earlier token to the later. The lower triangle gives the scores, and the upper one the system to solve.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..common.scan import TILE, ChunkTerms
+from ..common.solve import merge_blocks, parted_at
+from ..utils.sequences import head_major_row, locate_chunk
+from ..utils.tiles import Strided, ones_where, strided, to_operand, token_pointers
+from . import naive
+from .arguments import KdaInputs
+from .gate import load_beta, log_gate
+from .levels import BLOCK, NEAR_LEVELS, decayed, finite_log2, level_span
+
+NORM_EPS = tl.constexpr(naive.NORM_EPS)
+BLOCKS = tl.constexpr(TILE.value // BLOCK.value)
+
+
+class ChunkRecord(NamedTuple):
+    """What only the backward reads."""
+
+    pairs: Tensor  # [HV, tokens, 64], of q and k after their norms, without scale or beta
+    norms: Tensor  # [HV, tokens, 2], fp32: the factors that normalise q and k, or 1
+    errors: Tensor  # [HV, tokens, VP]
+    states: Tensor  # [slots, HV, VP, KP]: the state that enters each chunk
+
+
+def prepare(inputs: KdaInputs, terms: ChunkTerms, gates: Tensor, record: ChunkRecord | None, chunk: int) -> None:
+    """Write the terms, `gates` [HV, tokens, KP] (fp16, as `finite_log2` has them) and the record's pairs and norms."""
+    sequences, (heads, _, key_columns) = inputs.sequences, gates.shape
+    prepare_kernel[(sequences.slots(chunk) * heads,)](
+        strided(inputs.q),
+        strided(inputs.k),
+        strided(inputs.g),
+        strided(inputs.beta),
+        *inputs.gate_arguments,
+        inputs.scale,
+        terms,
+        gates,
+        record,
+        *sequences.kernel_arguments,
+        CHUNK=chunk,
+        HV=heads,
+        GROUP=heads // inputs.q.shape[2],
+        K=inputs.q.shape[3],
+        KP=key_columns,
+        NORMALIZE=inputs.normalize,
+        SIGMOID_SCALE=inputs.beta_sigmoid_scale,
+        num_stages=1,
+    )
+
+
+@triton.jit
+def add_near_pairs(pairs: tl.tensor, q: tl.tensor, k: tl.tensor, gate: tl.tensor) -> tl.tensor:
+    """Add some channels' share of the diagonal blocks. Tiles are [4, 16, ...], so that each warp has its own block."""
+    i, j = tl.arange(0, BLOCK)[None, :, None], tl.arange(0, BLOCK)[None, None, :]
+    pairs = tl.where(i == j, tl.dot(q, k.trans(0, 2, 1), pairs), pairs)
+    for level in tl.static_range(NEAR_LEVELS):
+        span = tl.broadcast_to(ones_where(level_span(i, j, level), tl.float16), pairs.shape)
+        decay = tl.exp2(tl.dot(span, gate))
+        keys = decayed(k, decay)
+        pairs = tl.where(parted_at(j, i, level), tl.dot(decayed(q, decay), keys.trans(0, 2, 1), pairs), pairs)
+        pairs = tl.where(parted_at(i, j, level), tl.dot(keys, keys.trans(0, 2, 1), pairs), pairs)
+    return pairs
+
+
+@triton.jit
+def add_far_pairs(pairs: tl.tensor, q: tl.tensor, k: tl.tensor, gate: tl.tensor, LEVEL: tl.constexpr) -> tl.tensor:
+    """Add some channels' share of one level, and garbage elsewhere. One product fills both triangles."""
+    i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    decay = tl.exp2(tl.dot(ones_where(level_span(i, j, LEVEL), tl.float16), gate))
+    rows = tl.where(i & (1 << LEVEL) != 0, q, k)
+    return tl.dot(decayed(rows, decay), decayed(k, decay).T, pairs)
+
+
+@triton.jit
+def inverse_lengths(products: tl.tensor) -> tl.tensor:
+    """1 / |x| for each token, from the diagonal blocks of x xᵀ."""
+    own = tl.arange(0, BLOCK)[None, :, None] == tl.arange(0, BLOCK)[None, None, :]
+    return tl.rsqrt(tl.sum(tl.where(own, products, 0.0), 2) + NORM_EPS).reshape(TILE)
+
+
+@triton.jit
+def repeat_blocks(blocks: tl.tensor) -> tl.tensor:
+    """[4, 16, 16] to [64, 64], each block repeated along its rows, so that it also lies on the diagonal."""
+    return tl.broadcast_to(blocks.reshape(TILE, 1, BLOCK), (TILE, BLOCKS, BLOCK)).reshape(TILE, TILE)
+
+
+@triton.jit
+def solve(near_upper: tl.tensor, upper: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """(I − U)⁻¹, from U's diagonal blocks [4, 16, 16] and the rest of it [64, 64]."""
+    near_i, near_j = tl.arange(0, BLOCK)[None, :, None], tl.arange(0, BLOCK)[None, None, :]
+    identity = tl.broadcast_to(ones_where(near_i == near_j, dtype), near_upper.shape)
+    blocks = merge_blocks(identity, near_upper, near_i, near_j, 0, NEAR_LEVELS)
+    i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    inverse = tl.where(i >> NEAR_LEVELS == j >> NEAR_LEVELS, repeat_blocks(blocks), 0.0).to(dtype)
+    return merge_blocks(inverse, upper, i, j, NEAR_LEVELS, 6)
+
+
+@triton.jit(do_not_specialize=["sequences", "length"])
+def prepare_kernel(
+    q: Strided,
+    k: Strided,
+    g: Strided,
+    beta: Strided,
+    A_log: tl.tensor,
+    dt_bias: tl.tensor,
+    lower_bound: tl.tensor,
+    scale: tl.tensor,
+    terms: ChunkTerms,
+    gates: tl.tensor,
+    record: ChunkRecord,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    CHUNK: tl.constexpr,
+    HV: tl.constexpr,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+    KP: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    SIGMOID_SCALE: tl.constexpr,
+) -> None:
+    """One chunk and head, in three passes over the channels: as one pass it spills, and L2 serves the later two."""
+    operand: tl.constexpr = terms.queries.dtype.element_ty
+    # Unit keys keep the system inside fp16's range. Others take tf32, which has the same precision.
+    solve_type: tl.constexpr = tl.float16 if NORMALIZE else tl.float32
+    slot, head = tl.program_id(0) // HV, tl.program_id(0) % HV
+    batch, first, count = locate_chunk(slot, cu_seqlens, sequences, length, CHUNK)
+    if count <= 0:
+        return
+    row = head_major_row(head, batch, first, cu_seqlens, sequences, length)
+    t = tl.arange(0, TILE)
+    i, j = t[:, None], t[None, :]
+    valid = i < count
+    q_rows = token_pointers(q, batch, first + i, head // GROUP)
+    k_rows = token_pointers(k, batch, first + i, head // GROUP)
+    g_rows = token_pointers(g, batch, first + i, head)
+    betas = load_beta(token_pointers(beta, batch, first + t, head), t < count, SIGMOID_SCALE)
+
+    # The gates, the near pairs and the lengths. q and k stay raw, which rounds nothing; their norms scale the results.
+    near = tl.zeros((BLOCKS, BLOCK, BLOCK), tl.float32)
+    q_products, k_products = near, near
+    for offset in tl.range(0, KP, TILE, num_stages=2):
+        channels = offset + j
+        mask = valid & (channels < K)
+        raw = tl.load(g_rows + channels, mask=mask, other=0.0)
+        gate = finite_log2(log_gate(raw, mask, A_log, dt_bias, lower_bound, head, channels, K))
+        query = to_operand(tl.load(q_rows + channels, mask=mask, other=0.0), operand).reshape(BLOCKS, BLOCK, TILE)
+        key = to_operand(tl.load(k_rows + channels, mask=mask, other=0.0), operand).reshape(BLOCKS, BLOCK, TILE)
+        # Summed in fp32, because a long memory multiplies thousands of these.
+        tl.store(terms.decay + tl.program_id(0).to(tl.int64) * KP + offset + t, tl.exp2(tl.sum(gate, 0)))
+        gate = gate.to(tl.float16)
+        tl.store(gates + row * KP + (i * KP + channels), gate, mask=valid)
+        if NORMALIZE:
+            q_products = tl.dot(query, query.trans(0, 2, 1), q_products)
+            k_products = tl.dot(key, key.trans(0, 2, 1), k_products)
+        near = add_near_pairs(near, query, key, gate.reshape(BLOCKS, BLOCK, TILE))
+    if NORMALIZE:
+        q_norm, k_norm = inverse_lengths(q_products), inverse_lengths(k_products)
+    else:
+        q_norm, k_norm = tl.full((TILE,), 1.0, tl.float32), tl.full((TILE,), 1.0, tl.float32)
+    tl.debug_barrier()  # other threads now read the gates
+
+    # The far pairs, the scores and the solve.
+    level4, level5 = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
+    for offset in range(0, KP, TILE):
+        channels = offset + j
+        mask = valid & (channels < K)
+        query = to_operand(tl.load(q_rows + channels, mask=mask, other=0.0), operand)
+        key = to_operand(tl.load(k_rows + channels, mask=mask, other=0.0), operand)
+        gate = tl.load(gates + row * KP + (i * KP + channels), mask=valid, other=0.0)
+        level4 = add_far_pairs(level4, query, key, gate, 4)
+        level5 = add_far_pairs(level5, query, key, gate, 5)
+    pairs = tl.where(i >> 4 == j >> 4, repeat_blocks(near), tl.where(i >> 5 == j >> 5, level4, level5))
+    pairs *= k_norm[None, :]
+    square = row * TILE + (i * TILE + j)
+    scores = tl.where(j <= i, pairs * (scale * q_norm)[:, None] * betas[None, :], 0.0)
+    tl.store(terms.scores + square, to_operand(scores, operand), mask=valid)
+    if record is not None:
+        tl.store(record.pairs + square, pairs * tl.where(j <= i, q_norm[:, None], k_norm[:, None]), mask=valid)
+        tl.store(record.norms + (row + t) * 2, q_norm, mask=t < count)
+        tl.store(record.norms + (row + t) * 2 + 1, k_norm, mask=t < count)
+    write = betas * k_norm
+    near *= -write.reshape(BLOCKS, BLOCK, 1) * k_norm.reshape(BLOCKS, 1, BLOCK)
+    inverse = solve(near, pairs * -write[:, None], solve_type)
+    tl.store(terms.inverse + square, to_operand(inverse, operand), mask=valid)
+
+    # The terms that meet the state. The readers take the inverse before it is rounded: with a repeated key they are
+    # small differences of equal rows.
+    start_span, end_span = ones_where(j <= i, tl.float16), ones_where(j > i, tl.float16)
+    for offset in range(0, KP, TILE):
+        channels = offset + j
+        mask = valid & (channels < K)
+        query, key = tl.load(q_rows + channels, mask=mask, other=0.0), tl.load(k_rows + channels, mask=mask, other=0.0)
+        place = row * KP + (i * KP + channels)
+        gate = tl.load(gates + place, mask=valid, other=0.0)
+        from_start = tl.exp2(tl.dot(start_span, gate))
+        queries = to_operand(query * from_start * (scale * q_norm[:, None]), operand)
+        readers = to_operand(tl.dot(inverse.T, to_operand(key * from_start * -k_norm[:, None], solve_type)), operand)
+        writers = to_operand(key * tl.exp2(tl.dot(end_span, gate)) * write[:, None], operand)
+        tl.store(terms.queries + place, queries, mask=valid)
+        tl.store(terms.readers + place, readers, mask=valid)
+        tl.store(terms.writers + place, writers, mask=valid)

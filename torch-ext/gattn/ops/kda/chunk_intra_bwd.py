@@ -1,0 +1,389 @@
+"""The token-parallel stage of the backward: from the scan's gradients to those of q, k, g and beta.
+
+Three kernels, because one would spill most of its registers:
+
+    pairs   the gradient of each chunk's pairs (see `chunk_intra`), and their share of beta's
+    far     dq, dk and dg through the state and through levels 4 and 5, on 64 tokens × 64 channels
+    near    adds levels 0 to 3, on 16 tokens × all channels, and goes back through the norms and the gates
+
+Until the last step dq and dk are those of the raw q and k with their norms held fixed.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..common.scan import CHUNK, TILE, load_rows
+from ..common.solve import parted_at
+from ..utils.sequences import head_major_row, locate_chunk
+from ..utils.tiles import Strided, load_tokens, ones_where, strided, to_operand, token_pointers
+from .arguments import KdaInputs
+from .chunk_intra import BLOCKS, ChunkRecord
+from .gate import gate_argument, load_beta, log_gate_backward
+from .levels import BLOCK, FROM_START, NEAR_LEVELS, TO_END, decayed, level_span
+
+# dbeta = dv · e / beta has no large terms that cancel, even when keys repeat, but needs a beta this far from zero.
+# A smaller one sums its uses instead: the pairs and the write to the state.
+DIVISIBLE_BETA = tl.constexpr(1 / 16)
+
+
+class Partials(NamedTuple):
+    """What one kernel hands to the next."""
+
+    pairs: Tensor  # [HV, tokens, 64]
+    q: Tensor  # [HV, tokens, KP]
+    k: Tensor  # [HV, tokens, KP]
+    g: Tensor  # [HV, tokens, KP]
+    beta: Tensor  # [HV, tokens, 1 + KP / 64], fp32: from the pairs, then from each tile of channels
+
+
+def prepare_backward(
+    inputs: KdaInputs, gates: Tensor, decay: Tensor, record: ChunkRecord, do: Strided, dv: Tensor, d_states: Tensor
+) -> list[Tensor]:
+    """The gradients of q, k, g and beta, then those of A_log and dt_bias where they are given."""
+    sequences, (heads, tokens, key_columns) = inputs.sequences, gates.shape
+    key_size, group, operand = inputs.q.shape[3], heads // inputs.q.shape[2], record.pairs.dtype
+    slots, parts = sequences.slots(CHUNK), key_columns // CHUNK
+    q, k, beta = strided(inputs.q), strided(inputs.k), strided(inputs.beta)
+    partials = Partials(
+        torch.empty_like(record.pairs),
+        torch.empty_like(gates, dtype=operand),
+        torch.empty_like(gates, dtype=operand),
+        torch.empty_like(gates, dtype=operand),
+        gates.new_empty(heads, tokens, 1 + parts, dtype=torch.float32),
+    )
+    shared = {"HV": heads, "KP": key_columns, "SIGMOID_SCALE": inputs.beta_sigmoid_scale}
+    keys = {"GROUP": group, "K": key_size}
+    values = {"V": dv.shape[3], "VP": record.errors.shape[2], "num_stages": 2 if operand.itemsize == 2 else 1}
+    scanned = (do, strided(dv), inputs.scale, record, partials, *sequences.kernel_arguments)
+    pairs_backward_kernel[(slots * heads,)](beta, *scanned, **shared, **values)
+
+    spans = tuple(gates.new_empty(8, CHUNK, CHUNK, dtype=dtype) for dtype in (gates.dtype, operand))
+    spans_kernel[(8,)](*spans)
+    far_backward_kernel[(slots * heads * parts,)](
+        q, k, gates, decay, d_states, *spans, beta, *scanned, **shared, **keys, **values
+    )
+
+    # Each value head writes its own dq and dk, and each block its own sums for the parameters: no atomics.
+    dq, dk = (gates.new_empty(inputs.g.shape, dtype=inputs.q.dtype if group == 1 else torch.float32) for _ in range(2))
+    dg, d_beta = (x.new_empty(x.shape) for x in (inputs.g, inputs.beta))
+    blocks = slots * BLOCKS.value
+    parameters = (inputs.A_log, inputs.dt_bias)
+    sums = [None if x is None else x.new_zeros(blocks, len(x), dtype=torch.float32) for x in parameters]
+    near_backward_kernel[(blocks * heads,)](
+        q,
+        k,
+        strided(inputs.g) if inputs.fuses_gate else None,
+        beta,
+        *inputs.gate_arguments,
+        gates,
+        record.norms if inputs.normalize else None,
+        partials,
+        *(strided(x) for x in (dq, dk, dg, d_beta)),
+        *sums,
+        *sequences.kernel_arguments,
+        **shared,
+        **keys,
+        num_warps=key_columns // 64,
+        num_stages=1,
+    )
+    sequences.zero_gaps(dq, dk, dv, dg, d_beta)
+    if group > 1:
+        dq, dk = (x.unflatten(2, (-1, group)).sum(3).to(inputs.q.dtype) for x in (dq, dk))
+    d_parameters = [
+        s.sum(0).to(x.dtype) for s, x in zip(sums, parameters, strict=True) if s is not None and x is not None
+    ]
+    return [dq, dk, dg, d_beta, *d_parameters]
+
+
+@triton.jit
+def mix(matrix: tl.tensor, x: tl.tensor, total: tl.tensor, TOKENS_LAST: tl.constexpr) -> tl.tensor:
+    """total + matrix x, for x [tokens, channels] or, transposed throughout, [channels, tokens]."""
+    return tl.dot(x, matrix.T, total) if TOKENS_LAST else tl.dot(matrix, x, total)
+
+
+@triton.jit
+def add_level_gradients(
+    dq: tl.tensor,
+    dk: tl.tensor,
+    dg: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    gate: tl.tensor,
+    d_pairs: tl.tensor,
+    gate_span: tl.tensor,
+    operand_span: tl.tensor,
+    level: tl.tensor,
+    TOKENS_LAST: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Go back through one level. Its span comes twice, in the gate's type and in that of the other operands."""
+    operand: tl.constexpr = d_pairs.dtype
+    i, j = tl.arange(0, d_pairs.shape[0])[:, None], tl.arange(0, d_pairs.shape[0])[None, :]
+    decay = tl.exp2(mix(gate_span, gate, None, TOKENS_LAST))
+    queries, keys = decayed(q, decay), decayed(k, decay)
+    d_lower = tl.where(parted_at(j, i, level), d_pairs, 0.0).to(operand)
+    d_upper = tl.where(parted_at(i, j, level), d_pairs, 0.0).to(operand)
+    d_queries = mix(d_lower, keys, None, TOKENS_LAST)
+    dq += decay * d_queries
+    d_exponent = queries * d_queries.to(operand)
+    d_keys = mix(d_lower.T, queries, None, TOKENS_LAST)
+    d_keys = mix(d_upper, keys, d_keys, TOKENS_LAST)
+    d_keys = mix(d_upper.T, keys, d_keys, TOKENS_LAST)
+    dk += decay * d_keys
+    d_exponent = to_operand(d_exponent + keys * d_keys.to(operand), operand)
+    return dq, dk, mix(operand_span.T, d_exponent, dg, TOKENS_LAST)
+
+
+@triton.jit
+def load_norms(norms: tl.tensor, rows: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(norms + rows * 2, mask=mask, other=0.0), tl.load(norms + rows * 2 + 1, mask=mask, other=0.0)
+
+
+@triton.jit
+def load_value_tiles(
+    do: Strided,
+    dv: Strided,
+    errors: tl.tensor,
+    batch: tl.tensor,
+    first: tl.tensor,
+    head: tl.tensor,
+    row: tl.tensor,
+    valid: tl.tensor,
+    offset: tl.tensor,
+    V: tl.constexpr,
+    VP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A chunk's do, dv and e, 64 value channels from `offset` on."""
+    i, values = tl.arange(0, TILE)[:, None], offset + tl.arange(0, TILE)[None, :]
+    mask = valid & (values < V)
+    d_out = to_operand(load_tokens(do, batch, first + i, head, values, mask), errors.dtype.element_ty)
+    d_value = to_operand(load_tokens(dv, batch, first + i, head, values, mask), errors.dtype.element_ty)
+    return d_out, d_value, tl.load(errors + row * VP + (i * VP + values), mask=valid, other=0.0)
+
+
+@triton.jit(do_not_specialize=["sequences", "length"])
+def pairs_backward_kernel(
+    beta: Strided,
+    do: Strided,
+    dv: Strided,
+    scale: tl.tensor,
+    record: ChunkRecord,
+    partials: Partials,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    HV: tl.constexpr,
+    KP: tl.constexpr,
+    SIGMOID_SCALE: tl.constexpr,
+    V: tl.constexpr,
+    VP: tl.constexpr,
+) -> None:
+    slot, head = tl.program_id(0) // HV, tl.program_id(0) % HV
+    batch, first, count = locate_chunk(slot, cu_seqlens, sequences, length, TILE)
+    if count <= 0:
+        return
+    row = head_major_row(head, batch, first, cu_seqlens, sequences, length)
+    t = tl.arange(0, TILE)
+    i, j = t[:, None], t[None, :]
+    betas = load_beta(token_pointers(beta, batch, first + t, head), t < count, SIGMOID_SCALE)
+    q_norm, k_norm = load_norms(record.norms, row + t, t < count)
+
+    lower, upper = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
+    for offset in range(0, VP, TILE):
+        d_out, d_value, error = load_value_tiles(
+            do, dv, record.errors, batch, first, head, row, i < count, offset, V, VP
+        )
+        lower = tl.dot(d_out, error.T, lower)
+        upper = tl.dot(error, d_value.T, upper)
+    d_pairs = tl.where(j <= i, lower * scale, -upper)  # before the earlier token's beta
+
+    write = betas * k_norm
+    factors = tl.where(j <= i, q_norm[:, None] * write[None, :], write[:, None] * k_norm[None, :])
+    d_raw_pairs = to_operand(d_pairs * factors, partials.pairs.dtype.element_ty)
+    tl.store(partials.pairs + row * TILE + (i * TILE + j), d_raw_pairs, mask=i < count)
+
+    uses = d_pairs * load_rows(record.pairs, row, i < count, TILE)
+    summed = tl.sum(tl.where(j <= i, uses, 0.0), 0) + tl.sum(tl.where(j > i, uses, 0.0), 1)
+    divisible = tl.abs(betas) >= DIVISIBLE_BETA
+    divided = tl.sum(tl.where(i == j, upper, 0.0), 1) / tl.where(divisible, betas, 1.0)
+    tl.store(partials.beta + (row + t) * (1 + KP // TILE), tl.where(divisible, divided, summed), mask=t < count)
+
+
+@triton.jit
+def spans_kernel(gate_spans: tl.tensor, operand_spans: tl.tensor) -> None:
+    """Write the 64 × 64 spans. The far kernel uses eight, and loads them faster than it would compute them."""
+    index = tl.program_id(0)
+    i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    span = tl.where(index < FROM_START, level_span(i, j, index), (j <= i) == (index == FROM_START))
+    tl.store(gate_spans + (index * TILE + i) * TILE + j, ones_where(span, tl.float32))
+    tl.store(operand_spans + (index * TILE + i) * TILE + j, ones_where(span, tl.float32))
+
+
+@triton.jit
+def load_span(spans: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.load(spans + index * TILE * TILE + (tl.arange(0, TILE)[:, None] * TILE + tl.arange(0, TILE)[None, :]))
+
+
+@triton.jit(do_not_specialize=["sequences", "length"])
+def far_backward_kernel(
+    q: Strided,
+    k: Strided,
+    gates: tl.tensor,
+    decay: tl.tensor,
+    d_states: tl.tensor,
+    gate_spans: tl.tensor,
+    operand_spans: tl.tensor,
+    beta: Strided,
+    do: Strided,
+    dv: Strided,
+    scale: tl.tensor,
+    record: ChunkRecord,
+    partials: Partials,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    HV: tl.constexpr,
+    KP: tl.constexpr,
+    SIGMOID_SCALE: tl.constexpr,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    VP: tl.constexpr,
+) -> None:
+    operand: tl.constexpr = d_states.dtype.element_ty
+    tile, part = tl.program_id(0) // (KP // TILE), tl.program_id(0) % (KP // TILE)
+    head = tile % HV
+    batch, first, count = locate_chunk(tile // HV, cu_seqlens, sequences, length, TILE)
+    if count <= 0:
+        return
+    row = head_major_row(head, batch, first, cu_seqlens, sequences, length)
+    t = tl.arange(0, TILE)
+    i, channels = t[:, None], part * TILE + t[None, :]
+    valid = i < count
+    place = row * KP + (i * KP + channels)
+    query = to_operand(load_tokens(q, batch, first + i, head // GROUP, channels, valid & (channels < K)), operand)
+    key = to_operand(load_tokens(k, batch, first + i, head // GROUP, channels, valid & (channels < K)), operand)
+    gate = tl.load(gates + place, mask=valid, other=0.0)
+    betas = load_beta(token_pointers(beta, batch, first + i, head), valid, SIGMOID_SCALE)
+    q_norm, k_norm = load_norms(record.norms, row + i, valid)
+
+    # The chunk meets the state in four ways: queries and keys read it, keys write to it, and it decays.
+    d_query = tl.zeros((TILE, TILE), tl.float32)
+    d_read, d_write, d_decay = d_query, d_query, tl.zeros((TILE,), tl.float32)
+    for offset in range(0, VP, TILE):
+        d_out, d_value, error = load_value_tiles(do, dv, record.errors, batch, first, head, row, valid, offset, V, VP)
+        in_state = tile.to(tl.int64) * (VP * KP) + ((offset + i) * KP + channels)
+        state, d_state = tl.load(record.states + in_state), tl.load(d_states + in_state)
+        d_query = tl.dot(d_out, state, d_query)
+        d_read = tl.dot(d_value, state, d_read)
+        d_write = tl.dot(error, d_state, d_write)
+        d_decay += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 0)
+    d_decay *= tl.load(decay + tile.to(tl.int64) * KP + part * TILE + t)
+
+    d_pairs = load_rows(partials.pairs, row, valid, TILE)
+    d_write *= tl.exp2(tl.dot(load_span(gate_spans, TO_END), gate)) * k_norm
+    d_beta = tl.where(tl.abs(betas) >= DIVISIBLE_BETA, 0.0, tl.sum(key * d_write, 1, keep_dims=True))
+    d_write *= betas
+    from_start = tl.exp2(tl.dot(load_span(gate_spans, FROM_START), gate))
+    dq, d_read = d_query * from_start * (scale * q_norm), d_read * from_start * k_norm
+    dk = d_write - d_read
+    d_to_end, d_from_start = to_operand(key * d_write, operand), to_operand(query * dq - key * d_read, operand)
+    dg = tl.dot(load_span(operand_spans, TO_END).T, d_to_end, tl.broadcast_to(d_decay[None, :], (TILE, TILE)))
+    dg = tl.dot(load_span(operand_spans, FROM_START).T, d_from_start, dg)
+
+    for level in tl.range(NEAR_LEVELS, 6, num_stages=1):
+        gate_span, operand_span = load_span(gate_spans, level), load_span(operand_spans, level)
+        dq, dk, dg = add_level_gradients(dq, dk, dg, query, key, gate, d_pairs, gate_span, operand_span, level, False)
+
+    tl.store(partials.beta + (row + i) * (1 + KP // TILE) + 1 + part, d_beta, mask=valid)
+    tl.store(partials.q + place, dq, mask=valid)
+    tl.store(partials.k + place, dk, mask=valid)
+    tl.store(partials.g + place, dg, mask=valid)
+
+
+@triton.jit(do_not_specialize=["sequences", "length"])
+def near_backward_kernel(
+    q: Strided,
+    k: Strided,
+    raw_gate: Strided,
+    beta: Strided,
+    A_log: tl.tensor,
+    dt_bias: tl.tensor,
+    lower_bound: tl.tensor,
+    gates: tl.tensor,
+    norms: tl.tensor,
+    partials: Partials,
+    dq_out: Strided,
+    dk_out: Strided,
+    dg_out: Strided,
+    d_beta_out: Strided,
+    d_A_log: tl.tensor,
+    d_dt_bias: tl.tensor,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    HV: tl.constexpr,
+    KP: tl.constexpr,
+    SIGMOID_SCALE: tl.constexpr,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+) -> None:
+    """Tiles are [channels, tokens]. They are then left operands, and only the 16 × 16 matrices change layout."""
+    operand: tl.constexpr = partials.pairs.dtype.element_ty
+    block, head = tl.program_id(0) // HV, tl.program_id(0) % HV
+    batch, first, count = locate_chunk(block // BLOCKS, cu_seqlens, sequences, length, TILE)
+    skipped = block % BLOCKS * BLOCK
+    first, count = first + skipped, count - skipped
+    if count <= 0:
+        return
+    row = head_major_row(head, batch, first, cu_seqlens, sequences, length)
+    t = tl.arange(0, BLOCK)
+    i, j, channels = t[:, None], t[None, :], tl.arange(0, KP)[:, None]
+    valid = j < count
+    mask = valid & (channels < K)
+
+    block_pairs = partials.pairs + row * TILE + skipped
+    d_own = tl.load(block_pairs + j * (TILE + 1), mask=valid, other=0.0).to(tl.float32)
+    d_pairs = tl.load(block_pairs + (i * TILE + j), mask=i < count, other=0.0)
+    d_beta = tl.zeros((BLOCK,), tl.float32)
+    for part in tl.static_range(1 + KP // TILE):
+        d_beta += tl.load(partials.beta + (row + t) * (1 + KP // TILE) + part, mask=t < count, other=0.0)
+    if SIGMOID_SCALE is not None:
+        small = tl.exp(-tl.abs(load_beta(token_pointers(beta, batch, first + t, head), t < count, None)))
+        d_beta *= SIGMOID_SCALE * small / ((1 + small) * (1 + small))
+    if norms is not None:
+        q_norm, k_norm = load_norms(norms, row + j, valid)
+    query = to_operand(load_tokens(q, batch, first + j, head // GROUP, channels, mask), operand)
+    key = to_operand(load_tokens(k, batch, first + j, head // GROUP, channels, mask), operand)
+    place = row * KP + (j * KP + channels)
+    dq = tl.load(partials.q + place, mask=valid, other=0.0).to(tl.float32)
+    dk = tl.load(partials.k + place, mask=valid, other=0.0).to(tl.float32)
+    dg = tl.load(partials.g + place, mask=valid, other=0.0).to(tl.float32)
+    gate = tl.load(gates + place, mask=valid, other=0.0)
+    tl.store(token_pointers(d_beta_out, batch, first + t, head), d_beta, mask=t < count)
+
+    for level in range(NEAR_LEVELS):
+        span = level_span(i, j, level)
+        gate_span, operand_span = ones_where(span, tl.float16), ones_where(span, operand)
+        dq, dk, dg = add_level_gradients(dq, dk, dg, query, key, gate, d_pairs, gate_span, operand_span, level, True)
+    dq += d_own * key
+    dk += d_own * query
+
+    if norms is not None:
+        dq -= query * (tl.sum(query * dq, 0)[None, :] * q_norm * q_norm)
+        dk -= key * (tl.sum(key * dk, 0)[None, :] * k_norm * k_norm)
+    tl.store(token_pointers(dq_out, batch, first + j, head) + channels, dq, mask=mask)
+    tl.store(token_pointers(dk_out, batch, first + j, head) + channels, dk, mask=mask)
+    if raw_gate is not None:
+        raw = load_tokens(raw_gate, batch, first + j, head, channels, mask)
+        x, rate = gate_argument(raw, A_log, dt_bias, head, channels, K)
+        dg, d_log_rate = log_gate_backward(tl.where(mask, dg, 0.0), x, rate, lower_bound)
+        if A_log is not None:
+            tl.store(d_A_log + tl.program_id(0), tl.sum(d_log_rate))
+        if dt_bias is not None:
+            sums = d_dt_bias + tl.program_id(0).to(tl.int64) * K + channels
+            tl.store(sums, tl.sum(dg, 1, keep_dims=True), mask=channels < K)
+    tl.store(token_pointers(dg_out, batch, first + j, head) + channels, dg, mask=mask)

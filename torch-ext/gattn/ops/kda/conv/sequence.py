@@ -1,0 +1,134 @@
+"""The convolution over whole sequences: the interface and autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._ops import add_op_namespace_prefix
+from ...utils.checks import check_packing, check_rank, check_shape, check_tensor, refuse_context_parallelism
+from ...utils.launch import choose_kernels, runs_kernels
+from ...utils.reference import in_input_order, reference_gradients
+from ...utils.sequences import Sequences
+from . import naive
+from .arguments import check_filter
+from .sliding import convolve, convolve_backward
+
+# The differentiable inputs, then the rest.
+SCHEMA = "Tensor x, Tensor weight, Tensor? bias, Tensor? residual, Tensor? initial_state, Tensor? cu_seqlens, bool silu"
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool | None = False,
+    activation: str | None = None,
+    backend: str | None = "triton",
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: Any = None,
+) -> tuple[Tensor, Tensor | None]:
+    """y[t] = activation(bias + Σ_w weight[:, w] x[t − (W − 1) + w]) + residual[t], inside each sequence.
+
+    Args:
+        x: [B, T, D].
+        weight: [D, W], with W from 1 to 16. Required.
+        bias: [D].
+        residual: [B, T, D].
+        initial_state: [N, D, W], the W tokens before each sequence, oldest first. Zero by default.
+        output_final_state: whether to return each sequence's last W tokens, in that form and x's type.
+        activation: None, or "silu" ("swish" is the same).
+        cu_seqlens: [N + 1] boundaries of the sequences packed into one row. Tokens outside them give zeros.
+        backend, cu_seqlens_cpu, chunk_indices: fla's tuning hints, ignored.
+
+    Returns:
+        y [B, T, D] in x's type, and the final states or None.
+    """
+    refuse_context_parallelism(cp_context)
+    check_tensor("x", x, None)
+    check_rank("x", x, "[B, T, D]", 3)
+    check_filter(x, weight, bias, residual, activation)
+    assert weight is not None
+    channels, width = x.shape[2], weight.shape[1]
+    check_shape("weight", weight, "[D, W]", (channels, width))
+    count = check_packing(cu_seqlens, "x", x)
+    if initial_state is not None:
+        check_tensor("initial_state", initial_state, x.device)
+        check_shape("initial_state", initial_state, "[N, D, W]", (count, channels, width))
+    if backend not in (None, "triton", "cuda", "mix"):
+        raise ValueError(f"backend must be None, 'triton', 'cuda' or 'mix', got {backend!r}")
+
+    y = conv_op(x, weight, bias, residual, initial_state, cu_seqlens, activation is not None)
+    if not output_final_state:
+        return y, None
+    before = x.new_zeros(count, channels, width) if initial_state is None else initial_state.to(x.dtype)
+    return y, last_tokens(x, before, cu_seqlens)
+
+
+def last_tokens(x: Tensor, before: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """The last W tokens of each sequence, [N, D, W], reaching back into `before` for a short one."""
+    length, width = x.shape[1], before.shape[2]
+    if cu_seqlens is None or length == 0:
+        tail = x[:, -width:].mT if cu_seqlens is None else before[:, :, :0]
+        return torch.cat([before[:, :, tail.shape[2] :], tail], dim=2).contiguous()
+    bounds = cu_seqlens.long().clamp(0, length)
+    tokens = bounds[1:, None] - torch.arange(width, 0, -1, device=x.device)  # [N, W]
+    inside = (tokens - bounds[:-1, None])[:, None]  # each token's number in its sequence
+    earlier = before.gather(2, (inside + width).clamp(0, width - 1).expand(before.shape))
+    return torch.where(inside >= 0, x[0, tokens.clamp(min=0)].mT, earlier).contiguous()
+
+
+@torch.library.custom_op(add_op_namespace_prefix("causal_conv1d"), mutates_args=(), schema=f"({SCHEMA}) -> Tensor")
+def conv_op(*arguments: Any) -> Tensor:
+    x, weight, bias, residual, initial_state, cu_seqlens, silu = arguments
+    sequences = Sequences.of(x, cu_seqlens)
+    if not choose_kernels("causal_conv1d", x, weight, bias, residual, initial_state):
+        return naive.causal_conv1d(x, weight, bias, residual, initial_state, silu, sequences.ranges())
+    with torch.cuda.device_of(x):
+        return convolve(x, weight, bias, residual, initial_state, silu, sequences)
+
+
+@conv_op.register_fake
+def _(x: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@torch.library.custom_op(
+    add_op_namespace_prefix("causal_conv1d_backward"), mutates_args=(), schema=f"(Tensor dy, {SCHEMA}) -> Tensor[]"
+)
+def conv_backward_op(dy: Tensor, *arguments: Any) -> list[Tensor]:
+    """The gradients of the differentiable inputs that are not None."""
+    x, weight, bias, residual, initial_state, cu_seqlens, silu = arguments
+    sequences = Sequences.of(x, cu_seqlens)
+    if not runs_kernels(x):
+
+        def forward(*leaves: Any) -> tuple[Tensor]:
+            x, weight, bias, residual, initial_state = leaves
+            return (naive.causal_conv1d(x, weight, bias, residual, initial_state, silu, sequences.ranges()),)
+
+        return reference_gradients(forward, arguments[:5], (dy,))
+    with torch.cuda.device_of(x):
+        gradients = convolve_backward(dy, x, weight, bias, residual, initial_state, silu, sequences)
+    return [dx for dx in gradients if dx is not None]
+
+
+@conv_backward_op.register_fake
+def _(dy: Tensor, *arguments: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in arguments[:5] if x is not None]
+
+
+def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.silu = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    tensors = ctx.saved_tensors
+    return *in_input_order(conv_backward_op(dy, *tensors, ctx.silu), tensors[:5]), None, None
+
+
+conv_op.register_autograd(backward, setup_context=setup_context)

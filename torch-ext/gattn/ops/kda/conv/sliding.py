@@ -1,0 +1,277 @@
+"""The convolution's kernels. A program walks a run of tokens with the last W − 1 in registers, so each is read once.
+
+A *window* is a tuple of rows, oldest first. Tokens are loaded a group at a time, ahead of their use, because the
+compiler moves no load above a store.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...utils.sequences import Sequences, locate_chunk, locate_sequence, sequence_of_slot
+from ...utils.tiles import Strided, load_tokens, strided
+
+FORWARD = {"RUN": 64, "GROUP": 8, "BD": 512, "num_warps": 4}
+BACKWARD = {"RUN": 128, "GROUP": 4, "BD": 512, "num_warps": 4}
+
+
+def one_head(x: Tensor | None) -> Strided | None:
+    return None if x is None else strided(x[:, :, None])
+
+
+def dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    initial_state: Tensor | None,
+    silu: bool,
+    sequences: Sequences,
+) -> Tensor:
+    y = x.new_empty(x.shape)
+    channels, width = weight.shape
+    if y.numel():
+        convolve_kernel[(sequences.slots(FORWARD["RUN"]) * -(-channels // FORWARD["BD"]),)](
+            one_head(x),
+            dense(weight),
+            dense(bias),
+            dense(initial_state),
+            one_head(residual),
+            y,
+            *sequences.kernel_arguments,
+            D=channels,
+            W=width,
+            SILU=silu,
+            **FORWARD,
+        )
+        sequences.zero_gaps(y)
+    return y
+
+
+def convolve_backward(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    initial_state: Tensor | None,
+    silu: bool,
+    sequences: Sequences,
+) -> list[Tensor | None]:
+    """The gradients of x, weight, bias, residual and initial_state."""
+    channels, width = weight.shape
+    slots = sequences.slots(BACKWARD["RUN"]) if x.numel() else 0
+    dx = x.new_empty(x.shape)
+    d_initial_state = None if initial_state is None else initial_state.new_zeros(initial_state.shape)
+    d_residual = None if residual is None else residual.new_empty(residual.shape).copy_(dy)
+    # Each run writes its own sums for the taps and, last, the bias: no atomics.
+    sums = x.new_empty(slots, width + 1, channels, dtype=torch.float32)
+    if x.numel():
+        convolve_backward_kernel[(slots * -(-channels // BACKWARD["BD"]),)](
+            one_head(x),
+            dense(weight),
+            dense(bias),
+            dense(initial_state),
+            one_head(dy),
+            dx,
+            d_initial_state,
+            sums,
+            *sequences.kernel_arguments,
+            D=channels,
+            W=width,
+            SILU=silu,
+            **BACKWARD,
+        )
+        sequences.zero_gaps(*(d for d in (dx, d_residual) if d is not None))
+    totals = sums.sum(0)
+    d_bias = None if bias is None else bias.new_empty(channels).copy_(totals[width])
+    return [dx, weight.new_empty(weight.shape).copy_(totals[:width].T), d_bias, d_residual, d_initial_state]
+
+
+@triton.jit
+def load_filter(
+    weight: tl.tensor, bias: tl.tensor, channels: tl.tensor, D: tl.constexpr, W: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    taps = ()
+    for w in tl.static_range(W):
+        taps += (tl.load(weight + channels * W + w, mask=channels < D, other=0.0).to(tl.float32),)
+    offset = tl.zeros(channels.shape, tl.float32)
+    if bias is not None:
+        offset = tl.load(bias + channels, mask=channels < D, other=0.0).to(tl.float32)
+    return taps, offset
+
+
+@triton.jit
+def load_group(
+    x: Strided,
+    batch: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    channels: tl.tensor,
+    D: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tuple:
+    """GROUP rows from token `first` on, zero from token `end` on."""
+    rows = ()
+    for index in tl.static_range(GROUP):
+        rows += (load_tokens(x, batch, first + index, batch * 0, channels, (channels < D) & (first + index < end)),)
+    return rows
+
+
+@triton.jit
+def load_history(
+    x: Strided,
+    initial_state: tl.tensor,
+    n: tl.tensor,
+    batch: tl.tensor,
+    start: tl.tensor,
+    first: tl.tensor,
+    mask: tl.tensor,
+    channels: tl.tensor,
+    D: tl.constexpr,
+    W: tl.constexpr,
+) -> tl.tuple:
+    """A window that ends before token `first` of the sequence that begins at `start`. Its oldest row is not used."""
+    window = (tl.zeros(channels.shape, tl.float32),)
+    for w in tl.static_range(1, W):
+        token = first - W + w
+        row = load_tokens(x, batch, token, batch * 0, channels, mask & (token >= start)).to(tl.float32)
+        if initial_state is not None:
+            earlier = initial_state + (n.to(tl.int64) * D + channels) * W + (token - start + W)
+            row += tl.load(earlier, mask=mask & (token < start), other=0.0).to(tl.float32)
+        window += (row,)
+    return window
+
+
+@triton.jit
+def slide(window: tl.tuple, row: tl.tensor) -> tl.tuple:
+    moved = ()
+    for w in tl.static_range(1, len(window)):
+        moved += (window[w],)
+    return moved + (row,)
+
+
+@triton.jit
+def apply_filter(window: tl.tuple, taps: tl.tuple, total: tl.tensor) -> tl.tensor:
+    for w in tl.static_range(len(taps)):
+        total += taps[w] * window[w]
+    return total
+
+
+@triton.jit(do_not_specialize=["sequences", "length"])
+def convolve_kernel(
+    x: Strided,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    initial_state: tl.tensor,
+    residual: Strided,
+    y: tl.tensor,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    D: tl.constexpr,
+    W: tl.constexpr,
+    SILU: tl.constexpr,
+    RUN: tl.constexpr,
+    GROUP: tl.constexpr,
+    BD: tl.constexpr,
+) -> None:
+    parts: tl.constexpr = (D + BD - 1) // BD
+    slot, channels = tl.program_id(0) // parts, tl.program_id(0) % parts * BD + tl.arange(0, BD)
+    n = sequence_of_slot(slot, cu_seqlens, sequences, length, RUN)
+    start = locate_sequence(n, cu_seqlens, length, RUN)[1]
+    batch, first, count = locate_chunk(slot, cu_seqlens, sequences, length, RUN)
+    end = first + count
+    taps, offset = load_filter(weight, bias, channels, D, W)
+    window = load_history(x, initial_state, n, batch, start, first, (channels < D) & (count > 0), channels, D, W)
+
+    for token in tl.range(first, end, GROUP, num_stages=1):
+        rows = load_group(x, batch, token, end, channels, D, GROUP)
+        if residual is not None:
+            skips = load_group(residual, batch, token, end, channels, D, GROUP)
+        for index in tl.static_range(GROUP):
+            window = slide(window, rows[index].to(tl.float32))
+            out = apply_filter(window, taps, offset)
+            if SILU:
+                out *= tl.sigmoid(out)
+            if residual is not None:
+                out += skips[index].to(tl.float32)
+            place = (batch.to(tl.int64) * length + token + index) * D + channels
+            tl.store(y + place, out, mask=(channels < D) & (token + index < end))
+
+
+@triton.jit(do_not_specialize=["sequences", "length"])
+def convolve_backward_kernel(
+    x: Strided,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    initial_state: tl.tensor,
+    dy: Strided,
+    dx: tl.tensor,
+    d_initial_state: tl.tensor,
+    sums: tl.tensor,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    D: tl.constexpr,
+    W: tl.constexpr,
+    SILU: tl.constexpr,
+    RUN: tl.constexpr,
+    GROUP: tl.constexpr,
+    BD: tl.constexpr,
+) -> None:
+    """dx[t] needs the outputs up to t + W − 1, so it trails the walk by that much, and the walk runs past its end."""
+    parts: tl.constexpr = (D + BD - 1) // BD
+    slot, channels = tl.program_id(0) // parts, tl.program_id(0) % parts * BD + tl.arange(0, BD)
+    n = sequence_of_slot(slot, cu_seqlens, sequences, length, RUN)
+    _, start, tokens, _ = locate_sequence(n, cu_seqlens, length, RUN)
+    batch, first, count = locate_chunk(slot, cu_seqlens, sequences, length, RUN)
+    end = first + count
+    stop = tl.where(count > 0, end + W - 1, first)
+    readable = tl.minimum(stop, start + tokens)
+    taps, offset = load_filter(weight, bias, channels, D, W)
+    window = load_history(x, initial_state, n, batch, start, first, (channels < D) & (count > 0), channels, D, W)
+
+    d_offset = tl.zeros((BD,), tl.float32)
+    d_window, d_taps, reversed_taps = (), (), ()
+    for w in tl.static_range(W):
+        d_window += (d_offset,)
+        d_taps += (d_offset,)
+        reversed_taps += (taps[W - 1 - w],)
+
+    for token in tl.range(first, stop, GROUP, num_stages=1):
+        rows = load_group(x, batch, token, readable, channels, D, GROUP)
+        d_rows = load_group(dy, batch, token, readable, channels, D, GROUP)
+        for index in tl.static_range(GROUP):
+            window = slide(window, rows[index].to(tl.float32))
+            d_out = d_rows[index].to(tl.float32)
+            if SILU:
+                out = apply_filter(window, taps, offset)
+                gate = tl.sigmoid(out)
+                d_out *= gate * (1 + out * (1 - gate))
+            d_window = slide(d_window, d_out)
+
+            d_own = tl.where(token + index < end, d_out, 0.0)
+            d_offset += d_own
+            updated = ()
+            for w in tl.static_range(W):
+                updated += (d_taps[w] + d_own * window[w],)
+            d_taps = updated
+
+            done = token + index - (W - 1)
+            d_in = apply_filter(d_window, reversed_taps, tl.zeros((BD,), tl.float32))
+            place = (batch.to(tl.int64) * length + done) * D + channels
+            tl.store(dx + place, d_in, mask=(channels < D) & (done >= first) & (done < end))
+            if d_initial_state is not None:
+                earlier = d_initial_state + (n.to(tl.int64) * D + channels) * W + (done - start + W)
+                tl.store(earlier, d_in, mask=(channels < D) & (done < start))
+
+    own_sums = sums + slot.to(tl.int64) * (W + 1) * D + channels
+    for w in tl.static_range(W):
+        tl.store(own_sums + w * D, d_taps[w], mask=channels < D)
+    tl.store(own_sums + W * D, d_offset, mask=channels < D)

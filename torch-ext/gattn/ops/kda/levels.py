@@ -1,0 +1,41 @@
+"""Decays between the tokens of a chunk, on tensor cores, for any gate.
+
+A score is Σ_c x[i,c] k[j,c] exp(G[i,c] − G[j,c]), with G the running sum of the gates. Splitting the exponential at one
+anchor overflows. But the level that parts j from i (see `common.solve`) does so at the middle m of one block, and there
+exp(G_i − G_m) and exp(G_m − G_j) are both at most 1. So a level is one scaling and one masked product.
+
+Each exponent is a plain sum of gates, taken as a 0/1 *span* matrix times g. Nothing cancels, in the exponents or in
+their gradient spanᵀ d(exponent), and no decay depends on a later token than the pair that it serves.
+
+Levels 0 to 3 are *near*: they stay inside blocks of 16 tokens, and take tiles of that size. Levels 4 and 5 are *far*.
+"""
+
+import triton
+import triton.language as tl
+
+from ..utils.tiles import to_operand
+
+NEAR_LEVELS = tl.constexpr(4)
+BLOCK = tl.constexpr(16)
+
+# Numbered after the six levels: the spans from the chunk's start to a token, and from a token to the chunk's end.
+FROM_START = tl.constexpr(6)
+TO_END = tl.constexpr(7)
+
+
+@triton.jit
+def finite_log2(log_gate: tl.tensor) -> tl.tensor:
+    """The gate in base 2. The bound decays to 0 as −inf does, but fits fp16, and a span's zero times it is zero."""
+    return tl.maximum(log_gate * 1.4426950408889634, -1024.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def level_span(token: tl.tensor, gate: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """Whether a gate lies between a token and the middle of its block of 2 · 2^level tokens."""
+    after_middle = (token >> level) & 1 == 1
+    return (token >> level == gate >> level) & ((gate <= token) == after_middle)
+
+
+@triton.jit
+def decayed(x: tl.tensor, decay: tl.tensor) -> tl.tensor:
+    return to_operand(x * decay.to(x.dtype), x.dtype)

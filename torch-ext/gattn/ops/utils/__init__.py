@@ -1,0 +1,1 @@
+"""Plumbing that every family shares: argument checks, packed sequences, tiles and launches."""

@@ -1,0 +1,67 @@
+"""Which path a call takes, and what the device offers it."""
+
+import functools
+import logging
+
+import torch
+import triton
+import triton.language as tl
+
+logger = logging.getLogger("gattn")
+
+# Triton chose between its compiler and its interpreter when it decorated the kernels, at this same import.
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def runs_kernels(x: torch.Tensor) -> bool:
+    """Whether a call on x runs the kernels rather than the PyTorch reference."""
+    return x.is_cuda or INTERPRETED
+
+
+def choose_kernels(op: str, *inputs: torch.Tensor | None) -> bool:
+    """`runs_kernels` for a call that is about to run. It logs the choice, and refuses one that would give garbage."""
+    assert inputs[0] is not None
+    if INTERPRETED:
+        if any(x is not None and x.dtype == torch.bfloat16 for x in inputs) and not interpreter_handles_bf16():
+            raise TypeError(f"{op} got bfloat16, which Triton's interpreter computes wrongly: use float16 or float32")
+        log_path(op, "the Triton kernels in the interpreter, because TRITON_INTERPRET=1")
+    elif inputs[0].is_cuda:
+        log_path(op, "the Triton kernels")
+    else:
+        log_path(op, "the PyTorch reference, because the Triton kernels need CUDA tensors")
+    return runs_kernels(inputs[0])
+
+
+@functools.cache
+def log_path(op: str, path: str) -> None:
+    logger.info("%s runs %s", op, path)
+
+
+def operand_type(dtype: torch.dtype) -> torch.dtype:
+    """The type in which kernels hand on their results for inputs of `dtype`. States can outgrow fp16's range."""
+    if dtype == torch.float32 or (INTERPRETED and not interpreter_handles_bf16()):
+        return torch.float32
+    return torch.bfloat16
+
+
+def architecture() -> int:
+    """The current device's compute capability, such as 90. The interpreter stands in for a Hopper card."""
+    return 90 if INTERPRETED else architecture_of(triton.runtime.driver.active.get_current_device())
+
+
+@functools.cache
+def architecture_of(device: int) -> int:
+    return triton.runtime.driver.active.get_current_target().arch
+
+
+@triton.jit
+def square_kernel(x: tl.tensor) -> None:
+    tl.store(x, tl.load(x) * tl.load(x))
+
+
+@functools.cache
+def interpreter_handles_bf16() -> bool:
+    """As released, the interpreter multiplies the bits of bf16 numbers as integers. The tests and the demo mend it."""
+    x = torch.tensor([3.0], dtype=torch.bfloat16, device="cpu")
+    square_kernel[(1,)](x)
+    return x.item() == 9

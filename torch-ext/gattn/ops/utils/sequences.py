@@ -1,0 +1,136 @@
+"""Where each sequence and each chunk lies, for dense and packed batches alike, with no host sync.
+
+Chunks are numbered by *slot*. Packed sequence n takes the slots from `start // chunk + n` on. That needs no prefix
+sum, never overlaps the next sequence, and leaves at most one slot a sequence unused.
+
+Boundaries are clamped to the tensor, so bad values in `cu_seqlens` cannot address memory outside it.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+
+class Sequences(NamedTuple):
+    """The sequences of a [batch, length, ...] tensor: its rows, or the pieces that `cu_seqlens` cuts from one row."""
+
+    batch: int
+    length: int
+    cu_seqlens: torch.Tensor | None
+
+    @classmethod
+    def of(cls, x: torch.Tensor, cu_seqlens: torch.Tensor | None) -> "Sequences":
+        return cls(x.shape[0], x.shape[1], None if cu_seqlens is None else cu_seqlens.contiguous())
+
+    @property
+    def total(self) -> int:
+        return self.batch if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * self.length
+
+    @property
+    def kernel_arguments(self) -> tuple[torch.Tensor | None, int, int]:
+        """What kernels take as `cu_seqlens, sequences, length`. They list the two counts in `do_not_specialize`."""
+        return self.cu_seqlens, self.total, self.length
+
+    def slots(self, chunk: int) -> int:
+        if self.cu_seqlens is None:
+            return self.batch * ((self.length + chunk - 1) // chunk)
+        return self.length // chunk + self.total if self.total else 0
+
+    def ranges(self) -> list[range]:
+        """Each sequence's tokens, numbered through the whole batch. With packed input it syncs."""
+        if self.cu_seqlens is None:
+            return [range(n * self.length, (n + 1) * self.length) for n in range(self.batch)]
+        return [range(*bounds) for bounds in itertools.pairwise(self.cu_seqlens.clamp(0, self.length).tolist())]
+
+    def used_slots(self, chunk: int) -> list[int]:
+        """The slots of a packed batch that hold tokens, in order. It syncs."""
+        return [
+            tokens.start // chunk + n + index
+            for n, tokens in enumerate(self.ranges())
+            for index in range(-(-len(tokens) // chunk))
+        ]
+
+    def zero_gaps(self, *outputs: torch.Tensor) -> None:
+        """Zero the tokens of contiguous [1, length, ...] tensors that lie before or after all packed sequences."""
+        if self.cu_seqlens is not None and self.length:
+            widths = tuple(x.numel() // self.length for x in outputs)
+            zero_gaps_kernel[(min(self.length, 256),)](outputs, widths, *self.kernel_arguments)
+
+
+@triton.jit
+def load_boundary(cu_seqlens: tl.tensor, n: tl.tensor, length: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(cu_seqlens + n), 0), length).to(tl.int32)
+
+
+@triton.jit
+def locate_sequence(
+    n: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Sequence n's batch row, first token, number of tokens and first slot."""
+    if cu_seqlens is None:
+        batch, start, count, slot = n, n * 0, length, n * tl.cdiv(length, CHUNK)
+    else:
+        start = load_boundary(cu_seqlens, n, length)
+        count = tl.maximum(load_boundary(cu_seqlens, n + 1, length) - start, 0)
+        batch, slot = n * 0, start // CHUNK + n
+    return batch, start, count, slot
+
+
+@triton.jit
+def sequence_of_slot(
+    slot: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
+) -> tl.tensor:
+    """The last sequence whose first slot is at most `slot`."""
+    if cu_seqlens is None:
+        low = slot // tl.cdiv(length, CHUNK)
+    else:
+        low, high = slot * 0, sequences
+        while high - low > 1:
+            middle = (low + high) // 2
+            reached = load_boundary(cu_seqlens, middle, length) // CHUNK + middle <= slot
+            low = tl.where(reached, middle, low)
+            high = tl.where(reached, high, middle)
+    return low
+
+
+@triton.jit
+def locate_chunk(
+    slot: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A slot's batch row, first token and number of tokens, which is at most 0 for an unused slot."""
+    n = sequence_of_slot(slot, cu_seqlens, sequences, length, CHUNK)
+    batch, start, count, first_slot = locate_sequence(n, cu_seqlens, length, CHUNK)
+    skipped = (slot - first_slot) * CHUNK
+    return batch, start + skipped, tl.where(skipped < 0, 0, tl.minimum(count - skipped, CHUNK))
+
+
+@triton.jit
+def head_major_row(
+    head: tl.tensor, batch: tl.tensor, token: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor
+) -> tl.tensor:
+    """A token's row in a [heads, all tokens, ...] workspace."""
+    row = head.to(tl.int64)
+    if cu_seqlens is None:
+        row = row * sequences + batch
+    return row * length + token
+
+
+@triton.jit(do_not_specialize=["sequences", "length"])
+def zero_gaps_kernel(
+    outputs: tl.tuple, widths: tl.tuple, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor
+) -> None:
+    start = load_boundary(cu_seqlens, 0, length)
+    covered = tl.maximum(load_boundary(cu_seqlens, sequences, length) - start, 0)
+    for gap in range(tl.program_id(0), length - covered, tl.num_programs(0)):
+        token = tl.where(gap < start, gap, gap + covered).to(tl.int64)
+        for index in tl.static_range(len(outputs)):
+            for first in range(0, widths[index], 1024):
+                columns = first + tl.arange(0, 1024)
+                tl.store(outputs[index] + token * widths[index] + columns, 0.0, mask=columns < widths[index])

@@ -1,0 +1,85 @@
+"""Addressing token-major tensors of any strides, and rounding tiles for the tensor cores."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+
+class Strided(NamedTuple):
+    """A [B, T, H] or [B, T, H, D] tensor as a kernel takes it. D is dense."""
+
+    data: torch.Tensor
+    batch_stride: int
+    token_stride: int
+    head_stride: int
+
+
+class StridedState(NamedTuple):
+    """States [N, H, K, V] of any strides as a kernel takes them."""
+
+    data: torch.Tensor
+    sequence_stride: int
+    head_stride: int
+    key_stride: int
+    value_stride: int
+
+
+def strided_state(x: torch.Tensor | None, values_first: bool) -> StridedState | None:
+    if x is None:
+        return None
+    sequence, head, outer, inner = x.stride()
+    return StridedState(x, sequence, head, *((inner, outer) if values_first else (outer, inner)))
+
+
+def strided(x: torch.Tensor) -> Strided:
+    """Pass x [B, T, H] or [B, T, H, D] to a kernel. It is copied only if D is not dense."""
+    strides = x.stride()
+    if len(strides) == 4 and strides[3] != 1:
+        x = x.contiguous()
+        strides = x.stride()
+    # Triton compiles a variant for each alignment of a stride, and a lone batch's stride follows its length.
+    return Strided(x, strides[0] if x.shape[0] > 1 else 0, strides[1], strides[2])
+
+
+@triton.jit
+def token_pointers(x: Strided, batch: tl.tensor, tokens: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """&x[batch, tokens, head], in 64-bit arithmetic."""
+    start = x.data + (batch.to(tl.int64) * x.batch_stride + head.to(tl.int64) * x.head_stride)
+    return start + tokens.to(tl.int64) * x.token_stride
+
+
+@triton.jit
+def load_tokens(
+    x: Strided, batch: tl.tensor, tokens: tl.tensor, head: tl.tensor, channels: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    return tl.load(token_pointers(x, batch, tokens, head) + channels, mask=mask, other=0.0)
+
+
+@triton.jit
+def state_pointers(x: StridedState, n: tl.tensor, head: tl.tensor, keys: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """&x[n, head, keys, values], in 64-bit arithmetic."""
+    start = x.data + (n.to(tl.int64) * x.sequence_stride + head.to(tl.int64) * x.head_stride)
+    return start + keys.to(tl.int64) * x.key_stride + values.to(tl.int64) * x.value_stride
+
+
+@triton.jit
+def ones_where(mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """mask.to(dtype), by a select: the conversion from an integer is many times slower."""
+    return tl.where(mask, 1.0, 0.0).to(dtype)
+
+
+@triton.jit
+def to_operand(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round x to the nearest value that the tensor cores read exactly: a 16-bit float, or tf32 for fp32.
+
+    Left alone they truncate fp32, and that bias adds up along a chain of products.
+    """
+    if dtype == tl.float32:
+        x = x.to(tl.float32)
+        rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+        result = tl.where(x == x, rounded, x)  # the carry would turn a NaN into a zero
+    else:
+        result = x.to(dtype)
+    return result
