@@ -29,6 +29,10 @@ def kda_case(batch=1, length=100, heads=2, group=1, K=64, V=64, dtype=torch.bflo
     """Keyword arguments for `chunk_kda`, with states, and with channels that remember from one token to thousands."""
     randn = sampler(seed)
     options = {"use_qk_l2norm_in_kernel": True, "output_final_state": True, **options}
+    if options.get("use_gate_in_kernel") and "A_log" not in options:
+        # A_log's gradient is one sum of both signs for each head. One such sum can be near 0 by chance, and then has no
+        # relative accuracy in any arithmetic, so its norm is taken over eight.
+        heads = max(heads, 8 // group)
     count, value_heads = batch, heads * group
     if lengths is not None:
         count, length = len(lengths), sum(lengths)
@@ -91,7 +95,9 @@ def results(function, case, backward=True):
         leaves = {name: x for name, x in case.items() if is_float(x)}
         loss = sum(x.flatten()[:0].sum() for x in leaves.values())  # ties in the inputs that an empty case never reads
         live = [(y, dy) for y, dy in zip(named.values(), weights, strict=True) if y.requires_grad]
-        found = torch.autograd.grad([loss, *(y for y, _ in live)], list(leaves.values()), [None, *(dy for _, dy in live)])
+        found = torch.autograd.grad(
+            [loss, *(y for y, _ in live)], list(leaves.values()), [None, *(dy for _, dy in live)]
+        )
         gradients = {f"d{name}": dx for name, dx in zip(leaves, found, strict=True)}
     return {name: y.detach() for name, y in named.items()} | gradients
 

@@ -1,14 +1,18 @@
 """Markers and collection. They live here because the Nix build does not see pyproject.toml."""
 
+import contextlib
 import os
 
 import pytest
+import torch
+from filelock import FileLock
 
 from support import DEVICE
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "large: needs most of an 80 GB GPU's memory, and so runs one at a time")
     config.addinivalue_line("markers", "kernels_ci: the quick subset that kernel-builder runs")
     if DEVICE == "cpu" and os.environ["TRITON_INTERPRET"] != "1":
         raise pytest.UsageError("Without a GPU the kernels run only in the interpreter: unset TRITON_INTERPRET")
@@ -24,5 +28,17 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and DEVICE != "cuda":
+    if (item.get_closest_marker("gpu") or item.get_closest_marker("large")) and DEVICE != "cuda":
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def share_gpu_memory(request, tmp_path_factory):
+    """xdist's workers share the card: large tests take turns, and every test gives back what it cached."""
+    with contextlib.ExitStack() as stack:
+        if request.node.get_closest_marker("large"):
+            if torch.cuda.mem_get_info()[1] < 75 * 2**30:
+                pytest.skip("needs a GPU with 80 GB")
+            stack.enter_context(FileLock(tmp_path_factory.getbasetemp().parent / "large.lock"))
+        yield
+        torch.cuda.empty_cache()

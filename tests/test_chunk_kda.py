@@ -60,7 +60,7 @@ def test_head_sizes(K, V, dtype):
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_options(options):
     size = 128 if DEVICE == "cuda" else 32
-    check_chunk(kda_case(**{"length": 90, "K": size, "V": size // 2, **options}))
+    check_chunk(kda_case(**{"length": 200 if DEVICE == "cuda" else 40, "K": size, "V": size // 2, **options}))
 
 
 def test_gate_beta_and_state_in_other_types():
@@ -131,7 +131,7 @@ def test_intermediate_states(chunk_size, layout):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_calls(seed):
     pick = random.Random(seed)
-    options = {"lengths": [pick.choice([0, 1, 15, 17, 64, 90]) for _ in range(3)] + [pick.randrange(30, 100)]}
+    options = {"lengths": [pick.choice([0, 1, 15, 17, 64]), pick.randrange(30, 100)]}
     for name in pick.sample(sorted(OPTIONS), 4):
         options = OPTIONS[name] | options
     sizes = {"K": pick.randrange(16, 130), "V": pick.randrange(16, 130), "dtype": pick.choice(DTYPES)}

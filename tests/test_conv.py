@@ -67,14 +67,18 @@ def check_update(x_shape, count, kept=4, dtype=torch.bfloat16, device=None, **op
     """Update against the whole convolution of the cached tokens followed by the new ones."""
     randn = sampler(1)
     case = conv_case(D=48, dtype=dtype, **options)
-    arguments = {name: case[name] for name in ("weight", "bias", "activation")} | {"residual": randn(*x_shape).to(dtype)}
+    arguments = {name: case[name] for name in ("weight", "bias", "activation")} | {
+        "residual": randn(*x_shape).to(dtype)
+    }
     x, memory = randn(*x_shape).to(dtype), randn(count, kept, 2, 48).to(dtype)
     if device is not None:
         x, memory = x.to(device), memory.to(device)
         arguments = {name: t.to(device) if torch.is_tensor(t) else t for name, t in arguments.items()}
     cache, neighbour = memory[:, :, 0].mT, memory[:, :, 1].clone()
     tokens = torch.cat([cache.mT, x.view(count, -1, 48)], 1)
-    expected = oracle.conv(tokens, **arguments | {"residual": None})[0][:, kept:].reshape(x_shape) + arguments["residual"]
+    expected = (
+        oracle.conv(tokens, **arguments | {"residual": None})[0][:, kept:].reshape(x_shape) + arguments["residual"]
+    )
     with poisoned_memory():
         y, returned = gattn.causal_conv1d_update(x, cache, **arguments)
     assert returned is cache

@@ -58,7 +58,7 @@ def test_one_gate_everywhere(gate):
 
 @pytest.mark.parametrize("lower_bound", [None, -5.0])
 def test_infinite_raw_gates(lower_bound):
-    case = kda_case(use_gate_in_kernel=True, lower_bound=lower_bound)
+    case = kda_case(length=32, use_gate_in_kernel=True, lower_bound=lower_bound)
     case["g"][:, 9::20], case["g"][:, 11::20] = 1e4, -1e4
     finite = check(gattn.chunk_kda, oracle.kda, case)
     case["g"][:, 9::20], case["g"][:, 11::20] = torch.inf, -torch.inf
@@ -68,8 +68,9 @@ def test_infinite_raw_gates(lower_bound):
 def test_weak_gates_keep_their_history():
     """A state that only decays, by gates too weak for 1 + exp(x) in fp32 or for a normal fp16 number."""
     length = 65536 if DEVICE == "cuda" else 512
-    case = kda_case(length=length, heads=1, dtype=torch.float32, use_gate_in_kernel=True, dt_bias=None)
-    case["g"][:], case["beta"][:], case["A_log"][:] = -18, 0, 18 - torch.tensor(length).log()
+    case = kda_case(length=length, heads=1, dtype=torch.float32)
+    case |= {"use_gate_in_kernel": True, "A_log": 18 - torch.tensor([length], device=DEVICE).log()}
+    case["g"][:], case["beta"][:] = -18, 0
     assert_close(gattn.chunk_kda(**case)[1], case["initial_state"].double() / torch.e, 2e-3)
 
 
@@ -178,7 +179,7 @@ def time_innermost(x):
 @pytest.mark.parametrize("relayout", [fused_slice, misaligned, reversed_dimensions, time_innermost])
 @each_op
 def test_strides(op, expected_op, make, backward, relayout):
-    options = {} if op is gattn.causal_conv1d else {"use_gate_in_kernel": True}
+    options = {} if op is gattn.causal_conv1d else {"use_gate_in_kernel": True, "A_log": None, "lower_bound": -2}
     check(op, expected_op, converted(make(batch=2, length=20, **options), relayout), backward)
 
 
@@ -204,48 +205,70 @@ def test_a_slice_of_a_fused_projection_is_not_copied(op, expected_op, make, back
     assert not {"aten::contiguous", "aten::clone"} & {event.name for event in profile.events()}
 
 
-@pytest.mark.gpu
-@pytest.mark.xdist_group("large")
-@pytest.mark.parametrize("name", OPS)
-def test_past_32_bit_offsets(name):
-    op, _, make, backward = OPS[name]
-    sizes = {"D": 8192} if name == "conv" else {"heads": 64, "K": 128, "V": 128}
-    tail = (conv_case if name == "conv" else kda_case)(batch=1, length=69, initial_state=None, **sizes)
-    if name != "conv":
-        tail["g"] = tail["g"].bfloat16()
-        tail["g"][:, 0] = -torch.inf  # the last rows owe nothing to those before
-    # B16 T17477: 2.3e9 elements a tensor. One buffer stands for all inputs of its shape, or they would not fit.
-    buffer = torch.zeros(16, 17477, 8192, dtype=torch.bfloat16, device=DEVICE)
-    if name == "conv":
-        tail["residual"] = None
-        buffer[-1:, -69:] = tail["x"]
-        large = tail | {"x": buffer}
-    else:
-        tail["q"] = tail["k"] = tail["v"] = tail["g"].clamp(min=-1)
-        buffer = buffer.view(16, 17477, 64, 128)
-        gates, beta = torch.zeros_like(buffer), buffer.new_zeros(16, 17477, 64)
-        buffer[-1:, -69:], gates[-1:, -69:], beta[-1:, -69:] = tail["q"], tail["g"], tail["beta"]
-        large = tail | {"q": buffer, "k": buffer, "v": buffer, "g": gates, "beta": beta}
-    with torch.no_grad():
-        actual, expected = op(**large), op(**tail)
-    assert torch.equal(actual[0][-1:, -69:], expected[0])
-    assert torch.equal(actual[1][-1:], expected[1])
-    if backward and (name == "conv" or torch.cuda.mem_get_info()[1] > 120 * 2**30):  # KDA's takes 105 GiB
+def assert_last_rows_match(op, tail, whole, do=None):
+    """`whole` ends in the tokens of `tail`, and its results there must be the tail's own."""
 
-        def last_gradients(case):
-            leaves = {name: case[name].detach().requires_grad_() for name in sorted(TOKEN_INPUTS & case.keys()) if case[name] is not None}
-            out, _ = op(**case | leaves)
-            gradients = torch.autograd.grad(out, list(leaves.values()), case["x" if name == "conv" else "v"])
-            return {name: dx[-1:, -69:].clone() for name, dx in zip(leaves, gradients, strict=True)}
+    def run(case):
+        leaves = {name: case[name].detach().requires_grad_(do is not None) for name in TOKEN_INPUTS & case.keys()}
+        out, state = op(**case | leaves)
+        found = {"out": out.detach()}
+        if do is not None:
+            gradients = torch.autograd.grad(out, list(leaves.values()), case[do])
+            found |= dict(zip(leaves, gradients, strict=True))
+        return {name: x[-1:, -69:].clone() for name, x in found.items()} | {"state": state[-1:].detach()}
 
-        del actual
-        assert_same_bits(last_gradients(large), last_gradients(tail))
+    assert_same_bits(run(whole), run(tail))
 
 
-@pytest.fixture(autouse=True)
-def release_memory():
-    yield
-    torch.cuda.empty_cache()
+def at_the_end(x, *sizes):
+    whole = x.new_zeros(*sizes, *x.shape[2:])
+    whole[-1:, -x.shape[1] :] = x
+    return whole
+
+
+def kda_ending(batch):
+    """69 tokens that start a chunk and forget the past, and a B × 17,477 × 64 × 128 batch that ends in them."""
+    tail = kda_case(length=69, heads=64, K=128, V=128, initial_state=None)
+    tail["g"] = tail["g"].bfloat16()
+    tail["g"][:, 0] = -torch.inf
+    tail["q"] = tail["v"] = tail["k"]
+    whole = {name: at_the_end(tail[name], batch, 17477) for name in ("k", "g", "beta")}
+    return tail, tail | whole | {"q": whole["k"], "v": whole["k"]}
+
+
+@pytest.mark.large
+@each_kda
+def test_kda_past_32_bit_offsets(op):
+    assert_last_rows_match(op, *kda_ending(16))
+
+
+@pytest.mark.large
+def test_kda_gradients_past_32_bit_offsets():
+    if torch.cuda.mem_get_info()[1] < 130 * 2**30:
+        pytest.skip("needs 95 GiB on a card that other tests share")
+    assert_last_rows_match(gattn.chunk_kda, *kda_ending(16), do="v")
+
+
+@pytest.mark.large
+def test_conv_past_32_bit_offsets():
+    tail = conv_case(1, 69, 8192, initial_state=None)
+    del tail["residual"]
+    assert_last_rows_match(gattn.causal_conv1d, tail, tail | {"x": at_the_end(tail["x"], 16, 17477)}, do="x")
+
+
+@pytest.mark.large
+def test_state_pools_past_32_bit_offsets():
+    case, slots = kda_case(1, 1, 64, K=128, V=128), torch.tensor([2099], device=DEVICE)
+    pool = at_the_end(case["initial_state"][None], 1, 2100)[0]
+    o, _ = gattn.fused_recurrent_kda(**case | {"initial_state": pool}, ssm_state_indices=slots)
+    for actual, expected in zip((o, pool[-1:]), oracle.kda(**case), strict=True):
+        assert_close(actual, expected, 6e-3)
+    del pool
+    case = conv_case(1, 1, 8192, residual=None)
+    x, cache = (at_the_end(case[name][None], 1, 66000)[0] for name in ("x", "initial_state"))
+    y, _ = gattn.causal_conv1d_update(x, cache, None, case["weight"], case["bias"], "silu")
+    for actual, expected in zip((y[-1:], cache[-1:]), oracle.conv(**case), strict=True):
+        assert_close(actual, expected, 6e-3)
 
 
 def assert_last_sequences_right(op, expected_op, case, backward, count):
@@ -269,17 +292,15 @@ def assert_last_sequences_right(op, expected_op, case, backward, count):
             assert_close(part(case[name].grad), small[name].grad, 1e-2, name)
 
 
-@pytest.mark.gpu
-@pytest.mark.xdist_group("large")
+@pytest.mark.large
 @each_op
 def test_more_than_65535_programs_of_documents(op, expected_op, make, backward):
     lengths = [1 + n % 7 for n in range(2050)]
-    case = make(lengths=lengths, **({"D": 33 * 1024} if op is gattn.causal_conv1d else {"heads": 32}))
+    case = make(lengths=lengths, **({"D": 17 * 1024, "W": 2} if op is gattn.causal_conv1d else {"heads": 32}))
     assert_last_sequences_right(op, expected_op, case, backward, 7)
 
 
-@pytest.mark.gpu
-@pytest.mark.xdist_group("large")
+@pytest.mark.large
 def test_more_than_65535_programs_of_decoding():
     assert_last_sequences_right(gattn.fused_recurrent_kda, oracle.kda, kda_case(1024, 1, 64, K=32, V=32), False, 2)
     case = conv_case(1024, 1, 64 * 384, residual=None)

@@ -17,7 +17,16 @@ from torch import Tensor
 
 from ..utils.launch import architecture
 from ..utils.sequences import Sequences, head_major_row, locate_sequence
-from ..utils.tiles import Strided, StridedState, load_tokens, state_pointers, strided, to_operand, token_pointers
+from ..utils.tiles import (
+    Buffer,
+    Strided,
+    StridedState,
+    load_tokens,
+    state_pointers,
+    strided,
+    to_operand,
+    token_pointers,
+)
 
 # Tokens in a chunk, and the channels that the chunk kernels take at a time. Narrower heads are padded to it: with
 # tiles of 32 columns, the ptxas in Triton 3.6 gave wrong results and illegal accesses on Hopper.
@@ -28,12 +37,12 @@ TILE = tl.constexpr(CHUNK)
 class ChunkTerms(NamedTuple):
     """What the scan reads, head-major so that a chunk is one block of memory. Channels are padded with zeros."""
 
-    queries: Tensor  # [HV, tokens, KP]: scaled, and decayed from the chunk's start
-    readers: Tensor  # [HV, tokens, KP]: −inverseᵀ (keys decayed from the chunk's start)
-    writers: Tensor  # [HV, tokens, KP]: beta · keys, decayed to the chunk's end
-    scores: Tensor  # [HV, tokens, 64]: each query against the beta · keys of its chunk, up to its own
-    inverse: Tensor  # [HV, tokens, 64]: (I + Mᵀ)⁻¹, where M holds each key against the beta · keys before it
-    decay: Tensor  # [slots, HV, KP], fp32: over the whole chunk
+    queries: Buffer  # [HV, tokens, KP]: scaled, and decayed from the chunk's start
+    readers: Buffer  # [HV, tokens, KP]: −inverseᵀ (keys decayed from the chunk's start)
+    writers: Buffer  # [HV, tokens, KP]: beta · keys, decayed to the chunk's end
+    scores: Buffer  # [HV, tokens, 64]: each query against the beta · keys of its chunk, up to its own
+    inverse: Buffer  # [HV, tokens, 64]: (I + Mᵀ)⁻¹, where M holds each key against the beta · keys before it
+    decay: Buffer  # [slots, HV, KP], fp32: over the whole chunk
 
 
 def padded_keys(size: int) -> int:

@@ -142,7 +142,8 @@ def run_kernels(
             o,
             strided_state(initial_state, inputs.values_first),
             strided_state(final_state if output_final_state else None, inputs.values_first),
-            *((None, None) if record is None else (record.errors, record.states)),
+            None if record is None else record.errors,
+            None if record is None else record.states,
             inputs.sequences,
             inputs.q.shape[3],
             chunk,
@@ -270,6 +271,8 @@ def chunk_states_op(
 def _(initial_state: Tensor | None, output_final_state: bool, chunk: int, *fields: Any) -> tuple[Tensor, ...]:
     inputs = KdaInputs(*fields)
     batch, length = inputs.q.shape[:2]
-    chunks = (length + chunk - 1) // chunk if inputs.cu_seqlens is None else torch.library.get_ctx().new_dynamic_size()
+    chunks: Any = (length + chunk - 1) // chunk
+    if inputs.cu_seqlens is not None:
+        chunks = torch.library.get_ctx().new_dynamic_size()
     states = inputs.v.new_empty(batch, *inputs.state_shape(chunks))
     return inputs.v.new_empty(inputs.v.shape), inputs.new_final_state(output_final_state), states

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..common.scan import TILE, ChunkTerms
 from ..common.solve import merge_blocks, parted_at
 from ..utils.sequences import head_major_row, locate_chunk
-from ..utils.tiles import Strided, ones_where, strided, to_operand, token_pointers
+from ..utils.tiles import Buffer, Strided, ones_where, strided, to_operand, token_pointers
 from . import naive
 from .arguments import KdaInputs
 from .gate import load_beta, log_gate
@@ -26,10 +26,10 @@ BLOCKS = tl.constexpr(TILE.value // BLOCK.value)
 class ChunkRecord(NamedTuple):
     """What only the backward reads."""
 
-    pairs: Tensor  # [HV, tokens, 64], of q and k after their norms, without scale or beta
-    norms: Tensor  # [HV, tokens, 2], fp32: the factors that normalise q and k, or 1
-    errors: Tensor  # [HV, tokens, VP]
-    states: Tensor  # [slots, HV, VP, KP]: the state that enters each chunk
+    pairs: Buffer  # [HV, tokens, 64], of q and k after their norms, without scale or beta
+    norms: Buffer  # [HV, tokens, 2], fp32: the factors that normalise q and k, or 1
+    errors: Buffer  # [HV, tokens, VP]
+    states: Buffer  # [slots, HV, VP, KP]: the state that enters each chunk
 
 
 def prepare(inputs: KdaInputs, terms: ChunkTerms, gates: Tensor, record: ChunkRecord | None, chunk: int) -> None:
@@ -191,10 +191,12 @@ def prepare_kernel(
     write = betas * k_norm
     near *= -write.reshape(BLOCKS, BLOCK, 1) * k_norm.reshape(BLOCKS, 1, BLOCK)
     inverse = solve(near, pairs * -write[:, None], solve_type)
-    tl.store(terms.inverse + square, to_operand(inverse, operand), mask=valid)
+    rounded_inverse = to_operand(inverse, operand)
+    tl.store(terms.inverse + square, rounded_inverse, mask=valid)
 
-    # The terms that meet the state. The readers take the inverse before it is rounded: with a repeated key they are
-    # small differences of equal rows.
+    # The terms that meet the state. With a repeated key the readers are small differences of equal rows, so they also
+    # take what rounding left of the inverse.
+    remainder = (inverse - rounded_inverse.to(solve_type)).to(operand)
     start_span, end_span = ones_where(j <= i, tl.float16), ones_where(j > i, tl.float16)
     for offset in range(0, KP, TILE):
         channels = offset + j
@@ -204,8 +206,11 @@ def prepare_kernel(
         gate = tl.load(gates + place, mask=valid, other=0.0)
         from_start = tl.exp2(tl.dot(start_span, gate))
         queries = to_operand(query * from_start * (scale * q_norm[:, None]), operand)
-        readers = to_operand(tl.dot(inverse.T, to_operand(key * from_start * -k_norm[:, None], solve_type)), operand)
+        keys = to_operand(key * from_start * -k_norm[:, None], operand)
+        readers = tl.dot(rounded_inverse.T, keys)
+        if operand != tl.float32:
+            readers = tl.dot(remainder.T, keys, readers)
         writers = to_operand(key * tl.exp2(tl.dot(end_span, gate)) * write[:, None], operand)
         tl.store(terms.queries + place, queries, mask=valid)
-        tl.store(terms.readers + place, readers, mask=valid)
+        tl.store(terms.readers + place, to_operand(readers, operand), mask=valid)
         tl.store(terms.writers + place, writers, mask=valid)

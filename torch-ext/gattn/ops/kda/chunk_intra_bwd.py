@@ -19,7 +19,7 @@ from torch import Tensor
 from ..common.scan import CHUNK, TILE, load_rows
 from ..common.solve import parted_at
 from ..utils.sequences import head_major_row, locate_chunk
-from ..utils.tiles import Strided, load_tokens, ones_where, strided, to_operand, token_pointers
+from ..utils.tiles import Buffer, Strided, load_tokens, ones_where, strided, to_operand, token_pointers
 from .arguments import KdaInputs
 from .chunk_intra import BLOCKS, ChunkRecord
 from .gate import gate_argument, load_beta, log_gate_backward
@@ -33,11 +33,11 @@ DIVISIBLE_BETA = tl.constexpr(1 / 16)
 class Partials(NamedTuple):
     """What one kernel hands to the next."""
 
-    pairs: Tensor  # [HV, tokens, 64]
-    q: Tensor  # [HV, tokens, KP]
-    k: Tensor  # [HV, tokens, KP]
-    g: Tensor  # [HV, tokens, KP]
-    beta: Tensor  # [HV, tokens, 1 + KP / 64], fp32: from the pairs, then from each tile of channels
+    pairs: Buffer  # [HV, tokens, 64]
+    q: Buffer  # [HV, tokens, KP]
+    k: Buffer  # [HV, tokens, KP]
+    g: Buffer  # [HV, tokens, KP]
+    beta: Buffer  # [HV, tokens, 1 + KP / 64], fp32: from the pairs, then from each tile of channels
 
 
 def prepare_backward(

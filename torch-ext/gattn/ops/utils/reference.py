@@ -1,6 +1,7 @@
 """The backward of a PyTorch reference, for use inside an op, where autograd itself is switched off."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -11,13 +12,18 @@ def reference_gradients(
 ) -> list[Tensor]:
     """The contiguous gradients of those inputs that are not None. A missing output gradient is zero."""
 
-    def of_present(*present: Tensor) -> tuple[Tensor, ...]:
-        remaining = iter(present)
-        return function(*(None if x is None else next(remaining) for x in inputs))
+    def differentiate() -> list[Tensor]:
+        leaves = [None if x is None else x.detach().requires_grad_() for x in inputs]
+        present = [x for x in leaves if x is not None]
+        loss = present[0].flatten()[:0].sum()  # has a graph even when there are no tokens
+        for y, dy in zip(function(*leaves), d_outputs, strict=True):
+            loss = loss if dy is None else loss + (y * dy).sum()
+        gradients = torch.autograd.grad(loss, present, materialize_grads=True)
+        return [dx.detach().clone(memory_format=torch.contiguous_format) for dx in gradients]
 
-    outputs, backward = torch.func.vjp(of_present, *(x for x in inputs if x is not None))[:2]
-    given = (torch.zeros_like(y) if dy is None else dy.to(y.dtype) for y, dy in zip(outputs, d_outputs, strict=True))
-    return [dx.clone(memory_format=torch.contiguous_format) for dx in backward(tuple(given))]
+    # The dispatcher's switches belong to the thread, so a new one has autograd on.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(differentiate).result()
 
 
 def in_input_order(gradients: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> list[Tensor | None]:

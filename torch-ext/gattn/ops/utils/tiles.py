@@ -1,16 +1,19 @@
 """Addressing token-major tensors of any strides, and rounding tiles for the tensor cores."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 
+# A field of a record that is passed to kernels: a tensor on the host, and a pointer inside the kernel.
+Buffer: TypeAlias = Any
+
 
 class Strided(NamedTuple):
     """A [B, T, H] or [B, T, H, D] tensor as a kernel takes it. D is dense."""
 
-    data: torch.Tensor
+    data: Buffer
     batch_stride: int
     token_stride: int
     head_stride: int
@@ -19,7 +22,7 @@ class Strided(NamedTuple):
 class StridedState(NamedTuple):
     """States [N, H, K, V] of any strides as a kernel takes them."""
 
-    data: torch.Tensor
+    data: Buffer
     sequence_stride: int
     head_stride: int
     key_stride: int

@@ -73,8 +73,11 @@ def last_tokens(x: Tensor, before: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     """The last W tokens of each sequence, [N, D, W], reaching back into `before` for a short one."""
     length, width = x.shape[1], before.shape[2]
     if cu_seqlens is None or length == 0:
-        tail = x[:, -width:].mT if cu_seqlens is None else before[:, :, :0]
-        return torch.cat([before[:, :, tail.shape[2] :], tail], dim=2).contiguous()
+        new = min(length, width)
+        state = before.new_empty(before.shape)
+        state[:, :, : width - new] = before[:, :, new:]
+        state[:, :, width - new :] = x[:, length - new :].mT
+        return state
     bounds = cu_seqlens.long().clamp(0, length)
     tokens = bounds[1:, None] - torch.arange(width, 0, -1, device=x.device)  # [N, W]
     inside = (tokens - bounds[:-1, None])[:, None]  # each token's number in its sequence

@@ -1,0 +1,50 @@
+"""Where fla-core is installed: the same arguments mean the same, and ill-conditioned inputs fare no worse."""
+
+import inspect
+
+import pytest
+import torch
+
+import oracle
+from cases import converted, kda_case, relative_error, results
+from support import gattn
+from test_hard_inputs import repeated_key_case
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def fla(monkeypatch):
+    monkeypatch.setenv("FLA_FLASH_KDA", "0")
+    return pytest.importorskip("fla.ops.kda")
+
+
+@pytest.mark.parametrize("name", ["chunk_kda", "fused_recurrent_kda", "causal_conv1d", "causal_conv1d_update"])
+def test_positional_arguments(fla, name):
+    def positional(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(p.name, p.default) for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+
+    module = pytest.importorskip("fla.modules.causal_conv1d") if "conv" in name else fla
+    assert positional(getattr(gattn, name)) == positional(getattr(module, name))
+
+
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_fused_options(fla, lower_bound):
+    options = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}
+    case = kda_case(lengths=[9, 4], group=2, K=64, V=32, state_v_first=True, lower_bound=lower_bound, **options)
+    ours, theirs = (results(module.fused_recurrent_kda, case, backward=False) for module in (gattn, fla))
+    assert all(relative_error(ours[name], theirs[name]) < 6e-3 for name in theirs)
+
+
+def test_repeated_key(fla):
+    for noise in (0, 0.05):
+        case = repeated_key_case(16384, noise)
+        expected = results(oracle.kda, converted(case, torch.Tensor.double))
+        ours, theirs = (
+            {name: relative_error(x, expected[name]) for name, x in results(module.chunk_kda, case).items()}
+            for module in (gattn, fla)
+        )
+        print(noise, ours, theirs)
+        # A tenth is the scatter between two roundings of the same accuracy.
+        assert [name for name in ours if ours[name] > 1.1 * theirs[name]] == []

@@ -1,0 +1,202 @@
+"""The ops under torch.library's checks, torch.compile, autocast, CUDA graphs and other streams."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import oracle
+from cases import assert_all_close, assert_close, assert_same_bits, boundaries, conv_case, converted, kda_case, results
+from support import DEVICE, gattn
+
+SMALL = {"heads": 1, "K": 16, "V": 32}
+FUSED = {"use_gate_in_kernel": True, "lower_bound": -5.0, "A_log": None, "use_beta_sigmoid_in_kernel": True}
+
+
+def update(x, weight, bias, initial_state, **others):
+    return gattn.causal_conv1d_update(x, initial_state.clone(), weight=weight, bias=bias, activation="silu")
+
+
+def pooled(initial_state, **case):
+    slots = torch.arange(len(initial_state), device=initial_state.device).flip(0)
+    return gattn.fused_recurrent_kda(**case, initial_state=initial_state.clone(), ssm_state_indices=slots)
+
+
+def with_states(**case):
+    o, _, states = gattn.chunk_kda(**case, return_intermediate_states=True)
+    return o, states
+
+
+# function, inputs, whether it has a backward
+CALLS = {
+    "chunk": (gattn.chunk_kda, lambda: kda_case(2, 9, **SMALL), True),
+    "chunk, packed": (gattn.chunk_kda, lambda: kda_case(lengths=[4, 5], group=2, **SMALL, **FUSED), True),
+    "chunk states": (with_states, lambda: kda_case(2, 9, **SMALL), False),
+    "recurrent": (gattn.fused_recurrent_kda, lambda: kda_case(2, 1, **SMALL), False),
+    "pool": (pooled, lambda: kda_case(lengths=[1, 2], **SMALL), False),
+    "conv": (gattn.causal_conv1d, lambda: conv_case(length=6), True),
+    "conv, packed": (gattn.causal_conv1d, lambda: conv_case(lengths=[2, 5]), True),
+    "update": (update, lambda: conv_case(length=1), False),
+}
+each_call = pytest.mark.parametrize(("function", "make", "backward"), CALLS.values(), ids=CALLS)
+
+
+class RecordOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if "gattn" in op.namespace:
+            self.calls.append((op, args))
+        return op(*args, **kwargs or {})
+
+
+def check_registration(function, case, backward):
+    """opcheck also compares the workspaces, so a packed case must leave no token uncovered and no slot unused."""
+    with RecordOps() as recorded:
+        results(function, case, backward)
+    assert len(recorded.calls) == 1 + backward
+    for op, arguments in recorded.calls:
+        if "backward" in op.name():
+            arguments = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
+        torch.library.opcheck(op, arguments)
+
+
+@each_call
+def test_opcheck(function, make, backward):
+    check_registration(function, make(), backward)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+# Inductor needs a C++ compiler and many seconds for each CPU graph.
+BACKEND = "inductor" if DEVICE == "cuda" else "aot_eager"
+
+
+@each_call
+def test_fullgraph(function, make, backward):
+    case = make()
+    compiled = torch.compile(function, fullgraph=True, backend=BACKEND)
+    assert_same_bits(results(compiled, case, backward), results(function, case, backward))
+
+
+@pytest.mark.parametrize("name", ["chunk", "conv"])
+def test_one_graph_serves_every_packed_length(name):
+    op, make = {"chunk": (gattn.chunk_kda, kda_case), "conv": (gattn.causal_conv1d, conv_case)}[name]
+    compiled = torch.compile(op, fullgraph=True, dynamic=True, backend=BACKEND)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for lengths in ([70, 61, 3, 7, 6], [9, 2], [3, 0, 66]):
+            case = make(lengths=lengths, **SMALL if name == "chunk" else {"W": 3})
+            assert_same_bits(results(compiled, case), results(op, case))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("op", [gattn.chunk_kda, gattn.fused_recurrent_kda], ids=["chunk", "recurrent"])
+def test_autocast_takes_fp32_keys_beside_16_bit_values(op, dtype):
+    case, backward = kda_case(length=9, dtype=dtype, **SMALL), op is gattn.chunk_kda
+    case |= {"q": case["q"].float(), "k": case["k"].float()}
+    with torch.autocast(DEVICE, dtype):
+        found = results(op, case, backward)
+    assert found["out"].dtype == dtype
+    assert_all_close(found, results(oracle.kda, converted(case, torch.Tensor.double), backward), dtype)
+
+
+@each_call
+def test_autocast_changes_no_bits(function, make, backward):
+    case = make()
+    with torch.autocast(DEVICE, torch.float16):
+        found = results(function, case, backward)
+    assert_same_bits(found, results(function, case, backward))
+
+
+def test_a_second_backward_finds_the_workspace_intact():
+    case = converted(kda_case(length=9, **SMALL), torch.Tensor.requires_grad_)
+    o, _ = gattn.chunk_kda(**case)
+    first, second = (torch.autograd.grad(o, [case["k"], case["g"]], o, retain_graph=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+def step(function, case, backward):
+    """A forward and backward that make nothing on the host."""
+    case = converted(case, lambda x: x.detach().requires_grad_(backward))
+    outputs = [y for y in function(**case) if y is not None]
+    leaves = [x for x in case.values() if torch.is_tensor(x) and x.requires_grad]
+    found = [*outputs, *(torch.autograd.grad(outputs, leaves, outputs) if backward else ())]
+    return {index: x.detach() for index, x in enumerate(found)}
+
+
+@pytest.mark.gpu
+@each_call
+def test_no_host_sync(function, make, backward):
+    case = make()
+    expected = step(function, case, backward)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = step(function, case, backward)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same_bits(found, expected)
+
+
+@pytest.mark.gpu
+@each_call
+def test_the_current_stream_is_used(function, make, backward):
+    case = make()
+    expected = step(function, case, backward)
+    late = converted(case, torch.zeros_like)
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(200_000_000)  # a kernel on another stream would run before the inputs arrive
+        for name, x in late.items():
+            if torch.is_tensor(x):
+                x.copy_(case[name])
+        found = step(function, late, backward)
+    stream.synchronize()
+    assert_same_bits(found, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("function", "make", "backward"),
+    [
+        (gattn.chunk_kda, lambda lengths: kda_case(lengths=lengths, K=128, V=128, **FUSED), True),
+        (pooled, lambda lengths: kda_case(lengths=lengths, **SMALL), False),
+        (gattn.causal_conv1d, lambda lengths: conv_case(lengths=lengths), True),
+    ],
+    ids=["chunk", "pool", "conv"],
+)
+def test_a_captured_step_replays_with_other_boundaries(function, make, backward):
+    case = make([100, 100, 100, 100])
+    step(function, case, backward)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step(function, case, backward)
+    for lengths in ([1, 0, 398, 1], [65, 65, 65, 205], [30, 7, 0, 0]):
+        case["cu_seqlens"].copy_(boundaries(lengths))
+        graph.replay()
+        assert_same_bits(captured, step(function, case, backward))
+
+
+@pytest.mark.gpu
+def test_captured_decoding_moves_its_states_on():
+    kda, conv = kda_case(2, 1), conv_case(length=1, residual=None)
+    expected_kda, expected_conv = dict(kda), dict(conv)
+
+    def decode(kda_state, conv_state):
+        o, _ = gattn.fused_recurrent_kda(**kda | {"initial_state": kda_state}, inplace_final_state=True)
+        return o, gattn.causal_conv1d_update(conv["x"], conv_state, None, conv["weight"], conv["bias"], "silu")[0]
+
+    decode(kda["initial_state"].clone(), conv["initial_state"].clone())
+    states, graph = (kda["initial_state"].clone(), conv["initial_state"].clone()), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        o, y = decode(*states)
+    for _ in range(3):
+        graph.replay()
+        expected_o, expected_kda["initial_state"] = oracle.kda(**expected_kda)
+        expected_y, expected_conv["initial_state"] = oracle.conv(**expected_conv)
+        assert_close(o, expected_o, 6e-3)
+        assert_close(y, expected_y, 6e-3)

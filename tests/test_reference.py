@@ -1,0 +1,88 @@
+"""What CPU tensors get: the PyTorch reference, or the interpreter as Triton ships it."""
+
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import oracle
+from cases import DTYPES, assert_close, assert_same_bits, check, conv_case, kda_case, results
+from support import ROOT, gattn
+from test_chunk_kda import OPTIONS
+from test_conv import check_update
+from test_graphs import CALLS, check_registration
+from test_recurrent_kda import POOL_CALLS, check_pool_call
+
+launch = gattn.ops.utils.launch
+
+
+@pytest.fixture(autouse=True)
+def no_interpreter(monkeypatch):
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+
+
+def on_cpu(case):
+    return {name: x.cpu() if torch.is_tensor(x) else x for name, x in case.items()}
+
+
+@pytest.mark.parametrize("options", [*OPTIONS.values(), {"length": 0}, {"batch": 0}], ids=str)
+def test_kda(options):
+    case = on_cpu(kda_case(**{"length": 12, "K": 16, "V": 24, **options}))
+    check(gattn.chunk_kda, oracle.kda, case)
+    check(gattn.fused_recurrent_kda, oracle.kda, case, backward=False)
+
+
+def test_intermediate_states():
+    case = on_cpu(kda_case(lengths=[40, 0, 3], K=16, V=24, state_v_first=True))
+    states = gattn.chunk_kda(**case, return_intermediate_states=True, chunk_size=32)[2]
+    _, after_32 = oracle.kda(**case | {"cu_seqlens": torch.tensor([0, 32]), "initial_state": case["initial_state"][:1]})
+    assert_close(states[0], torch.stack([case["initial_state"][0], after_32[0], case["initial_state"][2]]), 6e-3)
+
+
+@pytest.mark.parametrize("call", POOL_CALLS.values(), ids=POOL_CALLS)
+def test_pool(call):
+    check_pool_call(*call, values_first=True, device="cpu")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("options", [{}, {"lengths": [5, 0, 1]}, {"length": 0}, {"initial_state": None}], ids=str)
+def test_conv(options, dtype):
+    check(gattn.causal_conv1d, oracle.conv, on_cpu(conv_case(dtype=dtype, **options)))
+    check_update((3, 2, 48), 3, dtype=dtype, device="cpu")
+
+
+@pytest.mark.parametrize(("function", "make", "backward"), CALLS.values(), ids=CALLS)
+def test_registration_and_fullgraph(function, make, backward):
+    torch.compiler.reset()
+    case = on_cpu(make())
+    check_registration(function, case, backward)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert_same_bits(results(compiled, case, backward), results(function, case, backward))
+
+
+def test_the_logger_names_the_path_once(caplog):
+    launch.log_path.cache_clear()
+    with caplog.at_level(logging.INFO, "gattn"):
+        for _ in range(2):
+            gattn.chunk_kda(**on_cpu(kda_case(length=2)))
+    assert caplog.messages == ["chunk_kda runs the PyTorch reference, because the Triton kernels need CUDA tensors"]
+
+
+def test_an_unmended_interpreter_refuses_bf16():
+    program = """
+import interpreter, pytest
+interpreter.apply = lambda: None
+from cases import conv_case, kda_case
+from support import gattn
+conv = conv_case()
+calls = [(gattn.chunk_kda, kda_case()), (gattn.fused_recurrent_kda, kda_case()), (gattn.causal_conv1d, conv)]
+calls.append((gattn.causal_conv1d_update, {"x": conv["x"], "cache": conv["initial_state"], "weight": conv["weight"]}))
+for op, case in calls:
+    with pytest.raises(TypeError, match="bfloat16, which Triton's interpreter computes wrongly"):
+        op(**case)
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT / "tests", env=environment, check=True)
