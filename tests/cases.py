@@ -30,9 +30,9 @@ def kda_case(batch=1, length=100, heads=2, group=1, K=64, V=64, dtype=torch.bflo
     randn = sampler(seed)
     options = {"use_qk_l2norm_in_kernel": True, "output_final_state": True, **options}
     if options.get("use_gate_in_kernel") and "A_log" not in options:
-        # A_log's gradient is one sum of both signs for each head. One such sum can be near 0 by chance, and then has no
-        # relative accuracy in any arithmetic, so its norm is taken over eight.
-        heads = max(heads, 8 // group)
+        # A_log's gradient is one sum of both signs for each head. One can be near 0 by chance, and then has no relative
+        # accuracy, so its norm is taken over a model's 32, or what the interpreter has time for.
+        heads = max(heads, (32 if DEVICE == "cuda" else 8) // group)
     count, value_heads = batch, heads * group
     if lengths is not None:
         count, length = len(lengths), sum(lengths)

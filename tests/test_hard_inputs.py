@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 
 import oracle
 from cases import (
@@ -323,8 +324,6 @@ def test_tensors_on_another_gpu_than_the_current(op, expected_op, make, backward
 @each_op
 def test_every_launch_is_made_on_the_inputs_device(op, expected_op, make, backward, monkeypatch):
     """What can be checked of the test above with one device or none."""
-    import triton
-
     guards, launches = [], []
 
     class Guard(torch.cuda.device_of):
@@ -336,6 +335,7 @@ def test_every_launch_is_made_on_the_inputs_device(op, expected_op, make, backwa
 
     case = make(lengths=[5, 3])
     op(**case)
+    gattn.ops.kda.fused_recurrent.PLANS.clear()
     index = triton.runtime.jit.KernelInterface.__getitem__
     monkeypatch.setattr(torch.cuda, "device_of", Guard)
     monkeypatch.setattr(

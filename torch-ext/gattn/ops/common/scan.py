@@ -45,6 +45,11 @@ class ChunkTerms(NamedTuple):
     decay: Buffer  # [slots, HV, KP], fp32: over the whole chunk
 
 
+# Chunks in flight, by compute capability and KP, for 16-bit terms: as many as shared memory holds, up to three.
+PIPELINE_DEPTH = {80: {64: 3, 128: 3, 256: 2}, 90: {64: 3, 128: 3, 256: 2}, 100: {64: 3, 128: 2, 256: 2}}
+PIPELINE_DEPTH_IN_99_KIB = {64: 2, 128: 2, 256: 1}
+
+
 def padded_keys(size: int) -> int:
     """KP. A scan program holds all key channels in one tile."""
     return max(CHUNK, 1 << (size - 1).bit_length())
@@ -56,20 +61,16 @@ def padded_values(size: int) -> int:
 
 
 def scan_config(terms: ChunkTerms, key_size: int, value_size: int) -> dict[str, int]:
-    """The kernels' sizes, with as many chunks in flight as the card's shared memory holds."""
     heads, _, key_columns = terms.queries.shape
-    row_bytes = key_columns * terms.queries.element_size()
-    stages = {90: {128: 3, 256: 3, 512: 2}, 100: {128: 3, 256: 2, 512: 2}, 80: {128: 3, 256: 3, 512: 2}}
+    narrow = terms.queries.element_size() == 2
     return {
         "HV": heads,
         "K": key_size,
         "V": value_size,
         "KP": key_columns,
         "VP": padded_values(value_size),
-        "BV": 64 if row_bytes <= 256 else 32,  # the state must stay in registers
-        "STAGES": stages.get(architecture(), {128: 3, 256: 2}).get(row_bytes, 1)
-        if terms.queries.element_size() == 2
-        else 1,
+        "BV": 64 if key_columns <= (128 if narrow else 64) else 32,  # the state must stay in registers
+        "STAGES": PIPELINE_DEPTH.get(architecture(), PIPELINE_DEPTH_IN_99_KIB)[key_columns] if narrow else 1,
     }
 
 

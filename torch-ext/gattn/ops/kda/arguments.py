@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..utils.checks import check_number, check_packing, check_range, check_rank, check_shape, check_tensor
 from ..utils.sequences import Sequences
+from ..utils.tiles import dense
 from . import naive
 
 # KdaInputs, as part of an op's schema.
@@ -43,8 +44,7 @@ class KdaInputs(NamedTuple):
     @property
     def gate_arguments(self) -> tuple[Tensor | None, Tensor | None, float | None]:
         """What kernels take as `A_log, dt_bias, lower_bound`."""
-        A_log, dt_bias = (None if x is None else x.contiguous() for x in (self.A_log, self.dt_bias))
-        return A_log, dt_bias, self.lower_bound
+        return dense(self.A_log), dense(self.dt_bias), self.lower_bound
 
     def state_shape(self, count: int) -> tuple[int, int, int, int]:
         key_size, (heads, value_size) = self.q.shape[3], self.v.shape[2:]

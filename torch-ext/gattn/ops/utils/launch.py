@@ -15,7 +15,7 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 def runs_kernels(x: torch.Tensor) -> bool:
     """Whether a call on x runs the kernels rather than the PyTorch reference."""
-    return x.is_cuda or INTERPRETED
+    return x.is_cuda or (INTERPRETED and x.is_cpu)
 
 
 def choose_kernels(op: str, *inputs: torch.Tensor | None) -> bool:

@@ -13,6 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
+from .tiles import dense
+
 
 class Sequences(NamedTuple):
     """The sequences of a [batch, length, ...] tensor: its rows, or the pieces that `cu_seqlens` cuts from one row."""
@@ -23,7 +25,7 @@ class Sequences(NamedTuple):
 
     @classmethod
     def of(cls, x: torch.Tensor, cu_seqlens: torch.Tensor | None) -> "Sequences":
-        return cls(x.shape[0], x.shape[1], None if cu_seqlens is None else cu_seqlens.contiguous())
+        return cls(x.shape[0], x.shape[1], dense(cu_seqlens))
 
     @property
     def total(self) -> int:

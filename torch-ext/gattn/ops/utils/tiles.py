@@ -29,6 +29,10 @@ class StridedState(NamedTuple):
     value_stride: int
 
 
+def dense(x: torch.Tensor | None) -> torch.Tensor | None:
+    return None if x is None else x.contiguous()
+
+
 def strided_state(x: torch.Tensor | None, values_first: bool) -> StridedState | None:
     if x is None:
         return None

@@ -10,18 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ...utils.sequences import Sequences, locate_chunk, locate_sequence, sequence_of_slot
-from ...utils.tiles import Strided, load_tokens, strided
+from ...utils.tiles import Strided, dense, load_tokens, strided
 
-FORWARD = {"RUN": 64, "GROUP": 8, "BD": 512, "num_warps": 4}
+FORWARD = {"RUN": 32, "GROUP": 8, "BD": 512, "num_warps": 4}
 BACKWARD = {"RUN": 128, "GROUP": 4, "BD": 512, "num_warps": 4}
 
 
 def one_head(x: Tensor | None) -> Strided | None:
     return None if x is None else strided(x[:, :, None])
-
-
-def dense(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
 
 
 def convolve(

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from ...._ops import add_op_namespace_prefix
 from ...utils.checks import check_range, check_rank, check_shape, check_tensor, check_writable
-from ...utils.launch import choose_kernels
+from ...utils.launch import choose_kernels, runs_kernels
+from ...utils.plans import Plan, Plans, Tensors, call_key
+from ...utils.tiles import dense
 from . import naive
 from .arguments import check_filter
 
 MAX_CACHE_LENGTH = 64
+PLANS = Plans()
 
 
 def causal_conv1d_update(
@@ -34,6 +37,12 @@ def causal_conv1d_update(
     Returns:
         y in x's shape and type, and the cache itself.
     """
+    tensors = (x, cache, weight, bias, residual)
+    key = call_key(tensors, (activation,))
+    if key is not None and (plan := PLANS.get(key)):
+        torch.autograd.graph.increment_version(cache)
+        return plan.run(tensors)[0], cache
+
     check_tensor("x", x, None)
     check_rank("x", x, "[N, D], [1, N, D], [N, T, D] or [N, T, H, D / H]", 2, 3, 4)
     check_filter(x, weight, bias, residual, activation)
@@ -50,49 +59,47 @@ def causal_conv1d_update(
     check_writable("cache", cache)
 
     shape = (count, 1 if one_token else x.shape[1], channels)
-    residual = None if residual is None else residual.reshape(shape)
-    if x.shape == shape:
-        return update_op(cache, x, weight, bias, residual, activation is not None), cache
-    return update_op(cache, x.reshape(shape), weight, bias, residual, activation is not None).view(x.shape), cache
+    skip = None if residual is None else residual.reshape(shape)
+    arguments = (cache, x.reshape(shape), weight, bias, skip, activation is not None)
+    y = update_op(*arguments).view(x.shape)
+    if key is not None and runs_kernels(x):
+        PLANS.remember(key, tensors, *plan_update(*arguments, x.shape))
+    return y, cache
 
 
 @torch.library.custom_op(add_op_namespace_prefix("causal_conv1d_update"), mutates_args=("cache",))
 def update_op(
     cache: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, silu: bool
 ) -> Tensor:
-    (count, length, channels), kept, width = x.shape, cache.shape[2], weight.shape[1]
     if not choose_kernels("causal_conv1d_update", x, cache, weight, bias, residual):
         window = torch.cat([cache.mT.float(), x.float()], dim=1)
-        cache.copy_(window[:, length:].mT)
-        return naive.convolve(window, length, weight, bias, residual, silu).to(x.dtype).contiguous()
-
-    y = x.new_empty(x.shape)
-    columns = 1 << (max(kept, width) - 1).bit_length()
-    block = 1024 // columns
-    with torch.cuda.device_of(x):
-        update_kernel[(count * -(-channels // block),)](
-            x,
-            x.stride(),
-            cache,
-            cache.stride(),
-            weight.contiguous(),
-            None if bias is None else bias.contiguous(),
-            None if residual is None else residual.contiguous(),
-            y,
-            length,
-            D=max(channels, 1),
-            W=width,
-            L=kept,
-            BD=block,
-            BL=columns,
-            SILU=silu,
-        )
-    return y
+        cache.copy_(window[:, x.shape[1] :].mT)
+        return naive.convolve(window, x.shape[1], weight, bias, residual, silu).to(x.dtype).contiguous()
+    plan, tensors = plan_update(cache, x, weight, bias, residual, silu, x.shape)
+    return plan.run(tensors)[0]
 
 
 @update_op.register_fake
 def _(cache: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, silu: bool) -> Tensor:
     return x.new_empty(x.shape)
+
+
+def plan_update(
+    cache: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    silu: bool,
+    y_shape: torch.Size,
+) -> tuple[Plan, Tensors]:
+    """The launch for x [N, T, D], and the tensors to run it on."""
+    (count, length, channels), kept, width = x.shape, cache.shape[2], weight.shape[1]
+    columns = 1 << (max(kept, width) - 1).bit_length()
+    block = 1024 // columns
+    constants = (x.stride(), cache.stride(), length, max(channels, 1), width, kept, block, columns, silu)
+    plan = Plan(update_kernel, count * -(-channels // block), 4, [(y_shape, x.dtype)], constants)
+    return plan, (x, cache, dense(weight), dense(bias), dense(residual))
 
 
 @triton.jit
@@ -115,13 +122,13 @@ def load_window(
 @triton.jit(do_not_specialize=["length"])
 def update_kernel(
     x: tl.tensor,
-    x_strides: tl.tuple,
     cache: tl.tensor,
-    cache_strides: tl.tuple,
     weight: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     y: tl.tensor,
+    x_strides: tl.tuple,
+    cache_strides: tl.tuple,
     length: tl.tensor,
     D: tl.constexpr,
     W: tl.constexpr,

@@ -1,0 +1,159 @@
+"""The kernel that runs KDA one token after another, with the state in registers."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..utils.plans import Plan, Tensors
+from ..utils.sequences import locate_sequence
+from ..utils.tiles import (
+    Strided,
+    dense,
+    load_tokens,
+    strided,
+    strided_state,
+    token_pointers,
+)
+from .arguments import KdaInputs
+from .chunk_intra import NORM_EPS
+from .gate import load_beta, log_gate
+
+CFG = [16, 1]
+
+
+def plan_steps(
+    inputs: KdaInputs,
+    initial_state: Tensor | None,
+    slots: Tensor | None,
+    accepted: Tensor | None,
+    in_place: bool,
+    output_final_state: bool,
+) -> tuple[Plan, Tensors]:
+    """The launch, whose outputs are o and the final states, and the tensors to run it on."""
+    sequences, (heads, key_size), (value_heads, value_size) = inputs.sequences, inputs.q.shape[2:], inputs.v.shape[2:]
+    tokens = [strided(x) for x in inputs[:5]]
+    state = strided_state(initial_state, inputs.values_first)
+    key_block, value_block = 1 << (key_size - 1).bit_length(), CFG[0]
+    final_state = (inputs.state_shape(sequences.total), torch.float32) if output_final_state and not in_place else None
+    constants = {
+        "token_strides": tuple(x[1:] for x in tokens),
+        "state_strides": None if state is None else state[1:],
+        "scale": inputs.scale,
+        "lower_bound": inputs.lower_bound,
+        "slots_per_row": slots.shape[1] if slots is not None and slots.ndim == 2 else None,
+        "pool_size": 0 if initial_state is None else initial_state.shape[0],
+        "length": sequences.length,
+        "HV": value_heads,
+        "GROUP": value_heads // heads,
+        "K": key_size,
+        "V": value_size,
+        "BK": key_block,
+        "BV": value_block,
+        "NORMALIZE": inputs.normalize,
+        "SIGMOID_SCALE": inputs.beta_sigmoid_scale,
+        "VALUES_FIRST": inputs.values_first,
+        "IN_PLACE": in_place,
+    }
+    plan = Plan(
+        steps_kernel,
+        programs=sequences.total * value_heads * -(-value_size // value_block),
+        num_warps=max(1, key_block // 128) * CFG[1],
+        outputs=[(inputs.v.shape, inputs.v.dtype), final_state],
+        constants=tuple(constants.values()),
+        zero_first_output=sequences.cu_seqlens is not None,  # it may leave tokens uncovered
+    )
+    A_log, dt_bias, _ = inputs.gate_arguments
+    indices = (dense(slots), dense(accepted))
+    return plan, (*(x.data for x in tokens), A_log, dt_bias, sequences.cu_seqlens, initial_state, *indices)
+
+
+@triton.jit
+def with_strides(data: tl.tensor, strides: tl.tuple) -> Strided:
+    return Strided(data, strides[0], strides[1], strides[2])
+
+
+@triton.jit(do_not_specialize=["slots_per_row", "pool_size", "length"])
+def steps_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    g: tl.tensor,
+    beta: tl.tensor,
+    A_log: tl.tensor,
+    dt_bias: tl.tensor,
+    cu_seqlens: tl.tensor,
+    initial_state: tl.tensor,
+    slots: tl.tensor,
+    accepted: tl.tensor,
+    o: tl.tensor,
+    final_state: tl.tensor,
+    token_strides: tl.tuple,
+    state_strides: tl.tuple,
+    scale: tl.tensor,
+    lower_bound: tl.tensor,
+    slots_per_row: tl.tensor,  # None unless each token has its own slot
+    pool_size: tl.tensor,
+    length: tl.tensor,
+    HV: tl.constexpr,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    SIGMOID_SCALE: tl.constexpr,
+    VALUES_FIRST: tl.constexpr,
+    IN_PLACE: tl.constexpr,
+) -> None:
+    """One sequence and head, and BV of its value channels."""
+    parts: tl.constexpr = (V + BV - 1) // BV
+    program, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    n, head = program // HV, program % HV
+    batch, start, count, _ = locate_sequence(n, cu_seqlens, length, 1)
+    keys, values = tl.arange(0, BK), part * BV + tl.arange(0, BV)
+    in_state = (keys < K)[:, None] & (values < V)[None, :]
+
+    source, live = n, n >= 0
+    if slots is not None:
+        own_slots = slots + n.to(tl.int64) * (1 if slots_per_row is None else slots_per_row)
+        column = 0
+        if accepted is not None and slots_per_row is not None:
+            column = tl.minimum(tl.maximum(tl.load(accepted + n), 1), slots_per_row) - 1
+        source = tl.load(own_slots + column)
+        live = (source >= 0) & (source < pool_size)
+    state = tl.zeros((BK, BV), tl.float32)
+    if initial_state is not None:
+        pool = initial_state + (head.to(tl.int64) * state_strides[1])
+        pool += keys.to(tl.int64)[:, None] * state_strides[2] + values.to(tl.int64)[None, :] * state_strides[3]
+        state = tl.load(pool + source.to(tl.int64) * state_strides[0], mask=in_state & live, other=0.0).to(tl.float32)
+
+    for index in tl.range(count, num_stages=1):
+        token = start + index
+        query = load_tokens(with_strides(q, token_strides[0]), batch, token, head // GROUP, keys, keys < K)
+        key = load_tokens(with_strides(k, token_strides[1]), batch, token, head // GROUP, keys, keys < K)
+        value = load_tokens(with_strides(v, token_strides[2]), batch, token, head, values, values < V)
+        raw = load_tokens(with_strides(g, token_strides[3]), batch, token, head, keys, keys < K)
+        beta_pointer = token_pointers(with_strides(beta, token_strides[4]), batch, token, head)
+        strength = load_beta(beta_pointer, True, SIGMOID_SCALE)
+        query, key = query.to(tl.float32), key.to(tl.float32)
+        if NORMALIZE:
+            query *= tl.rsqrt(tl.sum(query * query) + NORM_EPS)
+            key *= tl.rsqrt(tl.sum(key * key) + NORM_EPS)
+        state *= tl.exp(log_gate(raw, keys < K, A_log, dt_bias, lower_bound, head, keys, K))[:, None]
+        state += key[:, None] * (strength * (value - tl.sum(key[:, None] * state, 0)))[None, :]
+        out = scale * tl.sum(query[:, None] * state, 0)
+
+        kept = live
+        if slots_per_row is not None:
+            target = tl.load(own_slots + index, mask=index < slots_per_row, other=-1).to(tl.int64)
+            kept = live & (target >= 0) & (target < pool_size)
+            tl.store(pool + target * state_strides[0], state, mask=in_state & kept)
+        row = (batch.to(tl.int64) * length + token) * HV + head
+        tl.store(o + row * V + values, tl.where(kept, out, 0.0), mask=values < V)
+
+    if IN_PLACE and slots_per_row is None:
+        tl.store(pool + source.to(tl.int64) * state_strides[0], state, mask=in_state & live)
+    if final_state is not None:
+        offsets = values[None, :] * K + keys[:, None] if VALUES_FIRST else keys[:, None] * V + values[None, :]
+        tl.store(final_state + program.to(tl.int64) * (K * V) + offsets, state, mask=in_state)
