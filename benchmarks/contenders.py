@@ -1,0 +1,103 @@
+"""gattn and the installed peers, each behind one interface.
+
+A contender turns a case's inputs into its own, outside the timed region, and returns them with its call. Gradients are
+taken for q, k, v, g and beta as it returns them.
+"""
+
+import importlib.util
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from workloads import HEAD_SIZE, Inputs
+
+ROOT = Path(__file__).resolve().parents[1]
+LEAVES = ("q", "k", "v", "g", "beta")
+
+os.environ["FLA_FLASH_KDA"] = "0"  # or fla would hand some calls to FlashKDA
+
+
+class Prepared(NamedTuple):
+    leaves: list[Tensor]
+    call: Callable[[], Tensor]
+    normalised_before: bool = False  # then its dq and dk are other quantities than the rest's
+
+
+class Contender(NamedTuple):
+    name: str
+    package: str
+    prepare: Callable[[Inputs], Prepared]
+    has_backward: bool = True
+
+
+@cache
+def load_gattn() -> ModuleType:
+    """A build of the checkout, loaded as users load it."""
+    from kernels import get_local_kernel
+
+    sys.path.insert(0, str(ROOT / "tools"))
+    from build import build
+
+    folder = tempfile.TemporaryDirectory(prefix="gattn-")
+    package = get_local_kernel(build(Path(folder.name)))
+    vars(package)["_build_folder"] = folder  # Triton reads the sources for as long as the package lives
+    return package
+
+
+def kda_module(name: str) -> ModuleType:
+    return load_gattn() if name == "gattn" else importlib.import_module("fla.ops.kda")
+
+
+def fla_interface(name: str, inputs: Inputs, **options: Any) -> Prepared:
+    chunk_kda = kda_module(name).chunk_kda
+    return Prepared(
+        [inputs[leaf] for leaf in LEAVES], lambda: chunk_kda(**inputs, use_qk_l2norm_in_kernel=True, **options)[0]
+    )
+
+
+def cudnn(inputs: Inputs) -> Prepared:
+    """Its Hopper kernels take q and k already normalised, which is not charged to it, and packed input only."""
+    from cudnn.linear_attention.ops import kimi_delta_attention
+
+    batch, length = inputs["q"].shape[:2]
+    q, k = (torch.nn.functional.normalize(inputs[name].float(), dim=-1).bfloat16() for name in "qk")
+    leaves = [x.detach().flatten(0, 1) for x in (q, k, inputs["v"], inputs["g"], inputs["beta"].float())]
+    bounds = inputs.get("cu_seqlens", torch.arange(batch + 1, dtype=torch.int32, device="cuda") * length)
+    return Prepared(leaves, lambda: kimi_delta_attention(*leaves, bounds)[0], normalised_before=True)
+
+
+def flash_kda(inputs: Inputs) -> Prepared:
+    """It takes logits, of beta and of gates between −5 and 0."""
+    import flash_kda
+
+    heads, out = inputs["q"].shape[2], torch.empty_like(inputs["v"])
+    logits = [(inputs["g"] / -5).logit().bfloat16(), inputs["beta"].float().logit().bfloat16()]
+    gate = {"A_log": torch.zeros(heads, device="cuda"), "dt_bias": torch.zeros(heads, HEAD_SIZE, device="cuda")}
+    bounds = inputs["cu_seqlens"].long() if "cu_seqlens" in inputs else None
+
+    def call() -> Tensor:
+        tokens = (inputs["q"], inputs["k"], inputs["v"], *logits)
+        flash_kda.fwd(*tokens, HEAD_SIZE**-0.5, out, **gate, lower_bound=-5.0, cu_seqlens=bounds)
+        return out
+
+    return Prepared([], call)
+
+
+CONTENDERS = (
+    Contender("gattn", "kernels", partial(fla_interface, "gattn")),
+    Contender("fla", "fla", partial(fla_interface, "fla")),
+    Contender("cuDNN", "cudnn", cudnn),
+    Contender("FlashKDA", "flash_kda", flash_kda, has_backward=False),
+)
+
+
+def installed() -> list[Contender]:
+    return [contender for contender in CONTENDERS if importlib.util.find_spec(contender.package)]

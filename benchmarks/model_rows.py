@@ -1,0 +1,102 @@
+"""Measure a two-layer Kimi Linear model: stock, with fla's KDA and convolution, and with gattn's."""
+
+import sys
+from functools import cache
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from contenders import load_gattn
+from timing import peak_memory, wall_time
+
+# Hidden while the model's code is imported, or the stock model would call these packages in place of its own code.
+HIDDEN: Any = dict.fromkeys(("fla", "causal_conv1d"))
+sys.modules.update(HIDDEN)
+from transformers import DynamicCache, KimiLinearConfig, KimiLinearModel  # noqa: E402
+
+for package in HIDDEN:
+    del sys.modules[package]
+
+PREFILL_TOKENS, TRAINING_TOKENS, CHECKED_TOKENS = 32768, 8192, 1024
+# Stock bf16 is itself this far from stock fp32, give or take, and a wrong kernel is many times further.
+AGREEMENT = 3e-2
+
+
+def stock_model() -> Any:
+    """Default widths, dense MLPs, random bf16 weights and no LM head."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention"] * 2, "mlp_layer_types": ["dense"] * 2}
+    config = KimiLinearConfig(**layers, vocab_size=1024, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return KimiLinearModel._from_config(config, dtype=torch.bfloat16).eval()
+
+
+def use_fla(model: nn.Module) -> None:
+    """Put fla under the same hooks that gattn fills."""
+    from fla.modules.causal_conv1d import causal_conv1d, causal_conv1d_update
+    from fla.ops.kda import chunk_kda, fused_recurrent_kda
+
+    def kda(op: Any) -> Any:
+        names = ("g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
+        return lambda _, q, k, v, **given: op(q, k, v, **{name: given[name] for name in names})
+
+    def convolve(_: Any, x: Tensor, weight: Tensor, bias: Tensor, activation: str, **others: Any) -> Tensor:
+        return causal_conv1d(x.mT, weight, bias, activation=activation)[0].mT
+
+    def update(_: Any, x: Tensor, state: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
+        return causal_conv1d_update(x.mT, state, weight=weight, bias=bias, activation=activation)[0].mT
+
+    forwards = {"chunk_kda": kda(chunk_kda), "fused_recurrent_kda": kda(fused_recurrent_kda)}
+    forwards |= {"causal_conv1d_fn": convolve, "causal_conv1d_update": update}
+    for module in model.modules():
+        for name, hook in getattr(module, "_kernel_funcs", {}).items():
+            if name in forwards:
+                hook.forward = MethodType(forwards[name], hook)
+
+
+def tokens(length: int) -> Tensor:
+    return (torch.arange(length, device="cuda")[None] * 7919) % 1021 + 3
+
+
+@cache
+@torch.no_grad()
+def stock_output() -> Tensor:
+    return stock_model()(tokens(CHECKED_TOKENS), use_cache=False).last_hidden_state.float()
+
+
+def model_row(name: str) -> dict[str, Any]:
+    model, expected = stock_model(), stock_output()
+    if name == "gattn":
+        load_gattn().kernelize(model)
+    elif name == "fla":
+        use_fla(model)
+
+    def run(ids: Tensor) -> Tensor:
+        return model(ids, use_cache=False).last_hidden_state
+
+    with torch.no_grad():
+        row = {"error_against_stock": ((run(tokens(CHECKED_TOKENS)) - expected).norm() / expected.norm()).item()}
+    if name == "gattn" and not row["error_against_stock"] < AGREEMENT:
+        raise AssertionError(f"gattn's model is {row['error_against_stock']:.1e} from the stock one")
+
+    def measure(part: str, call: Any, repeats: int) -> None:
+        try:
+            row[f"{part}_ms"] = wall_time(call, repeats, rounds=3)
+            row[f"{part}_gib"] = peak_memory(call)[0] / 1024
+        except torch.OutOfMemoryError:
+            row[f"{part}_ms"] = "out of memory"
+        torch.cuda.empty_cache()
+
+    long, short, one = tokens(PREFILL_TOKENS), tokens(TRAINING_TOKENS), tokens(1)
+    # With no attention layer to ask for lengths, the model must be told its positions and masks.
+    cached = {"cache": DynamicCache(config=model.config), "attention_mask": {"linear_attention": None}}
+    cached["position_ids"] = one
+    with torch.no_grad():
+        measure("prefill", lambda: run(long), 1)
+        model(tokens(64), **cached)
+        measure("decode", lambda: model(one, **cached), 100)
+    parameters = list(model.train().parameters())
+    measure("training", lambda: torch.autograd.grad(run(short).float().square().mean(), parameters), 1)
+    return row

@@ -1,0 +1,105 @@
+"""Measure one contender on one case of the ops. Each result is checked against fp64 before it is timed."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from contenders import LEAVES, Contender, kda_module
+from exact import exact_kda
+from timing import kernel_times, peak_memory, replay_time, wall_time
+from workloads import CHUNK_CASES, HEAD_SIZE, SMALL_CASE, Case, Inputs, kda_inputs
+
+# gattn's promised relative errors. A peer's are reported, and it is timed whatever they are.
+OUTPUT_BOUND, GRADIENT_BOUND = 6e-3, 1e-2
+
+Row = dict[str, Any]
+
+
+def checked_error(name: str, pairs: list[tuple[Tensor, Tensor]], bound: float) -> float:
+    error = torch.stack([(actual - expected).norm() / expected.norm() for actual, expected in pairs]).max().item()
+    if name == "gattn" and not error <= bound:
+        raise AssertionError(f"gattn is wrong: a relative error of {error:.1e}, and the promise is {bound}")
+    return error
+
+
+def last_head(x: Tensor, case: Case) -> Tensor:
+    """The last head of the last sequence, [T, ...], whether x is batched or flat."""
+    return x.reshape(case.batch * sum(case.lengths), case.heads, -1)[-case.lengths[-1] :, -1].squeeze(1)
+
+
+@cache
+def expected_results(case: Case, gates: str) -> tuple[Tensor, ...]:
+    """`last_head` of the output, and of the gradients when v, rolled by a channel, serves as the output's."""
+    inputs = kda_inputs(case, gates)
+    leaves = [last_head(inputs[name], case).double().requires_grad_() for name in LEAVES]
+    o = exact_kda(*leaves)
+    return o.detach(), *torch.autograd.grad(o, leaves, leaves[2].detach().roll(1, 1))
+
+
+def chunk_row(contender: Contender, case: Case, gates: str) -> Row:
+    expected_o, *expected_gradients = expected_results(case, gates)
+    inputs = kda_inputs(case, gates)
+    leaves, forward, normalised_before = contender.prepare(inputs)
+    row: Row = {}
+
+    def measure(name: str, call: Any) -> None:
+        row[f"{name}_kernels"] = kernel_times(call)
+        row[f"{name}_ms"] = sum(row[f"{name}_kernels"].values())
+        if case == SMALL_CASE:
+            row[f"{name}_eager_ms"] = wall_time(call, repeats=30)
+
+    with torch.no_grad():
+        o = forward()
+        row["output_error"] = checked_error(contender.name, [(last_head(o, case), expected_o)], OUTPUT_BOUND)
+        do = inputs["v"].roll(1, 3).view_as(o)
+        del o
+        measure("forward", forward)
+    if contender.has_backward:
+        leaves = [x.requires_grad_() for x in leaves]
+
+        def train() -> tuple[Tensor, ...]:
+            return torch.autograd.grad(forward(), leaves, do)
+
+        pairs = [(last_head(dx, case).clone(), wanted) for dx, wanted in zip(train(), expected_gradients, strict=True)]
+        row["gradient_error"] = checked_error(contender.name, pairs[2 * normalised_before :], GRADIENT_BOUND)
+        measure("training", train)
+        row["training_mib"] = peak_memory(train)[1]
+    return row
+
+
+@torch.no_grad()
+def decode_row(name: str, case: Case) -> Row:
+    inputs: Inputs = kda_inputs(case)
+    state = torch.randn(case.batch, case.heads, HEAD_SIZE, HEAD_SIZE, device="cuda")
+    decode = kda_module(name).fused_recurrent_kda
+
+    def call() -> Tensor:
+        return decode(**inputs, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True)[0]
+
+    expected = exact_kda(*(inputs[leaf][-1, :, -1] for leaf in LEAVES), state[-1, -1])
+    error = checked_error(name, [(call()[-1, :, -1], expected)], OUTPUT_BOUND)
+    return {"output_error": error, "replay_ms": replay_time(call), "eager_ms": wall_time(call)}
+
+
+def first_call_row() -> Row:
+    """gattn's first forward and backward, in a new process with an empty compile cache."""
+    with tempfile.TemporaryDirectory() as cache_folder:
+        environment = os.environ | {"TRITON_CACHE_DIR": cache_folder}
+        printed = subprocess.run([sys.executable, __file__], env=environment, check=True, stdout=subprocess.PIPE).stdout
+    return {"seconds": float(printed)}
+
+
+if __name__ == "__main__":
+    arguments = {name: x.requires_grad_() for name, x in kda_inputs(CHUNK_CASES[0]).items()}
+    chunk_kda = kda_module("gattn").chunk_kda
+    start = time.perf_counter()
+    chunk_kda(**arguments, use_qk_l2norm_in_kernel=True)[0].sum().backward()
+    torch.cuda.synchronize()
+    print(time.perf_counter() - start)

@@ -1,0 +1,80 @@
+"""The benchmark's results as the Markdown tables of docs/benchmarks.md."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from workloads import CHUNK_CASES, DECODE_CASES, GATES, SMALL_CASE
+
+DOCUMENT = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
+PEERS = ("fla", "cuDNN", "FlashKDA")
+
+Results = dict[str, Any]
+
+
+def figure(value: Any, style: str = "#.3g") -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return f"{value:,.0f}" if value >= 99.95 else format(value, style)
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return tabulate(rows, header, tablefmt="github", disable_numparse=True)
+
+
+def markdown(results: Results) -> str:
+    def value(case: str, name: str, measure: str) -> Any:
+        row = results["rows"].get(case, {}).get(name, {})
+        return "failed" if "failure" in row else row.get(measure)
+
+    def compared(label: str, case: str, measure: str, peers: tuple[str, ...] = PEERS) -> list[str]:
+        ours, fla = value(case, "gattn", measure), value(case, "fla", measure)
+        ratio = f"{fla / ours:.2f}×" if isinstance(ours, float) and isinstance(fla, float) else ""
+        return [label, figure(ours), ratio, *(figure(value(case, peer, measure)) for peer in peers)]
+
+    def each(case: str, measure: str, style: str = "#.3g") -> list[str]:
+        return [figure(value(case, name, measure), style) for name in ("gattn", *PEERS[:2])]
+
+    chunk = [f"{case.name}, {gates}" for gates in GATES for case in CHUNK_CASES]
+    small, (single, batched), main = f"{SMALL_CASE.name}, mixed", (case.name for case in DECODE_CASES), chunk[0]
+    calls = [
+        (f"{SMALL_CASE.name} forward, GPU", small, "forward_ms"),
+        (f"{SMALL_CASE.name} forward, whole eager call", small, "forward_eager_ms"),
+        (f"{SMALL_CASE.name} forward + backward, GPU", small, "training_ms"),
+        (f"{SMALL_CASE.name} forward + backward, whole eager call", small, "training_eager_ms"),
+        *((f"{case}, graph replay", case, "replay_ms") for case in (single, batched)),
+        *((f"{case}, whole eager call", case, "eager_ms") for case in (single, batched)),
+    ]
+    model = ("prefill_ms", "prefill_gib", "training_ms", "training_gib", "decode_ms")
+    forward, training = (value(main, "gattn", f"{part}_kernels") or {} for part in ("forward", "training"))
+    tables = [
+        table(["Forward, ms", "gattn", "Against fla", *PEERS], [compared(c, c, "forward_ms") for c in chunk]),
+        table(
+            ["Forward + backward, ms", "gattn", "Against fla", *PEERS[:2], "MiB: gattn", *PEERS[:2]],
+            [compared(c, c, "training_ms", PEERS[:2]) + each(c, "training_mib") for c in chunk],
+        ),
+        table(
+            ["Relative error", "Output: gattn", *PEERS[:2], "Worst gradient: gattn", *PEERS[:2]],
+            [[c, *each(c, "output_error", ".1e"), *each(c, "gradient_error", ".1e")] for c in chunk],
+        ),
+        table(["Small calls, ms", "gattn", "Against fla", *PEERS[:2]], [compared(*call, PEERS[:2]) for call in calls]),
+        table(
+            ["Kimi Linear", "32,768 tokens, ms", "GiB", "Training on 8,192, ms", "GiB", "Decode step, ms"],
+            [[name, *(figure(value("Model", name, part)) for part in model)] for name in ("stock", "fla", "gattn")],
+        ),
+        table(
+            [f"gattn's kernels at {main}, ms", "Forward", "Forward + backward"],
+            [[f"`{name}`", figure(forward.get(name), ".3f"), figure(time, ".3f")] for name, time in training.items()],
+        ),
+    ]
+    first_call = figure(value("First call", "gattn", "seconds"))
+    return "\n\n".join(
+        [results["machine"], *tables, f"The first forward + backward, from an empty compile cache: {first_call} s."]
+    )
+
+
+def write_document(results: Results) -> None:
+    between_marks = re.compile(r"(?<=<!-- results -->\n).*(?=\n<!-- /results -->)", re.DOTALL)
+    DOCUMENT.write_text(between_marks.sub(lambda _: markdown(results), DOCUMENT.read_text()))

@@ -1,0 +1,57 @@
+"""The benchmark's measures. Times are in milliseconds."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+Call = Callable[[], object]
+
+
+def kernel_times(call: Call, repeats: int = 10) -> dict[str, float]:
+    """Each kernel's GPU time in one call. Their sum charges nobody for their Python."""
+    for _ in range(3):
+        call()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(repeats):
+            call()
+        torch.cuda.synchronize()
+    events = [event for event in profiler.key_averages() if event.device_type == DeviceType.CUDA]
+    return {event.key: event.device_time_total / repeats / 1000 for event in events}
+
+
+def wall_time(call: Call, repeats: int = 100, rounds: int = 7) -> float:
+    """The whole eager call, Python included: the median over rounds of back-to-back calls."""
+    times = []
+    for _ in range(rounds + 1):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1000 / repeats)
+    return statistics.median(times[1:])
+
+
+def replay_time(call: Call, repeats: int = 20) -> float:
+    """One of several calls in a CUDA graph."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            call()
+    return wall_time(graph.replay, repeats=20) / repeats
+
+
+def peak_memory(call: Call) -> tuple[float, float]:
+    """MiB at the call's peak: in all, and beyond what was held before it."""
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    peak = torch.cuda.max_memory_allocated()
+    return peak / 2**20, (peak - before) / 2**20

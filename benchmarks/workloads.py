@@ -1,0 +1,42 @@
+"""The benchmark's fixed cases and their inputs. Add cases, but never drop, shrink or reshape one."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+
+HEAD_SIZE = 128
+GATES = ("mixed", "strong")
+
+Inputs = dict[str, Any]
+
+
+class Case(NamedTuple):
+    name: str
+    batch: int
+    lengths: tuple[int, ...]  # several are packed into one row
+    heads: int
+
+
+CHUNK_CASES = (
+    Case("B1 T8192 H32", 1, (8192,), 32),
+    Case("B8 T2048 H32", 8, (2048,), 32),
+    Case("Packed, H32", 1, (1300, 547, 2048, 963, 271, 3063), 32),
+    Case("B1 T8192 H96", 1, (8192,), 96),
+    Case("B1 T65536 H8", 1, (65536,), 8),
+)
+SMALL_CASE = Case("B1 T512 H32", 1, (512,), 32)
+DECODE_CASES = (Case("Decode B1 H32", 1, (1,), 32), Case("Decode B128 H32", 128, (1,), 32))
+
+
+def kda_inputs(case: Case, gates: str = "mixed") -> Inputs:
+    """bf16, with fp32 gates. Under mixed gates some channels remember for thousands of tokens."""
+    torch.manual_seed(0)
+    shape = (case.batch, sum(case.lengths), case.heads, HEAD_SIZE)
+    inputs: Inputs = {name: torch.randn(shape, device="cuda", dtype=torch.bfloat16) for name in "qkv"}
+    rates = torch.logspace(-4, 0, HEAD_SIZE, device="cuda") if gates == "mixed" else 5
+    inputs["g"] = -rates * torch.randn(shape, device="cuda").sigmoid()
+    inputs["beta"] = torch.randn(shape[:3], device="cuda").sigmoid().bfloat16()
+    if len(case.lengths) > 1:
+        inputs["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(case.lengths)], dtype=torch.int32, device="cuda")
+    return inputs
