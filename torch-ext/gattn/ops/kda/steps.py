@@ -19,7 +19,7 @@ from .arguments import KdaInputs
 from .chunk_intra import NORM_EPS
 from .gate import load_beta, log_gate
 
-CFG = [16, 1]
+VALUE_BLOCK = 32
 
 
 def plan_steps(
@@ -34,7 +34,7 @@ def plan_steps(
     sequences, (heads, key_size), (value_heads, value_size) = inputs.sequences, inputs.q.shape[2:], inputs.v.shape[2:]
     tokens = [strided(x) for x in inputs[:5]]
     state = strided_state(initial_state, inputs.values_first)
-    key_block, value_block = 1 << (key_size - 1).bit_length(), CFG[0]
+    key_block = 1 << (key_size - 1).bit_length()
     final_state = (inputs.state_shape(sequences.total), torch.float32) if output_final_state and not in_place else None
     constants = {
         "token_strides": tuple(x[1:] for x in tokens),
@@ -49,7 +49,7 @@ def plan_steps(
         "K": key_size,
         "V": value_size,
         "BK": key_block,
-        "BV": value_block,
+        "BV": VALUE_BLOCK,
         "NORMALIZE": inputs.normalize,
         "SIGMOID_SCALE": inputs.beta_sigmoid_scale,
         "VALUES_FIRST": inputs.values_first,
@@ -57,8 +57,8 @@ def plan_steps(
     }
     plan = Plan(
         steps_kernel,
-        programs=sequences.total * value_heads * -(-value_size // value_block),
-        num_warps=max(1, key_block // 128) * CFG[1],
+        programs=sequences.total * value_heads * -(-value_size // VALUE_BLOCK),
+        num_warps=max(1, key_block // 64),  # 64 elements of the state for each thread
         outputs=[(inputs.v.shape, inputs.v.dtype), final_state],
         constants=tuple(constants.values()),
         zero_first_output=sequences.cu_seqlens is not None,  # it may leave tokens uncovered
