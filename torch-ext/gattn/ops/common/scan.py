@@ -105,18 +105,19 @@ def scan(
 def scan_backward(
     terms: ChunkTerms,
     do: Strided,
-    dv: Tensor,
     d_final_state: StridedState | None,
     d_initial_state: StridedState | None,
-    d_states: Tensor,
     sequences: Sequences,
     key_size: int,
-) -> None:
-    """Write dv, the initial states' gradient if given, and that of each chunk's last state [slots, HV, VP, KP]."""
-    config = scan_config(terms, key_size, dv.shape[3])
+) -> tuple[Tensor, Tensor]:
+    """The gradients of e and of each chunk's last state, laid out as in `scan`. Writes `d_initial_state` if given."""
+    config = scan_config(terms, key_size, do.data.shape[3])
+    d_errors = terms.queries.new_empty(config["HV"], sequences.tokens, config["VP"])
+    d_states = terms.queries.new_empty(len(terms.decay), config["HV"], config["VP"], config["KP"])
     scan_backward_kernel[(sequences.total * config["HV"] * config["VP"] // config["BV"],)](
-        terms, do, strided(dv), d_final_state, d_initial_state, d_states, *sequences.kernel_arguments, **config
+        terms, do, d_final_state, d_initial_state, d_errors, d_states, *sequences.kernel_arguments, **config
     )
+    return d_errors, d_states
 
 
 @triton.jit
@@ -198,9 +199,9 @@ def scan_kernel(
 def scan_backward_kernel(
     terms: ChunkTerms,
     do: Strided,
-    dv: Strided,
     d_final_state: StridedState,
     d_initial_state: StridedState,
+    d_errors: tl.tensor,
     d_states: tl.tensor,
     cu_seqlens: tl.tensor,
     sequences: tl.tensor,
@@ -213,7 +214,7 @@ def scan_backward_kernel(
     BV: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """de = scoresᵀ do + writers dS;    dv = inverse de;    dS ← decay ⊙ dS + queriesᵀ do + readersᵀ de"""
+    """de = scoresᵀ do + writers dS;    dS ← decay ⊙ dS + queriesᵀ do + readersᵀ de"""
     operand: tl.constexpr = terms.queries.dtype.element_ty
     program, part = tl.program_id(0) // (VP // BV), tl.program_id(0) % (VP // BV)
     n, head = program // HV, program % HV
@@ -238,11 +239,9 @@ def scan_backward_kernel(
         d_error = tl.dot(leaving, load_rows(terms.writers, row, valid, KP).T, d_error)
         d_state *= tl.load(terms.decay + tile * KP + tl.arange(0, KP))[None, :]
         d_error = to_operand(d_error, operand)
-        d_value = tl.dot(d_error, load_rows(terms.inverse, row, valid, TILE).T)
         d_state = tl.dot(d_out, load_rows(terms.queries, row, valid, KP), d_state)
         d_state = tl.dot(d_error, load_rows(terms.readers, row, valid, KP), d_state)
-        d_value = d_value.to(dv.data.dtype.element_ty).T
-        tl.store(token_pointers(dv, batch, tokens, head) + values[None, :], d_value, mask=in_values)
+        tl.store(d_errors + row * VP + (t * VP + values[None, :]), d_error.T, mask=valid)
 
     if d_initial_state is not None:
         tl.store(state_pointers(d_initial_state, n, head, keys, values[:, None]), d_state, mask=in_state)

@@ -1,7 +1,7 @@
 """KDA over many tokens: the interface, the order of the stages, and autograd.
 
-    forward     chunk_intra.prepare  →  scan
-    backward    scan_backward        →  chunk_intra_bwd.prepare_backward
+    forward     prepare  →  scan
+    backward    scan_backward  →  pairs_backward  →  far_backward  →  near_backward
 
 The ops take a few arguments of their own and then the fields of `KdaInputs`.
 """
@@ -19,7 +19,7 @@ from ..utils.reference import in_input_order, reference_gradients
 from ..utils.tiles import strided, strided_state
 from .arguments import SCHEMA, KdaInputs, check_initial_state, checked_inputs
 from .chunk_intra import ChunkRecord, prepare
-from .chunk_intra_bwd import prepare_backward
+from .chunk_intra_bwd import far_backward, near_backward, pairs_backward
 
 Workspace = tuple[ChunkTerms, Tensor, ChunkRecord | None]
 
@@ -125,7 +125,7 @@ def new_workspace(inputs: KdaInputs, chunk: int, recorded: bool) -> Workspace:
     record = None
     if recorded:
         states = inputs.q.new_empty(slots, heads, values, keys, dtype=operand)
-        record = ChunkRecord(rows(CHUNK), rows(2, torch.float32), rows(values), states)
+        record = ChunkRecord(rows(CHUNK), rows(CHUNK), rows(2, torch.float32), rows(values), states)
     return terms, rows(keys, torch.float16), record
 
 
@@ -197,21 +197,17 @@ def chunk_backward_op(
 
     count = len(ChunkTerms._fields)
     terms, gates, record = ChunkTerms(*kept[:count]), kept[count], ChunkRecord(*kept[count + 1 :])
-    d_out, dv, d_states = strided(do), do.new_empty(do.shape), torch.empty_like(record.states)
+    d_out, sequences = strided(do), inputs.sequences
     d_initial_state = None if initial_state is None else initial_state.new_empty(initial_state.shape)
+    d_last, d_first = (strided_state(x, inputs.values_first) for x in (d_final_state, d_initial_state))
     with torch.cuda.device_of(do):
-        scan_backward(
-            terms,
-            d_out,
-            dv,
-            strided_state(d_final_state, inputs.values_first),
-            strided_state(d_initial_state, inputs.values_first),
-            d_states,
-            inputs.sequences,
-            inputs.q.shape[3],
-        )
-        dq, dk, *rest = prepare_backward(inputs, gates, terms.decay, record, d_out, dv, d_states)
-    return [x for x in (d_initial_state, dq, dk, dv, *rest) if x is not None]
+        d_errors, d_states = scan_backward(terms, d_out, d_last, d_first, sequences, inputs.q.shape[3])
+        dv, partials = pairs_backward(inputs, terms, record, d_out, d_errors)
+        far_backward(inputs, terms, gates, record, d_out, dv, d_states, partials)
+        del d_errors, d_states  # the results take their memory
+        dq, dk, dg, d_beta, *d_parameters = near_backward(inputs, gates, record, partials)
+        sequences.zero_gaps(dq, dk, dv, dg, d_beta)
+    return [x for x in (d_initial_state, dq, dk, dv, dg, d_beta, *d_parameters) if x is not None]
 
 
 @chunk_backward_op.register_fake

@@ -27,13 +27,14 @@ class ChunkRecord(NamedTuple):
     """What only the backward reads."""
 
     pairs: Buffer  # [HV, tokens, 64], of q and k after their norms, without scale or beta
+    remainder: Buffer  # [HV, tokens, 64]: what rounding left of the inverse
     norms: Buffer  # [HV, tokens, 2], fp32: the factors that normalise q and k, or 1
     errors: Buffer  # [HV, tokens, VP]
     states: Buffer  # [slots, HV, VP, KP]: the state that enters each chunk
 
 
 def prepare(inputs: KdaInputs, terms: ChunkTerms, gates: Tensor, record: ChunkRecord | None, chunk: int) -> None:
-    """Write the terms, `gates` [HV, tokens, KP] (fp16, as `finite_log2` has them) and the record's pairs and norms."""
+    """Write the terms, `gates` [HV, tokens, KP] (fp16, as `finite_log2` has them) and the record's first three."""
     sequences, (heads, _, key_columns) = inputs.sequences, gates.shape
     prepare_kernel[(sequences.slots(chunk) * heads,)](
         strided(inputs.q),
@@ -193,10 +194,14 @@ def prepare_kernel(
     inverse = solve(near, pairs * -write[:, None], solve_type)
     rounded_inverse = to_operand(inverse, operand)
     tl.store(terms.inverse + square, rounded_inverse, mask=valid)
-
-    # The terms that meet the state. With a repeated key the readers are small differences of equal rows, so they also
-    # take what rounding left of the inverse.
+    # With a repeated key the inverse takes small differences of nearly equal rows, and 8 bits of it are too few.
     remainder = (inverse - rounded_inverse.to(solve_type)).to(operand)
+    if record is not None:
+        tl.store(record.remainder + square, remainder, mask=valid)
+
+    # The terms that meet the state. Keys are rounded at the queries' scale, so that where q = k both round alike and
+    # their shares of the state's gradient still cancel.
+    key_scale = tl.where(tl.abs(scale) > 1e-6, scale, 1.0)
     start_span, end_span = ones_where(j <= i, tl.float16), ones_where(j > i, tl.float16)
     for offset in range(0, KP, TILE):
         channels = offset + j
@@ -206,10 +211,9 @@ def prepare_kernel(
         gate = tl.load(gates + place, mask=valid, other=0.0)
         from_start = tl.exp2(tl.dot(start_span, gate))
         queries = to_operand(query * from_start * (scale * q_norm[:, None]), operand)
-        keys = to_operand(key * from_start * -k_norm[:, None], operand)
+        keys = to_operand(key * from_start * (key_scale * k_norm[:, None]), operand)
         readers = tl.dot(rounded_inverse.T, keys)
-        if operand != tl.float32:
-            readers = tl.dot(remainder.T, keys, readers)
+        readers = tl.dot(remainder.T, keys, readers) * (-1 / key_scale)
         writers = to_operand(key * tl.exp2(tl.dot(end_span, gate)) * write[:, None], operand)
         tl.store(terms.queries + place, queries, mask=valid)
         tl.store(terms.readers + place, to_operand(readers, operand), mask=valid)

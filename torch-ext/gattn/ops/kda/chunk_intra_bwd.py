@@ -1,22 +1,22 @@
-"""The token-parallel stage of the backward: from the scan's gradients to those of q, k, g and beta.
+"""The token-parallel stage of the backward: from the scan's gradients to those of q, k, v, g and beta.
 
 Three kernels, because one would spill most of its registers:
 
-    pairs   the gradient of each chunk's pairs (see `chunk_intra`), and their share of beta's
+    pairs   dv, the gradient of each chunk's pairs (see `chunk_intra`), and their share of beta's
     far     dq, dk and dg through the state and through levels 4 and 5, on 64 tokens × 64 channels
     near    adds levels 0 to 3, on 16 tokens × all channels, and goes back through the norms and the gates
 
 Until the last step dq and dk are those of the raw q and k with their norms held fixed.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..common.scan import CHUNK, TILE, load_rows
+from ..common.scan import CHUNK, TILE, ChunkTerms, load_rows
 from ..common.solve import parted_at
 from ..utils.sequences import head_major_row, locate_chunk
 from ..utils.tiles import Buffer, Strided, load_tokens, ones_where, strided, to_operand, token_pointers
@@ -40,63 +40,108 @@ class Partials(NamedTuple):
     beta: Buffer  # [HV, tokens, 1 + KP / 64], fp32: from the pairs, then from each tile of channels
 
 
-def prepare_backward(
-    inputs: KdaInputs, gates: Tensor, decay: Tensor, record: ChunkRecord, do: Strided, dv: Tensor, d_states: Tensor
-) -> list[Tensor]:
-    """The gradients of q, k, g and beta, then those of A_log and dt_bias where they are given."""
-    sequences, (heads, tokens, key_columns) = inputs.sequences, gates.shape
-    key_size, group, operand = inputs.q.shape[3], heads // inputs.q.shape[2], record.pairs.dtype
-    slots, parts = sequences.slots(CHUNK), key_columns // CHUNK
-    q, k, beta = strided(inputs.q), strided(inputs.k), strided(inputs.beta)
+def sizes(inputs: KdaInputs, record: ChunkRecord, *names: str) -> dict[str, Any]:
+    """The compile-time arguments that every kernel here takes, and the named ones."""
+    _, heads, value_columns, key_columns = record.states.shape
+    optional = {
+        "GROUP": heads // inputs.q.shape[2],
+        "K": inputs.q.shape[3],
+        "V": inputs.v.shape[3],
+        "VP": value_columns,
+    }
+    optional["num_stages"] = 2 if record.states.element_size() == 2 else 1
+    shared = {"HV": heads, "KP": key_columns, "SIGMOID_SCALE": inputs.beta_sigmoid_scale}
+    return shared | {name: optional[name] for name in names}
+
+
+def pairs_backward(
+    inputs: KdaInputs, terms: ChunkTerms, record: ChunkRecord, do: Strided, d_errors: Tensor
+) -> tuple[Tensor, Partials]:
+    """dv, and the partials with their pairs and beta's first column written."""
+    heads, tokens, key_columns = terms.queries.shape
+    dv = inputs.v.new_empty(inputs.v.shape)
     partials = Partials(
         torch.empty_like(record.pairs),
-        torch.empty_like(gates, dtype=operand),
-        torch.empty_like(gates, dtype=operand),
-        torch.empty_like(gates, dtype=operand),
-        gates.new_empty(heads, tokens, 1 + parts, dtype=torch.float32),
+        torch.empty_like(terms.queries),
+        torch.empty_like(terms.queries),
+        torch.empty_like(terms.queries),
+        dv.new_empty(heads, tokens, 1 + key_columns // CHUNK, dtype=torch.float32),
     )
-    shared = {"HV": heads, "KP": key_columns, "SIGMOID_SCALE": inputs.beta_sigmoid_scale}
-    keys = {"GROUP": group, "K": key_size}
-    values = {"V": dv.shape[3], "VP": record.errors.shape[2], "num_stages": 2 if operand.itemsize == 2 else 1}
-    scanned = (do, strided(dv), inputs.scale, record, partials, *sequences.kernel_arguments)
-    pairs_backward_kernel[(slots * heads,)](beta, *scanned, **shared, **values)
+    pairs_backward_kernel[(len(terms.decay) * heads,)](
+        terms.inverse,
+        d_errors,
+        strided(inputs.beta),
+        do,
+        strided(dv),
+        inputs.scale,
+        record,
+        partials,
+        *inputs.sequences.kernel_arguments,
+        **sizes(inputs, record, "V", "VP", "num_stages"),
+    )
+    return dv, partials
 
-    spans = tuple(gates.new_empty(8, CHUNK, CHUNK, dtype=dtype) for dtype in (gates.dtype, operand))
+
+def far_backward(
+    inputs: KdaInputs,
+    terms: ChunkTerms,
+    gates: Tensor,
+    record: ChunkRecord,
+    do: Strided,
+    dv: Tensor,
+    d_states: Tensor,
+    partials: Partials,
+) -> None:
+    """Write the rest of the partials."""
+    spans = [gates.new_empty(8, CHUNK, CHUNK, dtype=dtype) for dtype in (gates.dtype, d_states.dtype)]
     spans_kernel[(8,)](*spans)
-    far_backward_kernel[(slots * heads * parts,)](
-        q, k, gates, decay, d_states, *spans, beta, *scanned, **shared, **keys, **values
+    far_backward_kernel[(terms.decay.numel() // CHUNK,)](
+        strided(inputs.q),
+        strided(inputs.k),
+        gates,
+        terms.decay,
+        d_states,
+        *spans,
+        strided(inputs.beta),
+        do,
+        strided(dv),
+        inputs.scale,
+        record,
+        partials,
+        *inputs.sequences.kernel_arguments,
+        **sizes(inputs, record, "GROUP", "K", "V", "VP", "num_stages"),
     )
 
+
+def near_backward(inputs: KdaInputs, gates: Tensor, record: ChunkRecord, partials: Partials) -> list[Tensor]:
+    """The gradients of q, k, g and beta, then those of A_log and dt_bias where they are given."""
+    slots, heads, _, key_columns = record.states.shape
+    blocks, group = slots * BLOCKS.value, heads // inputs.q.shape[2]
     # Each value head writes its own dq and dk, and each block its own sums for the parameters: no atomics.
-    dq, dk = (gates.new_empty(inputs.g.shape, dtype=inputs.q.dtype if group == 1 else torch.float32) for _ in range(2))
+    dq, dk = (gates.new_empty(inputs.g.shape, dtype=inputs.q.dtype if group == 1 else torch.float32) for _ in "qk")
     dg, d_beta = (x.new_empty(x.shape) for x in (inputs.g, inputs.beta))
-    blocks = slots * BLOCKS.value
     parameters = (inputs.A_log, inputs.dt_bias)
     sums = [None if x is None else x.new_zeros(blocks, len(x), dtype=torch.float32) for x in parameters]
     near_backward_kernel[(blocks * heads,)](
-        q,
-        k,
+        strided(inputs.q),
+        strided(inputs.k),
         strided(inputs.g) if inputs.fuses_gate else None,
-        beta,
+        strided(inputs.beta),
         *inputs.gate_arguments,
         gates,
         record.norms if inputs.normalize else None,
         partials,
         *(strided(x) for x in (dq, dk, dg, d_beta)),
         *sums,
-        *sequences.kernel_arguments,
-        **shared,
-        **keys,
+        *inputs.sequences.kernel_arguments,
+        **sizes(inputs, record, "GROUP", "K"),
         num_warps=key_columns // 64,
         num_stages=1,
     )
-    sequences.zero_gaps(dq, dk, dv, dg, d_beta)
     if group > 1:
         dq, dk = (x.unflatten(2, (-1, group)).sum(3).to(inputs.q.dtype) for x in (dq, dk))
-    d_parameters = [
-        s.sum(0).to(x.dtype) for s, x in zip(sums, parameters, strict=True) if s is not None and x is not None
-    ]
-    return [dq, dk, dg, d_beta, *d_parameters]
+    given = [(total, x) for total, x in zip(sums, parameters, strict=True) if total is not None and x is not None]
+    return [dq, dk, dg, d_beta, *(total.sum(0).to(x.dtype) for total, x in given)]
 
 
 @triton.jit
@@ -142,30 +187,10 @@ def load_norms(norms: tl.tensor, rows: tl.tensor, mask: tl.tensor) -> tuple[tl.t
     return tl.load(norms + rows * 2, mask=mask, other=0.0), tl.load(norms + rows * 2 + 1, mask=mask, other=0.0)
 
 
-@triton.jit
-def load_value_tiles(
-    do: Strided,
-    dv: Strided,
-    errors: tl.tensor,
-    batch: tl.tensor,
-    first: tl.tensor,
-    head: tl.tensor,
-    row: tl.tensor,
-    valid: tl.tensor,
-    offset: tl.tensor,
-    V: tl.constexpr,
-    VP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A chunk's do, dv and e, 64 value channels from `offset` on."""
-    i, values = tl.arange(0, TILE)[:, None], offset + tl.arange(0, TILE)[None, :]
-    mask = valid & (values < V)
-    d_out = to_operand(load_tokens(do, batch, first + i, head, values, mask), errors.dtype.element_ty)
-    d_value = to_operand(load_tokens(dv, batch, first + i, head, values, mask), errors.dtype.element_ty)
-    return d_out, d_value, tl.load(errors + row * VP + (i * VP + values), mask=valid, other=0.0)
-
-
 @triton.jit(do_not_specialize=["sequences", "length"])
 def pairs_backward_kernel(
+    inverse: tl.tensor,
+    d_errors: tl.tensor,
     beta: Strided,
     do: Strided,
     dv: Strided,
@@ -191,13 +216,19 @@ def pairs_backward_kernel(
     betas = load_beta(token_pointers(beta, batch, first + t, head), t < count, SIGMOID_SCALE)
     q_norm, k_norm = load_norms(record.norms, row + t, t < count)
 
+    operand: tl.constexpr = d_errors.dtype.element_ty
+    rounded, remainder = load_rows(inverse, row, i < count, TILE), load_rows(record.remainder, row, i < count, TILE)
     lower, upper = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
     for offset in range(0, VP, TILE):
-        d_out, d_value, error = load_value_tiles(
-            do, dv, record.errors, batch, first, head, row, i < count, offset, V, VP
-        )
+        values, place = offset + j, row * VP + (i * VP + offset + j)
+        mask = (i < count) & (values < V)
+        d_out = to_operand(load_tokens(do, batch, first + i, head, values, mask), operand)
+        error = tl.load(record.errors + place, mask=i < count, other=0.0)
+        d_error = tl.load(d_errors + place, mask=i < count, other=0.0)
+        d_value = tl.dot(remainder, d_error, tl.dot(rounded, d_error))
         lower = tl.dot(d_out, error.T, lower)
-        upper = tl.dot(error, d_value.T, upper)
+        upper = tl.dot(error, to_operand(d_value, operand).T, upper)
+        tl.store(token_pointers(dv, batch, first + i, head) + values, d_value, mask=mask)
     d_pairs = tl.where(j <= i, lower * scale, -upper)  # before the earlier token's beta
 
     write = betas * k_norm
@@ -274,7 +305,10 @@ def far_backward_kernel(
     d_query = tl.zeros((TILE, TILE), tl.float32)
     d_read, d_write, d_decay = d_query, d_query, tl.zeros((TILE,), tl.float32)
     for offset in range(0, VP, TILE):
-        d_out, d_value, error = load_value_tiles(do, dv, record.errors, batch, first, head, row, valid, offset, V, VP)
+        values = offset + t[None, :]
+        d_out = to_operand(load_tokens(do, batch, first + i, head, values, valid & (values < V)), operand)
+        d_value = to_operand(load_tokens(dv, batch, first + i, head, values, valid & (values < V)), operand)
+        error = tl.load(record.errors + row * VP + (i * VP + values), mask=valid, other=0.0)
         in_state = tile.to(tl.int64) * (VP * KP) + ((offset + i) * KP + channels)
         state, d_state = tl.load(record.states + in_state), tl.load(d_states + in_state)
         d_query = tl.dot(d_out, state, d_query)
