@@ -16,7 +16,7 @@ from model_rows import model_row
 from op_rows import Row, chunk_row, decode_row, first_call_row
 from tables import DOCUMENT, Results, markdown, write_document
 from timing import kernel_times
-from workloads import CHUNK_CASES, DECODE_CASES, GATES, SMALL_CASE
+from workloads import CHUNK_CASES, DECODE_CASES, FP16_CASE, GATES, SMALL_CASE
 
 DISTRIBUTIONS = ("torch", "triton", "transformers", "fla-core", "nvidia-cudnn-frontend")
 
@@ -25,7 +25,7 @@ def all_jobs() -> dict[tuple[str, str], Callable[[], Row]]:
     """Each measurement, by its case and contender."""
     contenders = installed()
     full = [contender.name for contender in contenders if contender.name in ("gattn", "fla")]
-    chunked = [(case, gates) for case in CHUNK_CASES for gates in GATES] + [(SMALL_CASE, "mixed")]
+    chunked = [(case, gates) for case in CHUNK_CASES for gates in GATES] + [(FP16_CASE, "mixed"), (SMALL_CASE, "mixed")]
     jobs: dict[tuple[str, str], Callable[[], Row]] = {("First call", "gattn"): first_call_row}
     for case, gates in chunked:
         jobs |= {(f"{case.name}, {gates}", each.name): partial(chunk_row, each, case, gates) for each in contenders}

@@ -68,7 +68,7 @@ def cudnn(inputs: Inputs) -> Prepared:
     from cudnn.linear_attention.ops import kimi_delta_attention
 
     batch, length = inputs["q"].shape[:2]
-    q, k = (torch.nn.functional.normalize(inputs[name].float(), dim=-1).bfloat16() for name in "qk")
+    q, k = (torch.nn.functional.normalize(inputs[name].float(), dim=-1).to(inputs["v"].dtype) for name in "qk")
     leaves = [x.detach().flatten(0, 1) for x in (q, k, inputs["v"], inputs["g"], inputs["beta"].float())]
     bounds = inputs.get("cu_seqlens", torch.arange(batch + 1, dtype=torch.int32, device="cuda") * length)
     return Prepared(leaves, lambda: kimi_delta_attention(*leaves, bounds)[0], normalised_before=True)

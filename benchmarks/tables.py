@@ -6,7 +6,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from workloads import CHUNK_CASES, DECODE_CASES, GATES, SMALL_CASE
+from workloads import CHUNK_CASES, DECODE_CASES, FP16_CASE, GATES, SMALL_CASE
 
 DOCUMENT = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
 PEERS = ("fla", "cuDNN", "FlashKDA")
@@ -37,7 +37,7 @@ def markdown(results: Results) -> str:
     def each(case: str, measure: str, style: str = "#.3g") -> list[str]:
         return [figure(value(case, name, measure), style) for name in ("gattn", *PEERS[:2])]
 
-    chunk = [f"{case.name}, {gates}" for gates in GATES for case in CHUNK_CASES]
+    chunk = [f"{case.name}, {gates}" for gates in GATES for case in CHUNK_CASES] + [f"{FP16_CASE.name}, mixed"]
     small, (single, batched), main = f"{SMALL_CASE.name}, mixed", (case.name for case in DECODE_CASES), chunk[0]
     calls = [
         (f"{SMALL_CASE.name} forward, GPU", small, "forward_ms"),

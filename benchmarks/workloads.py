@@ -16,6 +16,7 @@ class Case(NamedTuple):
     batch: int
     lengths: tuple[int, ...]  # several are packed into one row
     heads: int
+    dtype: torch.dtype = torch.bfloat16
 
 
 CHUNK_CASES = (
@@ -25,18 +26,19 @@ CHUNK_CASES = (
     Case("B1 T8192 H96", 1, (8192,), 96),
     Case("B1 T65536 H8", 1, (65536,), 8),
 )
+FP16_CASE = Case("B1 T8192 H32 in fp16", 1, (8192,), 32, torch.float16)
 SMALL_CASE = Case("B1 T512 H32", 1, (512,), 32)
 DECODE_CASES = (Case("Decode B1 H32", 1, (1,), 32), Case("Decode B128 H32", 128, (1,), 32))
 
 
 def kda_inputs(case: Case, gates: str = "mixed") -> Inputs:
-    """bf16, with fp32 gates. Under mixed gates some channels remember for thousands of tokens."""
+    """Gates are fp32. Under mixed gates some channels remember for thousands of tokens."""
     torch.manual_seed(0)
     shape = (case.batch, sum(case.lengths), case.heads, HEAD_SIZE)
-    inputs: Inputs = {name: torch.randn(shape, device="cuda", dtype=torch.bfloat16) for name in "qkv"}
+    inputs: Inputs = {name: torch.randn(shape, device="cuda", dtype=case.dtype) for name in "qkv"}
     rates = torch.logspace(-4, 0, HEAD_SIZE, device="cuda") if gates == "mixed" else 5
     inputs["g"] = -rates * torch.randn(shape, device="cuda").sigmoid()
-    inputs["beta"] = torch.randn(shape[:3], device="cuda").sigmoid().bfloat16()
+    inputs["beta"] = torch.randn(shape[:3], device="cuda").sigmoid().to(case.dtype)
     if len(case.lengths) > 1:
         inputs["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(case.lengths)], dtype=torch.int32, device="cuda")
     return inputs

@@ -46,9 +46,9 @@ def every_kernel():
     gattn.causal_conv1d_update(case["x"], case["initial_state"], case["residual"], case["weight"], case["bias"], "silu")
 
 
-def chunk_sizes(dtype, sizes):
-    for size in sizes:
-        results(gattn.chunk_kda, kda_case(length=3, K=size, V=size, dtype=dtype, use_qk_l2norm_in_kernel=False))
+def largest_heads():
+    for dtype in (torch.bfloat16, torch.float32):
+        results(gattn.chunk_kda, kda_case(length=3, K=256, V=256, dtype=dtype, use_qk_l2norm_in_kernel=False))
 
 
 def changing_lengths(launches):
@@ -75,8 +75,7 @@ def main(arch, workload):
     torch.cuda.device_of = lambda tensor: torch.cuda.device(-1)
     {
         "every kernel": every_kernel,
-        "bf16 sizes": lambda: chunk_sizes(torch.bfloat16, (64, 256)),
-        "fp32 sizes": lambda: chunk_sizes(torch.float32, (256,)),
+        "largest heads": largest_heads,
         "changing lengths": lambda: changing_lengths(launches),
     }[workload]()
     print(json.dumps(launches))

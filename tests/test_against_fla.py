@@ -47,8 +47,8 @@ def test_repeated_key(fla, noise):
     )
     print(f"relative errors of gattn: {ours}\nof fla: {theirs}")
     for name in ours:
-        if noise == 0 and name in ("dq", "dk"):
-            # These are a ten-thousandth of dv, and both libraries return rounding noise, gattn somewhat more of it.
-            assert ours[name] < 2 * theirs[name], name
+        if noise == 0 and name == "dq":
+            # It is a ten-thousandth of dv, and both return rounding noise: fla that of one rounding, gattn of two.
+            assert ours[name] < 1.1 * 2**0.5 * theirs[name]
         else:
             assert ours[name] < 1.1 * theirs[name], name  # two roundings of one accuracy scatter by about a tenth

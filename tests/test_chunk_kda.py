@@ -10,7 +10,7 @@ from cases import DTYPES, assert_close, assert_same_bits, check, converted, kda_
 from support import DEVICE, gattn
 
 # Between them these reach every launch config: 64, 128 and 256 padded keys, in 16 and in 32 bits.
-HEAD_SIZES = [(16, 16), (20, 37), (96, 80), (128, 128), (192, 128), (256, 256)]
+HEAD_SIZES = [(16, 16), (20, 37), (70, 21), (96, 80), (128, 128), (192, 128), (256, 256)]
 FUSED_GATE = {"use_gate_in_kernel": True}
 OPTIONS = {
     "no states": {"initial_state": None, "output_final_state": False},
@@ -59,8 +59,22 @@ def test_head_sizes(K, V, dtype):
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_options(options):
-    size = 128 if DEVICE == "cuda" else 32
+    size = 128 if DEVICE == "cuda" else 64
     check_chunk(kda_case(**{"length": 200 if DEVICE == "cuda" else 40, "K": size, "V": size // 2, **options}))
+
+
+@pytest.mark.parametrize(("dtype", "K"), [(torch.bfloat16, 16), (torch.bfloat16, 64), (torch.float16, 32)])
+def test_small_heads_with_negative_eigenvalues(dtype, K):
+    """Keys overlap and nothing damps a rounding error: the hardest of the random inputs."""
+    check_chunk(kda_case(length=256, heads=1, K=K, V=K, dtype=dtype, **OPTIONS["negative eigenvalues"]))
+
+
+def test_the_backward_does_not_hold_on_to_inputs_that_it_never_reads():
+    case = converted(kda_case(length=9), torch.Tensor.requires_grad_)
+    held = set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: held.add(x.data_ptr()) or x, lambda x: x):
+        gattn.chunk_kda(**case)
+    assert {name for name, x in case.items() if torch.is_tensor(x) and x.data_ptr() in held} == {"q", "k", "beta"}
 
 
 def test_gate_beta_and_state_in_other_types():
@@ -113,7 +127,7 @@ def test_hints_and_old_names_change_nothing():
 @pytest.mark.parametrize("chunk_size", [32, 64])
 @pytest.mark.parametrize("layout", [{"batch": 2, "length": 70}, {"lengths": [70, 0, 64, 5], "state_v_first": True}])
 def test_intermediate_states(chunk_size, layout):
-    case = kda_case(heads=1, K=32, V=48, **layout)
+    case = kda_case(heads=1, K=72, V=48, **layout)
     with poisoned_memory():
         o, final_state, states = gattn.chunk_kda(**case, return_intermediate_states=True, chunk_size=chunk_size)
     expected = []

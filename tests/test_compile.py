@@ -20,11 +20,11 @@ def compile_offline(arch, workload):
 
 def kernels_in_the_source():
     sources = (path.read_text() for path in (ROOT / "torch-ext").rglob("*.py"))
-    names = {name for source in sources for name in re.findall(r"(\w+_kernel)\[", source)}
+    names = {name for source in sources for name in re.findall(r"@triton\.jit.*\ndef (\w+_kernel)\(", source)}
     return names - {"square_kernel"}  # it only probes the interpreter
 
 
-@pytest.mark.parametrize("workload", ["every kernel", "bf16 sizes", "fp32 sizes"])
+@pytest.mark.parametrize("workload", ["every kernel", "largest heads"])
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_kernels_compile_and_fit(arch, workload):
     launches = compile_offline(arch, workload)

@@ -41,6 +41,14 @@ def test_runs_and_channel_blocks_join_up(layout):
     check_conv(conv_case(D=1100, **layout))
 
 
+def test_channels_cut_into_heads():
+    case = conv_case()
+    cut = {name: case[name].unflatten(2, (2, 24)) for name in ("x", "residual")}
+    (y, state), (flat_y, flat_state) = gattn.causal_conv1d(**case | cut), gattn.causal_conv1d(**case)
+    assert torch.equal(y, flat_y.unflatten(2, (2, 24)))
+    assert torch.equal(state, flat_state)
+
+
 def test_fp32_filter_on_bf16_tokens():
     case = conv_case()
     check_conv(case | {"weight": case["weight"].float(), "bias": case["bias"].float()})

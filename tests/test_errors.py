@@ -115,6 +115,13 @@ def test_bad_arguments(op, make, fault, error, message, monkeypatch):
 
 
 @pytest.mark.gpu
+def test_a_gpu_before_ampere(monkeypatch):
+    monkeypatch.setattr(gattn.ops.utils.launch, "architecture", lambda: 75)
+    with pytest.raises(ValueError, match="compute capability 8.0 or more, got 7.5"):
+        gattn.chunk_kda(**sized())
+
+
+@pytest.mark.gpu
 def test_boundaries_on_the_cpu():
     with pytest.raises(ValueError, match="cu_seqlens must be on cuda:0 with the other inputs, got cpu"):
         gattn.chunk_kda(**kda_case(lengths=[3]) | {"cu_seqlens": torch.tensor([0, 3])})

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import oracle
@@ -28,7 +29,7 @@ def with_states(**case):
 
 # function, inputs, whether it has a backward
 CALLS = {
-    "chunk": (gattn.chunk_kda, lambda: kda_case(2, 9, **SMALL), True),
+    "chunk": (gattn.chunk_kda, lambda: kda_case(2, 9, heads=1), True),
     "chunk, packed": (gattn.chunk_kda, lambda: kda_case(lengths=[4, 5], group=2, **SMALL, **FUSED), True),
     "chunk states": (with_states, lambda: kda_case(2, 9, **SMALL), False),
     "recurrent": (gattn.fused_recurrent_kda, lambda: kda_case(2, 1, **SMALL), False),
@@ -110,6 +111,21 @@ def test_autocast_changes_no_bits(function, make, backward):
     with torch.autocast(DEVICE, torch.float16):
         found = results(function, case, backward)
     assert_same_bits(found, results(function, case, backward))
+
+
+def test_autocast_keeps_the_16_bit_type_that_came():
+    case = kda_case(length=9, **SMALL)
+    with torch.autocast(DEVICE, torch.float16):
+        o, _ = gattn.chunk_kda(**case | {"q": case["q"] * 1e6, "v": case["v"].float()})
+    assert_close(o, oracle.kda(**case)[0], 6e-3)
+    assert o.dtype == torch.bfloat16
+
+
+def test_a_graph_traced_for_inference_has_gradients():
+    case = kda_case(length=9, **SMALL)
+    tensors = {name: x for name, x in case.items() if torch.is_tensor(x)}
+    graph = make_fx(lambda inputs: gattn.chunk_kda(**case | inputs), tracing_mode="fake")(tensors)
+    assert_same_bits(results(lambda **inputs: graph(inputs), tensors), results(gattn.chunk_kda, case))
 
 
 def test_a_second_backward_finds_the_workspace_intact():

@@ -25,7 +25,7 @@ from support import DEVICE, gattn
 TOKEN_INPUTS = {"q", "k", "v", "g", "beta", "x", "residual"}
 # op, oracle, inputs, whether it has a backward
 OPS = {
-    "chunk": (gattn.chunk_kda, oracle.kda, lambda **options: kda_case(**{"K": 32, "V": 32} | options), True),
+    "chunk": (gattn.chunk_kda, oracle.kda, lambda **options: kda_case(**{"V": 32} | options), True),
     "recurrent": (gattn.fused_recurrent_kda, oracle.kda, lambda **options: kda_case(K=32, V=32, **options), False),
     "conv": (gattn.causal_conv1d, oracle.conv, conv_case, True),
 }
@@ -297,7 +297,7 @@ def assert_last_sequences_right(op, expected_op, case, backward, count):
 @each_op
 def test_more_than_65535_programs_of_documents(op, expected_op, make, backward):
     lengths = [1 + n % 7 for n in range(2050)]
-    case = make(lengths=lengths, **({"D": 17 * 1024, "W": 2} if op is gattn.causal_conv1d else {"heads": 32}))
+    case = make(lengths=lengths, **({"D": 17 * 1024, "W": 2} if op is gattn.causal_conv1d else {"heads": 32, "V": 16}))
     assert_last_sequences_right(op, expected_op, case, backward, 7)
 
 

@@ -146,6 +146,14 @@ def test_convolution_and_its_gradients(activation, dilation):
         assert error(*pair) < GRADIENT_TOLERANCE
 
 
+@pytest.mark.parametrize(("length", "as_in_the_model"), [(12, False), (12, True), (13, True)])
+def test_a_padded_tail_moves_no_boundary_of_the_convolution(length, as_in_the_model):
+    x = randn(1, length, CHANNELS).mT if as_in_the_model else randn(1, CHANNELS, length)
+    weight, offsets = randn(CHANNELS, 4), torch.tensor([0, 4, 9], device=DEVICE)
+    documents = [stock("causal_conv1d_fn")(part, weight) for part in (x[..., :4], x[..., 4:9], 0 * x[..., 9:])]
+    assert error(layer("causal_conv1d_fn")(x, weight, cu_seq_lens_q=offsets), torch.cat(documents, 2)) < TOLERANCE
+
+
 @pytest.mark.parametrize("dilation", [0, 6])
 def test_a_dilation_out_of_reach_is_refused(dilation):
     with pytest.raises(ValueError, match=f"dilation is {dilation}, expected .* 4 taps within 16 tokens"):

@@ -187,6 +187,13 @@ def test_positions_beside_a_mask_are_no_packing():
     assert error(model(ids, **inputs).logits, stock(ids, **inputs).logits) < TOLERANCE
 
 
+def test_offsets_that_skip_the_padding_of_several_rows_are_refused():
+    _, model = stock_and_kernelized()
+    mask = torch.tensor([[1, 1, 1, 1, 0, 0], [1] * 6], device=DEVICE)
+    with pytest.raises(ValueError, match="offsets end at 10, expected 2 rows × 6 tokens"):
+        model(tokens(2, 6), attention_mask=mask, cu_seq_lens_q=torch.tensor([0, 4, 10], device=DEVICE))
+
+
 @pytest.mark.parametrize("lengths", [[1, 2], [5, 0, 2, 0], [2, 6]], ids=str)
 @torch.no_grad()
 def test_decoding_continues_the_last_packed_document(lengths):

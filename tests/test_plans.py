@@ -62,6 +62,11 @@ def test_calls_that_differ_in_one_thing_do_not_share_a_plan():
         check(gattn.fused_recurrent_kda, oracle.kda, base | change, backward=False)
 
 
+def test_slots_that_are_a_column_of_a_table_get_a_plan():
+    gattn.fused_recurrent_kda(**small_case(), ssm_state_indices=torch.tensor([[0, 9], [1, 9]], device=DEVICE)[:, 0])
+    assert [plan is not None for plan in recurrent.PLANS.values()] == [True]
+
+
 def test_a_known_call_still_refuses_gradients_and_bad_options():
     case = small_case()
     gattn.fused_recurrent_kda(**case)

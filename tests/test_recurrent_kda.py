@@ -54,6 +54,11 @@ POOL_CALLS = {
 }
 
 
+def every_other(x):
+    """x as a column of a larger table, whose other column names a real slot."""
+    return torch.stack([x, torch.full_like(x, 7)], -1)[..., 0]
+
+
 def check_pool_call(lengths, slots, accepted, values_first=False, dtype=torch.float32, device=DEVICE):
     case = kda_case(lengths=lengths, K=32, V=48, state_v_first=values_first)
     case = {name: x.to(device) if torch.is_tensor(x) else x for name, x in case.items()}
@@ -73,8 +78,8 @@ def check_pool_call(lengths, slots, accepted, values_first=False, dtype=torch.fl
     with poisoned_memory():
         o, returned = gattn.fused_recurrent_kda(
             **case | {"initial_state": pool},
-            ssm_state_indices=torch.tensor(slots, dtype=torch.int32, device=device),
-            num_accepted_tokens=None if accepted is None else torch.tensor(accepted, device=device),
+            ssm_state_indices=every_other(torch.tensor(slots, dtype=torch.int32, device=device)),
+            num_accepted_tokens=None if accepted is None else every_other(torch.tensor(accepted, device=device)),
         )
     assert returned is pool
     assert_close(o, expected_o, 6e-3)

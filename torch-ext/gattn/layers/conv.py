@@ -15,8 +15,9 @@ FUSED_ACTIVATIONS = (None, "silu", "swish")
 class causal_conv1d_fn(nn.Module):
     """The convolution over many tokens, never reading across a packed boundary.
 
-    transformers puts the cached inputs, or zeros, before the new tokens and passes the offsets on as they were. So
-    here the tokens that the offsets leave uncovered are taken to stand first, in each row's first document.
+    Tokens that the offsets leave uncovered are a padded tail, with one exception. transformers' cache puts its W tokens
+    before the new ones, or pads fewer than W new ones to W, and passes the offsets on as they were. That copy has time
+    as its dense dimension, which the model's own tensor has not.
     """
 
     has_backward = True
@@ -32,10 +33,11 @@ class causal_conv1d_fn(nn.Module):
         **kwargs: Any,
     ) -> Tensor:
         offsets = document_offsets(kwargs, hidden_states.device)
-        if offsets is not None:
-            rows, _, length = hidden_states.shape
+        if offsets is not None and hidden_states.stride(2) == 1:
+            (rows, _, length), width = hidden_states.shape, weight.shape[1]
             new_tokens = (offsets[-1:] // rows).clamp_min(1)
-            offsets = with_row_prefix(offsets, new_tokens, length - new_tokens)
+            from_cache = (length - new_tokens == width) | (length == width)
+            offsets = with_row_prefix(offsets, new_tokens, from_cache * (length - new_tokens))
         return _convolve(hidden_states, _dilated(weight, dilation), bias, activation, offsets)
 
 

@@ -58,13 +58,22 @@ def add_document_offsets(
     The models never pass `position_ids` to their KDA layers, so without this hook the documents of a default
     `DataCollatorWithFlattening` batch would run into each other there.
     """
-    if kwargs.get("cu_seq_lens_q") is not None or kwargs.get("cu_seqlens") is not None:
-        return args, kwargs
     inputs = dict(zip(("input_ids", "attention_mask", "position_ids"), args, strict=False)) | kwargs
     tokens = inputs.get("input_ids") if inputs.get("input_ids") is not None else inputs.get("inputs_embeds")
     if tokens is None:
         return args, kwargs
     rows, row_length = tokens.shape[:2]
+    in_graph = torch.compiler.is_compiling() or (tokens.is_cuda and torch.cuda.is_current_stream_capturing())
+
+    given = kwargs.get("cu_seq_lens_q") if kwargs.get("cu_seqlens") is None else kwargs["cu_seqlens"]
+    if given is not None:
+        # Beside a mask, flash attention's offsets skip the padding. The model syncs on a mask in any case.
+        masked = inputs.get("attention_mask") is not None and rows > 1 and row_length > 1
+        if masked and not in_graph and (covered := int(given[-1])) != rows * row_length:
+            raise ValueError(
+                f"the packed offsets end at {covered}, expected {rows} rows × {row_length} tokens, padding included"
+            )
+        return args, kwargs
 
     if (seq_idx := inputs.get("seq_idx")) is not None:
         kwargs = kwargs | {"seq_idx": None}
@@ -78,7 +87,7 @@ def add_document_offsets(
         return args, kwargs
 
     # The number of documents is a shape, so reading it takes a host sync, which a graph can't hold.
-    if torch.compiler.is_compiling() or (tokens.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if in_graph:
         torch._assert_async(~restarts.any(), "gattn: a compiled or captured model needs cu_seq_lens_q for packing")
         return args, kwargs
     if not restarts.any():

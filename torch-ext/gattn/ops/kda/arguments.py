@@ -102,7 +102,9 @@ def checked_inputs(
         # Autocast leaves some results, such as a normalisation's, in fp32.
         if not torch.is_autocast_enabled(device.type):
             raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
-        q, k, v = (x.to(torch.get_autocast_dtype(device.type)) for x in (q, k, v))
+        narrow = {x.dtype for x in (q, k, v)} - {torch.float32}
+        dtype = narrow.pop() if len(narrow) == 1 else torch.get_autocast_dtype(device.type)
+        q, k, v = (x.to(dtype) for x in (q, k, v))
 
     check_rank("q", q, "[B, T, H, K]", 4)
     check_rank("v", v, "[B, T, HV, V]", 4)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._ops import add_op_namespace_prefix
 from ..common.scan import CHUNK, ChunkTerms, padded_keys, padded_values, scan, scan_backward
 from ..utils.checks import refuse_context_parallelism
-from ..utils.launch import choose_kernels, operand_type, runs_kernels
+from ..utils.launch import choose_kernels, log_path, runs_kernels
 from ..utils.reference import in_input_order, reference_gradients
 from ..utils.tiles import strided, strided_state
 from .arguments import SCHEMA, KdaInputs, check_initial_state, checked_inputs
@@ -112,9 +112,18 @@ def leaves(inputs: KdaInputs, initial_state: Tensor | None) -> tuple[Tensor | No
     return initial_state, inputs.q, inputs.k, inputs.v, inputs.g, inputs.beta, inputs.A_log, inputs.dt_bias
 
 
+def operand_type(inputs: KdaInputs) -> torch.dtype:
+    """The type in which the kernels multiply and hand on their results. fp32 stands for tf32.
+
+    bf16 is much the faster. But it is coarser than fp16 inputs, while fp16 itself lacks the range for states and
+    gradients, and with few channels keys overlap so much that its rounding builds up past the promised error.
+    """
+    return torch.bfloat16 if inputs.q.dtype == torch.bfloat16 and inputs.q.shape[3] >= 64 else torch.float32
+
+
 def new_workspace(inputs: KdaInputs, chunk: int, recorded: bool) -> Workspace:
     """The terms, the gates and, if asked, the record."""
-    sequences, (heads, value_size), operand = inputs.sequences, inputs.v.shape[2:], operand_type(inputs.q.dtype)
+    sequences, (heads, value_size), operand = inputs.sequences, inputs.v.shape[2:], operand_type(inputs)
     slots, keys, values = sequences.slots(chunk), padded_keys(inputs.q.shape[3]), padded_values(value_size)
 
     def rows(columns: int, dtype: torch.dtype = operand) -> Tensor:
@@ -133,6 +142,8 @@ def run_kernels(
     inputs: KdaInputs, initial_state: Tensor | None, output_final_state: bool, chunk: int, workspace: Workspace
 ) -> tuple[Tensor, Tensor]:
     terms, gates, record = workspace
+    if terms.queries.dtype == torch.float32:
+        log_path("chunk_kda", "its products in tf32, because the faster bf16 needs bf16 inputs and K of 64 or more")
     o, final_state = inputs.v.new_empty(inputs.v.shape), inputs.new_final_state(output_final_state)
     with torch.cuda.device_of(o):
         prepare(inputs, terms, gates, record, chunk)
@@ -195,6 +206,10 @@ def chunk_backward_op(
 
         return reference_gradients(forward, leaves(inputs, initial_state), (do, d_final_state))
 
+    if not kept:  # the forward was traced for inference
+        workspace = new_workspace(inputs, CHUNK, recorded=True)
+        run_kernels(inputs, initial_state, False, CHUNK, workspace)
+        kept = kept_tensors(workspace)
     count = len(ChunkTerms._fields)
     terms, gates, record = ChunkTerms(*kept[:count]), kept[count], ChunkRecord(*kept[count + 1 :])
     d_out, sequences = strided(do), inputs.sequences
@@ -217,11 +232,19 @@ def _(
     return [x.new_empty(x.shape) for x in leaves(KdaInputs(*fields), initial_state) if x is not None]
 
 
+def shape_only(x: Tensor) -> Tensor:
+    return x.new_empty(()).expand(x.shape)
+
+
 def setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     initial_state, ctx.output_final_state, _, *fields = inputs
     tensor_count = KdaInputs._fields.index("scale")
     ctx.options, ctx.kept_count = fields[tensor_count:], len(output) - 2
-    ctx.save_for_backward(*output[2:], initial_state, *fields[:tensor_count])
+    saved = KdaInputs(*fields)
+    if ctx.kept_count:  # then the backward reads only the shapes and types of these
+        saved = saved._replace(v=shape_only(saved.v), g=saved.g if saved.fuses_gate else shape_only(saved.g))
+        initial_state = None if initial_state is None else shape_only(initial_state)
+    ctx.save_for_backward(*output[2:], initial_state, *saved[:tensor_count])
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 

@@ -317,7 +317,6 @@ def far_backward_kernel(
         d_decay += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 0)
     d_decay *= tl.load(decay + tile.to(tl.int64) * KP + part * TILE + t)
 
-    d_pairs = load_rows(partials.pairs, row, valid, TILE)
     d_write *= tl.exp2(tl.dot(load_span(gate_spans, TO_END), gate)) * k_norm
     d_beta = tl.where(tl.abs(betas) >= DIVISIBLE_BETA, 0.0, tl.sum(key * d_write, 1, keep_dims=True))
     d_write *= betas
@@ -329,6 +328,7 @@ def far_backward_kernel(
     dg = tl.dot(load_span(operand_spans, FROM_START).T, d_from_start, dg)
 
     for level in tl.range(NEAR_LEVELS, 6, num_stages=1):
+        d_pairs = load_rows(partials.pairs, row, valid, TILE)
         gate_span, operand_span = load_span(gate_spans, level), load_span(operand_spans, level)
         dq, dk, dg = add_level_gradients(dq, dk, dg, query, key, gate, d_pairs, gate_span, operand_span, level, False)
 

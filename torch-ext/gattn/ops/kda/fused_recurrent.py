@@ -102,7 +102,7 @@ def fused_recurrent_kda(
         check_writable("initial_state", initial_state)
         o = recurrent_in_place_op(initial_state, ssm_state_indices, num_accepted_tokens, *inputs)
         final_state = initial_state
-    if key is not None and runs_kernels(q):
+    if key is not None and key not in PLANS and runs_kernels(q):
         PLANS.remember(key, tensors, *plan_steps(inputs, *tensors[-3:], in_place, bool(output_final_state)))
     return o, final_state if in_place or output_final_state else None
 

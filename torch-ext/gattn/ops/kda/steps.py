@@ -9,7 +9,6 @@ from ..utils.plans import Plan, Tensors
 from ..utils.sequences import locate_sequence
 from ..utils.tiles import (
     Strided,
-    dense,
     load_tokens,
     strided,
     strided_state,
@@ -39,6 +38,8 @@ def plan_steps(
     constants = {
         "token_strides": tuple(x[1:] for x in tokens),
         "state_strides": None if state is None else state[1:],
+        "slot_strides": None if slots is None else slots.stride(),
+        "accepted_stride": None if accepted is None else accepted.stride(0),
         "scale": inputs.scale,
         "lower_bound": inputs.lower_bound,
         "slots_per_row": slots.shape[1] if slots is not None and slots.ndim == 2 else None,
@@ -64,8 +65,7 @@ def plan_steps(
         zero_first_output=sequences.cu_seqlens is not None,  # it may leave tokens uncovered
     )
     A_log, dt_bias, _ = inputs.gate_arguments
-    indices = (dense(slots), dense(accepted))
-    return plan, (*(x.data for x in tokens), A_log, dt_bias, sequences.cu_seqlens, initial_state, *indices)
+    return plan, (*(x.data for x in tokens), A_log, dt_bias, sequences.cu_seqlens, initial_state, slots, accepted)
 
 
 @triton.jit
@@ -90,6 +90,8 @@ def steps_kernel(
     final_state: tl.tensor,
     token_strides: tl.tuple,
     state_strides: tl.tuple,
+    slot_strides: tl.tuple,
+    accepted_stride: tl.tensor,
     scale: tl.tensor,
     lower_bound: tl.tensor,
     slots_per_row: tl.tensor,  # None unless each token has its own slot
@@ -116,11 +118,12 @@ def steps_kernel(
 
     source, live = n, n >= 0
     if slots is not None:
-        own_slots = slots + n.to(tl.int64) * (1 if slots_per_row is None else slots_per_row)
-        column = 0
+        own_slots = slots + n.to(tl.int64) * slot_strides[0]
+        first_slot = own_slots
         if accepted is not None and slots_per_row is not None:
-            column = tl.minimum(tl.maximum(tl.load(accepted + n), 1), slots_per_row) - 1
-        source = tl.load(own_slots + column)
+            taken = tl.load(accepted + n.to(tl.int64) * accepted_stride).to(tl.int64)
+            first_slot += (tl.minimum(tl.maximum(taken, 1), slots_per_row) - 1) * slot_strides[1]
+        source = tl.load(first_slot)
         live = (source >= 0) & (source < pool_size)
     state = tl.zeros((BK, BV), tl.float32)
     if initial_state is not None:
@@ -146,7 +149,9 @@ def steps_kernel(
 
         kept = live
         if slots_per_row is not None:
-            target = tl.load(own_slots + index, mask=index < slots_per_row, other=-1).to(tl.int64)
+            target = tl.load(own_slots + index.to(tl.int64) * slot_strides[1], mask=index < slots_per_row, other=-1).to(
+                tl.int64
+            )
             kept = live & (target >= 0) & (target < pool_size)
             tl.store(pool + target * state_strides[0], state, mask=in_state & kept)
         row = (batch.to(tl.int64) * length + token) * HV + head

@@ -1,5 +1,6 @@
 """Argument checks. Each error names the argument, what came and what was expected."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ def check_range(name: str, size: int, low: int, high: int) -> None:
 
 
 def check_number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     return float(value)
 

@@ -26,6 +26,9 @@ def choose_kernels(op: str, *inputs: torch.Tensor | None) -> bool:
             raise TypeError(f"{op} got bfloat16, which Triton's interpreter computes wrongly: use float16 or float32")
         log_path(op, "the Triton kernels in the interpreter, because TRITON_INTERPRET=1")
     elif inputs[0].is_cuda:
+        with torch.cuda.device_of(inputs[0]):
+            if (found := architecture()) < 80:
+                raise ValueError(f"{op} needs a GPU of compute capability 8.0 or more, got {found / 10}")
         log_path(op, "the Triton kernels")
     else:
         log_path(op, "the PyTorch reference, because the Triton kernels need CUDA tensors")
@@ -35,13 +38,6 @@ def choose_kernels(op: str, *inputs: torch.Tensor | None) -> bool:
 @functools.cache
 def log_path(op: str, path: str) -> None:
     logger.info("%s runs %s", op, path)
-
-
-def operand_type(dtype: torch.dtype) -> torch.dtype:
-    """The type in which kernels hand on their results for inputs of `dtype`. States can outgrow fp16's range."""
-    if dtype == torch.float32 or (INTERPRETED and not interpreter_handles_bf16()):
-        return torch.float32
-    return torch.bfloat16
 
 
 def architecture() -> int:

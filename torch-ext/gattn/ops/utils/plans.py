@@ -58,13 +58,14 @@ def call_key(tensors: Tensors, options: tuple[Hashable, ...]) -> tuple[Hashable,
     return tuple(key)
 
 
-class Plans(dict[Hashable, Plan]):
+class Plans(dict[Hashable, Plan | None]):
+    """None stands for a call that needs one of its tensors copied, converted or left out: it takes the whole way."""
+
     LIMIT = 1024
 
     def remember(self, key: Hashable, given: Tensors, plan: Plan, launched: Tensors) -> None:
-        """Keep a plan, unless it needs one of the given tensors copied, converted or left out."""
         pairs = zip(given, launched, strict=True)
-        if all(x is y or (x is not None and y is not None and x.data_ptr() == y.data_ptr()) for x, y in pairs):
-            if len(self) >= self.LIMIT:
-                self.clear()
-            self[key] = plan
+        as_given = all(x is y or (x is not None and y is not None and x.data_ptr() == y.data_ptr()) for x, y in pairs)
+        if len(self) >= self.LIMIT:
+            self.clear()
+        self[key] = plan if as_given else None

@@ -35,10 +35,10 @@ def causal_conv1d(
     """y[t] = activation(bias + Σ_w weight[:, w] x[t − (W − 1) + w]) + residual[t], inside each sequence.
 
     Args:
-        x: [B, T, D].
+        x: [B, T, D]. D may be cut into heads, as [B, T, H, D / H].
         weight: [D, W], with W from 1 to 16. Required.
         bias: [D].
-        residual: [B, T, D].
+        residual: of x's shape.
         initial_state: [N, D, W], the W tokens before each sequence, oldest first. Zero by default.
         output_final_state: whether to return each sequence's last W tokens, in that form and x's type.
         activation: None, or "silu" ("swish" is the same).
@@ -46,13 +46,14 @@ def causal_conv1d(
         backend, cu_seqlens_cpu, chunk_indices: fla's tuning hints, ignored.
 
     Returns:
-        y [B, T, D] in x's type, and the final states or None.
+        y in x's shape and type, and the final states or None.
     """
     refuse_context_parallelism(cp_context)
     check_tensor("x", x, None)
-    check_rank("x", x, "[B, T, D]", 3)
+    check_rank("x", x, "[B, T, D] or [B, T, H, D / H]", 3, 4)
     check_filter(x, weight, bias, residual, activation)
     assert weight is not None
+    shape, x, residual = x.shape, x.flatten(2), None if residual is None else residual.flatten(2)
     channels, width = x.shape[2], weight.shape[1]
     check_shape("weight", weight, "[D, W]", (channels, width))
     count = check_packing(cu_seqlens, "x", x)
@@ -63,6 +64,7 @@ def causal_conv1d(
         raise ValueError(f"backend must be None, 'triton', 'cuda' or 'mix', got {backend!r}")
 
     y = conv_op(x, weight, bias, residual, initial_state, cu_seqlens, activation is not None)
+    y = y if len(shape) == 3 else y.view(shape)
     if not output_final_state:
         return y, None
     before = x.new_zeros(count, channels, width) if initial_state is None else initial_state.to(x.dtype)

@@ -62,7 +62,7 @@ def causal_conv1d_update(
     skip = None if residual is None else residual.reshape(shape)
     arguments = (cache, x.reshape(shape), weight, bias, skip, activation is not None)
     y = update_op(*arguments).view(x.shape)
-    if key is not None and runs_kernels(x):
+    if key is not None and key not in PLANS and runs_kernels(x):
         PLANS.remember(key, tensors, *plan_update(*arguments, x.shape))
     return y, cache
 
