@@ -9,8 +9,8 @@ import oracle
 from cases import DTYPES, assert_close, assert_same_bits, check, converted, kda_case, poisoned_memory, results
 from support import DEVICE, gattn
 
-# Between them these reach every launch config: 64, 128 and 256 padded keys, in 16 and in 32 bits.
-HEAD_SIZES = [(16, 16), (20, 37), (70, 21), (96, 80), (128, 128), (192, 128), (256, 256)]
+# Between them these reach every launch config: 64, 128 and 256 padded keys, in bf16 and in tf32.
+HEAD_SIZES = [(16, 16), (20, 37), (64, 16), (70, 21), (96, 80), (128, 128), (192, 128), (256, 256)]
 FUSED_GATE = {"use_gate_in_kernel": True}
 OPTIONS = {
     "no states": {"initial_state": None, "output_final_state": False},
@@ -47,7 +47,7 @@ def test_types(dtype, normalize):
     assert_same_bits(served, {name: trained[name] for name in served})
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu), torch.float32])
 @pytest.mark.parametrize(("K", "V"), HEAD_SIZES)
 def test_head_sizes(K, V, dtype):
     # On a GPU, enough chunks to go round the scan's pipeline.

@@ -45,9 +45,22 @@ class ChunkTerms(NamedTuple):
     decay: Buffer  # [slots, HV, KP], fp32: over the whole chunk
 
 
-# Chunks in flight, by compute capability and KP, for 16-bit terms: as many as shared memory holds, up to three.
-PIPELINE_DEPTH = {80: {64: 3, 128: 3, 256: 2}, 90: {64: 3, 128: 3, 256: 2}, 100: {64: 3, 128: 2, 256: 2}}
-PIPELINE_DEPTH_IN_99_KIB = {64: 2, 128: 2, 256: 1}
+class ScanShape(NamedTuple):
+    value_block: int  # with the warps, such that the state stays in registers
+    warps: int
+    chunks_in_flight: dict[int, int]  # by compute capability, as shared memory allows
+    otherwise: int  # what fits in 99 KiB
+
+
+# By the terms' bytes per element, and KP. Fewer than 64 value channels take `mma.sync`, which is the faster in tf32.
+SHAPES = {
+    (2, 64): ScanShape(64, 4, {80: 3, 90: 3, 100: 3}, 2),
+    (2, 128): ScanShape(64, 4, {80: 3, 90: 3, 100: 2}, 2),
+    (2, 256): ScanShape(32, 8, {80: 2, 90: 2, 100: 2}, 1),
+    (4, 64): ScanShape(32, 8, {80: 2, 90: 2, 100: 2}, 1),
+    (4, 128): ScanShape(32, 8, {90: 2, 100: 2}, 1),
+    (4, 256): ScanShape(16, 8, {}, 1),
+}
 
 
 def padded_keys(size: int) -> int:
@@ -62,15 +75,17 @@ def padded_values(size: int) -> int:
 
 def scan_config(terms: ChunkTerms, key_size: int, value_size: int) -> dict[str, int]:
     heads, _, key_columns = terms.queries.shape
-    narrow = terms.queries.element_size() == 2
+    shape = SHAPES[terms.queries.element_size(), key_columns]
     return {
         "HV": heads,
         "K": key_size,
         "V": value_size,
         "KP": key_columns,
         "VP": padded_values(value_size),
-        "BV": 64 if key_columns <= (128 if narrow else 64) else 32,  # the state must stay in registers
-        "STAGES": PIPELINE_DEPTH.get(architecture(), PIPELINE_DEPTH_IN_99_KIB)[key_columns] if narrow else 1,
+        "BV": shape.value_block,
+        "STAGES": shape.chunks_in_flight.get(architecture(), shape.otherwise),
+        "num_warps": shape.warps,
+        "maxnreg": 255,  # left to itself, ptxas answers a spill by falling back to 32 registers
     }
 
 

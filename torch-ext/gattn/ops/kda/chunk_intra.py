@@ -131,6 +131,7 @@ def prepare_kernel(
 ) -> None:
     """One chunk and head, in three passes over the channels: as one pass it spills, and L2 serves the later two."""
     operand: tl.constexpr = terms.queries.dtype.element_ty
+    pair_type: tl.constexpr = tl.float16 if q.data.dtype.element_ty == tl.float16 else operand  # decays only shrink it
     # Unit keys keep the system inside fp16's range. Others take tf32, which has the same precision.
     solve_type: tl.constexpr = tl.float16 if NORMALIZE else tl.float32
     slot, head = tl.program_id(0) // HV, tl.program_id(0) % HV
@@ -154,8 +155,8 @@ def prepare_kernel(
         mask = valid & (channels < K)
         raw = tl.load(g_rows + channels, mask=mask, other=0.0)
         gate = finite_log2(log_gate(raw, mask, A_log, dt_bias, lower_bound, head, channels, K))
-        query = to_operand(tl.load(q_rows + channels, mask=mask, other=0.0), operand).reshape(BLOCKS, BLOCK, TILE)
-        key = to_operand(tl.load(k_rows + channels, mask=mask, other=0.0), operand).reshape(BLOCKS, BLOCK, TILE)
+        query = to_operand(tl.load(q_rows + channels, mask=mask, other=0.0), pair_type).reshape(BLOCKS, BLOCK, TILE)
+        key = to_operand(tl.load(k_rows + channels, mask=mask, other=0.0), pair_type).reshape(BLOCKS, BLOCK, TILE)
         # Summed in fp32, because a long memory multiplies thousands of these.
         tl.store(terms.decay + tl.program_id(0).to(tl.int64) * KP + offset + t, tl.exp2(tl.sum(gate, 0)))
         gate = gate.to(tl.float16)
@@ -175,8 +176,8 @@ def prepare_kernel(
     for offset in range(0, KP, TILE):
         channels = offset + j
         mask = valid & (channels < K)
-        query = to_operand(tl.load(q_rows + channels, mask=mask, other=0.0), operand)
-        key = to_operand(tl.load(k_rows + channels, mask=mask, other=0.0), operand)
+        query = to_operand(tl.load(q_rows + channels, mask=mask, other=0.0), pair_type)
+        key = to_operand(tl.load(k_rows + channels, mask=mask, other=0.0), pair_type)
         gate = tl.load(gates + row * KP + (i * KP + channels), mask=valid, other=0.0)
         level4 = add_far_pairs(level4, query, key, gate, 4)
         level5 = add_far_pairs(level5, query, key, gate, 5)

@@ -61,7 +61,7 @@ def plan_steps(
         programs=sequences.total * value_heads * -(-value_size // VALUE_BLOCK),
         num_warps=max(1, key_block // 64),  # 64 elements of the state for each thread
         outputs=[(inputs.v.shape, inputs.v.dtype), final_state],
-        constants=tuple(constants.values()),
+        constants=tuple(constants[name] for name in steps_kernel.arg_names[-len(constants) :]),
         zero_first_output=sequences.cu_seqlens is not None,  # it may leave tokens uncovered
     )
     A_log, dt_bias, _ = inputs.gate_arguments
