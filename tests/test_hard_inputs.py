@@ -26,7 +26,7 @@ TOKEN_INPUTS = {"q", "k", "v", "g", "beta", "x", "residual"}
 # op, oracle, inputs, whether it has a backward
 OPS = {
     "chunk": (gattn.chunk_kda, oracle.kda, lambda **options: kda_case(**{"V": 32} | options), True),
-    "recurrent": (gattn.fused_recurrent_kda, oracle.kda, lambda **options: kda_case(K=32, V=32, **options), False),
+    "recurrent": (gattn.fused_recurrent_kda, oracle.kda, lambda **options: kda_case(**{"V": 32} | options), False),
     "conv": (gattn.causal_conv1d, oracle.conv, conv_case, True),
 }
 each_op = pytest.mark.parametrize(("op", "expected_op", "make", "backward"), OPS.values(), ids=OPS)

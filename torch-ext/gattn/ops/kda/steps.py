@@ -7,13 +7,7 @@ from torch import Tensor
 
 from ..utils.plans import Plan, Tensors
 from ..utils.sequences import locate_sequence
-from ..utils.tiles import (
-    Strided,
-    load_tokens,
-    strided,
-    strided_state,
-    token_pointers,
-)
+from ..utils.tiles import Strided, load_tokens, strided, strided_state, token_pointers
 from .arguments import KdaInputs
 from .chunk_intra import NORM_EPS
 from .gate import load_beta, log_gate
