@@ -55,11 +55,10 @@ def changing_lengths(launches):
     """Packed training steps, each with another length and number of documents. Keeps the launches after the third."""
     for step, lengths in enumerate([[3, 4], [16, 16], [1], [64] * 16, [129, 0, 7], [1, 1, 1], [500], [17] * 15]):
         if step == 3:
-            known = {launch["hash"] for launch in launches}
+            launches.clear()
         results(gattn.chunk_kda, kda_case(lengths=lengths))
         gattn.fused_recurrent_kda(**kda_case(lengths=lengths))
         results(gattn.causal_conv1d, conv_case(lengths=lengths, D=50))
-    launches[:] = [launch | {"new": launch["hash"] not in known} for launch in launches]
 
 
 def main(arch, workload):
@@ -67,8 +66,11 @@ def main(arch, workload):
     launches, run = [], JITFunction.run
 
     def compile_only(function, *arguments, grid, warmup, **options):
+        known = len(function.device_caches[0][0])
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
-        launches.append({"name": kernel.name, "shared": kernel.metadata.shared, "hash": kernel.hash})
+        if not warmup:  # a rehearsal's launches come again
+            new = len(function.device_caches[0][0]) > known
+            launches.append({"name": kernel.name, "shared": kernel.metadata.shared, "compiled_in_turn": new})
 
     JITFunction.run = compile_only
     torch.Tensor.is_cuda = True  # sends CPU tensors down the kernels' path

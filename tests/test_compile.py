@@ -30,11 +30,16 @@ def test_kernels_compile_and_fit(arch, workload):
     launches = compile_offline(arch, workload)
     assert launches
     assert [launch for launch in launches if launch["shared"] > SHARED_MEMORY[arch] * 1024] == []
-    if workload == "every kernel":
+    if workload == "largest heads":  # the backward's were rehearsed
+        assert {launch["name"] for launch in launches if launch["compiled_in_turn"]} == {
+            "prepare_kernel",
+            "scan_kernel",
+        }
+    else:
         assert {launch["name"] for launch in launches} == kernels_in_the_source()
 
 
 def test_changing_packed_lengths_compile_nothing_after_the_first_steps():
     launches = compile_offline(90, "changing lengths")
     assert launches
-    assert [launch["name"] for launch in launches if launch["new"]] == []
+    assert [launch["name"] for launch in launches if launch["compiled_in_turn"]] == []

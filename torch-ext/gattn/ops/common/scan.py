@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..utils.launch import architecture
+from ..utils.rehearsal import launch
 from ..utils.sequences import Sequences, head_major_row, locate_sequence
 from ..utils.tiles import (
     Buffer,
@@ -129,7 +130,7 @@ def scan_backward(
     config = scan_config(terms, key_size, do.data.shape[3])
     d_errors = terms.queries.new_empty(config["HV"], sequences.tokens, config["VP"])
     d_states = terms.queries.new_empty(len(terms.decay), config["HV"], config["VP"], config["KP"])
-    scan_backward_kernel[(sequences.total * config["HV"] * config["VP"] // config["BV"],)](
+    launch(scan_backward_kernel, sequences.total * config["HV"] * config["VP"] // config["BV"])(
         terms, do, d_final_state, d_initial_state, d_errors, d_states, *sequences.kernel_arguments, **config
     )
     return d_errors, d_states

@@ -16,6 +16,7 @@ from ..common.scan import CHUNK, ChunkTerms, padded_keys, padded_values, scan, s
 from ..utils.checks import refuse_context_parallelism
 from ..utils.launch import choose_kernels, log_path, runs_kernels
 from ..utils.reference import in_input_order, reference_gradients
+from ..utils.rehearsal import run_rehearsed
 from ..utils.tiles import strided, strided_state
 from .arguments import SCHEMA, KdaInputs, check_initial_state, checked_inputs
 from .chunk_intra import ChunkRecord, prepare
@@ -163,6 +164,23 @@ def run_kernels(
     return o, final_state
 
 
+def run_backward_kernels(
+    inputs: KdaInputs, initial_state: Tensor | None, kept: list[Tensor], do: Tensor, d_final_state: Tensor | None
+) -> list[Tensor]:
+    count = len(ChunkTerms._fields)
+    terms, gates, record = ChunkTerms(*kept[:count]), kept[count], ChunkRecord(*kept[count + 1 :])
+    d_out, sequences = strided(do), inputs.sequences
+    d_initial_state = None if initial_state is None else initial_state.new_empty(initial_state.shape)
+    d_last, d_first = (strided_state(x, inputs.values_first) for x in (d_final_state, d_initial_state))
+    d_errors, d_states = scan_backward(terms, d_out, d_last, d_first, sequences, inputs.q.shape[3])
+    dv, partials = pairs_backward(inputs, terms, record, d_out, d_errors)
+    far_backward(inputs, terms, gates, record, d_out, dv, d_states, partials)
+    del d_errors, d_states  # the results take their memory
+    dq, dk, dg, d_beta, *d_parameters = near_backward(inputs, gates, record, partials)
+    sequences.zero_gaps(dq, dk, dv, dg, d_beta)
+    return [x for x in (d_initial_state, dq, dk, dv, dg, d_beta, *d_parameters) if x is not None]
+
+
 @torch.library.custom_op(
     add_op_namespace_prefix("chunk_kda"),
     mutates_args=(),
@@ -210,19 +228,11 @@ def chunk_backward_op(
         workspace = new_workspace(inputs, CHUNK, recorded=True)
         run_kernels(inputs, initial_state, False, CHUNK, workspace)
         kept = kept_tensors(workspace)
-    count = len(ChunkTerms._fields)
-    terms, gates, record = ChunkTerms(*kept[:count]), kept[count], ChunkRecord(*kept[count + 1 :])
-    d_out, sequences = strided(do), inputs.sequences
-    d_initial_state = None if initial_state is None else initial_state.new_empty(initial_state.shape)
-    d_last, d_first = (strided_state(x, inputs.values_first) for x in (d_final_state, d_initial_state))
+    types = [None if x is None else x.dtype for x in (*leaves(inputs, initial_state), inputs.cu_seqlens, d_final_state)]
+    options = (inputs.lower_bound is None, inputs.beta_sigmoid_scale, inputs.normalize, inputs.values_first)
+    variant = (do.device, inputs.q.shape[2:], do.shape[2:], *types, *options)
     with torch.cuda.device_of(do):
-        d_errors, d_states = scan_backward(terms, d_out, d_last, d_first, sequences, inputs.q.shape[3])
-        dv, partials = pairs_backward(inputs, terms, record, d_out, d_errors)
-        far_backward(inputs, terms, gates, record, d_out, dv, d_states, partials)
-        del d_errors, d_states  # the results take their memory
-        dq, dk, dg, d_beta, *d_parameters = near_backward(inputs, gates, record, partials)
-        sequences.zero_gaps(dq, dk, dv, dg, d_beta)
-    return [x for x in (d_initial_state, dq, dk, dv, dg, d_beta, *d_parameters) if x is not None]
+        return run_rehearsed(variant, lambda: run_backward_kernels(inputs, initial_state, kept, do, d_final_state))
 
 
 @chunk_backward_op.register_fake

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..common.scan import CHUNK, TILE, ChunkTerms, load_rows
 from ..common.solve import parted_at
+from ..utils.rehearsal import launch
 from ..utils.sequences import head_major_row, locate_chunk
 from ..utils.tiles import Buffer, Strided, load_tokens, ones_where, strided, to_operand, token_pointers
 from .arguments import KdaInputs
@@ -67,7 +68,7 @@ def pairs_backward(
         torch.empty_like(terms.queries),
         dv.new_empty(heads, tokens, 1 + key_columns // CHUNK, dtype=torch.float32),
     )
-    pairs_backward_kernel[(len(terms.decay) * heads,)](
+    launch(pairs_backward_kernel, len(terms.decay) * heads)(
         terms.inverse,
         d_errors,
         strided(inputs.beta),
@@ -94,8 +95,8 @@ def far_backward(
 ) -> None:
     """Write the rest of the partials."""
     spans = [gates.new_empty(8, CHUNK, CHUNK, dtype=dtype) for dtype in (gates.dtype, d_states.dtype)]
-    spans_kernel[(8,)](*spans)
-    far_backward_kernel[(terms.decay.numel() // CHUNK,)](
+    launch(spans_kernel, 8)(*spans)
+    launch(far_backward_kernel, terms.decay.numel() // CHUNK)(
         strided(inputs.q),
         strided(inputs.k),
         gates,
@@ -122,7 +123,7 @@ def near_backward(inputs: KdaInputs, gates: Tensor, record: ChunkRecord, partial
     dg, d_beta = (x.new_empty(x.shape) for x in (inputs.g, inputs.beta))
     parameters = (inputs.A_log, inputs.dt_bias)
     sums = [None if x is None else x.new_zeros(blocks, len(x), dtype=torch.float32) for x in parameters]
-    near_backward_kernel[(blocks * heads,)](
+    launch(near_backward_kernel, blocks * heads)(
         strided(inputs.q),
         strided(inputs.k),
         strided(inputs.g) if inputs.fuses_gate else None,
@@ -170,11 +171,11 @@ def add_level_gradients(
     decay = tl.exp2(mix(gate_span, gate, None, TOKENS_LAST))
     queries, keys = decayed(q, decay), decayed(k, decay)
     d_lower = tl.where(parted_at(j, i, level), d_pairs, 0.0).to(operand)
-    d_upper = tl.where(parted_at(i, j, level), d_pairs, 0.0).to(operand)
     d_queries = mix(d_lower, keys, None, TOKENS_LAST)
     dq += decay * d_queries
     d_exponent = queries * d_queries.to(operand)
     d_keys = mix(d_lower.T, queries, None, TOKENS_LAST)
+    d_upper = tl.where(parted_at(i, j, level), d_pairs, 0.0).to(operand)
     d_keys = mix(d_upper, keys, d_keys, TOKENS_LAST)
     d_keys = mix(d_upper.T, keys, d_keys, TOKENS_LAST)
     dk += decay * d_keys

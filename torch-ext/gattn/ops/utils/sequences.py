@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
+from .rehearsal import launch
 from .tiles import dense
 
 
@@ -63,7 +64,7 @@ class Sequences(NamedTuple):
         """Zero the tokens of contiguous [1, length, ...] tensors that lie before or after all packed sequences."""
         if self.cu_seqlens is not None and self.length:
             widths = tuple(x.numel() // self.length for x in outputs)
-            zero_gaps_kernel[(min(self.length, 256),)](outputs, widths, *self.kernel_arguments)
+            launch(zero_gaps_kernel, min(self.length, 256))(outputs, widths, *self.kernel_arguments)
 
 
 @triton.jit
