@@ -6,10 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.kda import conv as ops
-from ..ops.kda.conv.arguments import MAX_WIDTH
+from ..ops.kda.conv.arguments import FUSED_ACTIVATIONS, MAX_WIDTH
 from .packing import document_offsets, join_rows, last_documents, with_row_prefix
-
-FUSED_ACTIVATIONS = (None, "silu", "swish")
 
 
 class causal_conv1d_fn(nn.Module):

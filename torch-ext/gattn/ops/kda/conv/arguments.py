@@ -7,6 +7,7 @@ from torch import Tensor
 from ...utils.checks import check_range, check_rank, check_shape, check_tensor
 
 MAX_WIDTH = 16  # the window stays in registers
+FUSED_ACTIVATIONS = (None, "silu", "swish")
 
 
 def check_filter(x: Tensor, weight: Any, bias: Tensor | None, residual: Tensor | None, activation: str | None) -> None:
@@ -19,5 +20,5 @@ def check_filter(x: Tensor, weight: Any, bias: Tensor | None, residual: Tensor |
     if residual is not None:
         check_tensor("residual", residual, x.device)
         check_shape("residual", residual, "of x", x.shape)
-    if activation not in (None, "silu", "swish"):
+    if activation not in FUSED_ACTIVATIONS:
         raise ValueError(f"activation must be None, 'silu' or 'swish', got {activation!r}")
