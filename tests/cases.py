@@ -15,10 +15,10 @@ BOUNDS = {torch.bfloat16: (6e-3, 1e-2), torch.float16: (6e-3, 1e-2), torch.float
 PEAK_FACTOR = 3
 
 
-def sampler(seed):
-    """randn, the same on every device."""
-    generator = torch.Generator().manual_seed(seed)
-    return lambda *shape: torch.randn(shape, generator=generator, device="cpu").to(DEVICE)
+def sampler(seed, drawn_on="cpu"):
+    """randn. Drawn on the CPU, it is the same on every device."""
+    generator = torch.Generator(drawn_on).manual_seed(seed)
+    return lambda *shape: torch.randn(shape, generator=generator, device=drawn_on).to(DEVICE)
 
 
 def boundaries(lengths, start=0, dtype=torch.int32):
@@ -72,6 +72,33 @@ def converted(case, convert):
     return {name: convert(x) if is_float(x) else x for name, x in case.items()}
 
 
+def on_cpu(case):
+    return {name: x.cpu() if torch.is_tensor(x) else x for name, x in case.items()}
+
+
+def fused_slice(x):
+    return torch.cat([x, x, x], -1)[..., x.shape[-1] : 2 * x.shape[-1]]
+
+
+def misaligned(x):
+    return torch.cat([x[..., :1], x], -1)[..., 1:]
+
+
+def reversed_dimensions(x):
+    order = list(range(x.ndim))[::-1]
+    return x.permute(order).contiguous().permute(order)
+
+
+def time_innermost(x):
+    return x.transpose(1, -1).contiguous().transpose(1, -1) if x.ndim > 1 else x
+
+
+def at_the_end(x, *sizes):
+    whole = x.new_zeros(*sizes, *x.shape[2:])
+    whole[-1:, -x.shape[1] :] = x
+    return whole
+
+
 @contextlib.contextmanager
 def poisoned_memory():
     """Fill what `torch.empty` returns with NaN, so that a read or a result that nothing wrote shows."""
@@ -83,23 +110,46 @@ def poisoned_memory():
         torch.use_deterministic_algorithms(before)
 
 
-def results(function, case, backward=True):
-    """The outputs, as "out" and "state", and the gradient of a seeded loss for each floating input, as "d<name>"."""
+def named_outputs(outputs):
+    """Those that are not None, from a dict or from the pair "out" and "state"."""
+    pairs = outputs.items() if isinstance(outputs, dict) else zip(("out", "state"), outputs, strict=True)
+    return {name: y for name, y in pairs if y is not None}
+
+
+def exact_in_every_type(x):
+    """So that an op and the oracle get the very same."""
+    return x.bfloat16().half()
+
+
+def results(function, case, backward=True, upstream=None):
+    """The named outputs, and each floating input's gradient as "d<name>".
+
+    `upstream` holds the gradients of those outputs that the loss uses. By default it uses all, with seeded ones.
+    """
     case = converted(case, lambda x: x.detach().requires_grad_(backward))
-    named = {name: y for name, y in zip(("out", "state"), function(**case), strict=True) if y is not None}
+    named = named_outputs(function(**case))
     gradients = {}
     if backward:
-        randn = sampler(99)
-        # Exact in all three types, so that the oracle gets the very same.
-        weights = [randn(*y.shape).bfloat16().half().to(y) for y in named.values()]
+        if upstream is None:
+            randn = sampler(99)
+            upstream = {name: exact_in_every_type(randn(*y.shape)) for name, y in named.items()}
         leaves = {name: x for name, x in case.items() if is_float(x)}
         loss = sum(x.flatten()[:0].sum() for x in leaves.values())  # ties in the inputs that an empty case never reads
-        live = [(y, dy) for y, dy in zip(named.values(), weights, strict=True) if y.requires_grad]
+        live = [(named[name], dy.to(named[name])) for name, dy in upstream.items() if named[name].requires_grad]
         found = torch.autograd.grad(
             [loss, *(y for y, _ in live)], list(leaves.values()), [None, *(dy for _, dy in live)]
         )
         gradients = {f"d{name}": dx for name, dx in zip(leaves, found, strict=True)}
     return {name: y.detach() for name, y in named.items()} | gradients
+
+
+def guarded_results(function, case, backward=True, upstream=None):
+    """`results` in poisoned memory, from an op that must leave its inputs alone."""
+    before = converted(case, torch.clone)
+    with poisoned_memory():
+        found = results(function, case, backward, upstream)
+    assert all(torch.equal(x, before[name]) for name, x in case.items() if is_float(x))
+    return found
 
 
 def relative_error(actual, expected):
@@ -116,7 +166,8 @@ def assert_close(actual, expected, bound, name="result"):
 
 def assert_same_bits(actual, expected):
     assert actual.keys() == expected.keys()
-    assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
+    differing = [name for name in expected if not torch.equal(actual[name], expected[name])]
+    assert differing == [], f"other bits in {differing}"
 
 
 def assert_all_close(actual, expected, dtype):
@@ -127,11 +178,8 @@ def assert_all_close(actual, expected, dtype):
 
 def check(function, oracle, case, backward=True):
     """Hold an op to its promised accuracy, and to leaving its inputs alone. Returns its `results`."""
-    before = converted(case, torch.clone)
-    with poisoned_memory():
-        actual = results(function, case, backward)
+    actual = guarded_results(function, case, backward)
     dtype = next(iter(case.values())).dtype
     assert actual["out"].dtype == dtype
-    assert all(torch.equal(x, before[name]) for name, x in case.items() if is_float(x))
     assert_all_close(actual, results(oracle, converted(case, torch.Tensor.double), backward), dtype)
     return actual

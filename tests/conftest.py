@@ -7,7 +7,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from support import DEVICE
+from support import DEVICE, forget_plans, gattn
 
 
 def pytest_configure(config):
@@ -42,3 +42,10 @@ def share_gpu_memory(request, tmp_path_factory):
             stack.enter_context(FileLock(tmp_path_factory.getbasetemp().parent / "large.lock"))
         yield
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def no_interpreter(monkeypatch):
+    """CPU tensors get the PyTorch reference, as they do for users."""
+    monkeypatch.setattr(gattn.ops.utils.launch, "INTERPRETED", False)
+    forget_plans()  # they would launch the kernels without asking

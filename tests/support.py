@@ -45,6 +45,13 @@ def load_package():
     return get_kernel(REPO_ID, version=VERSION, trust_remote_code=True)
 
 
+def forget_plans():
+    """Make each op's next call take its whole way, whatever earlier tests left."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{gattn.__name__}.ops.") and hasattr(module, "PLANS"):
+            module.PLANS.clear()
+
+
 if DEVICE == "cpu":
     start_interpreter()
 # kernel-builder runs the tests without tools/, and points LOCAL_KERNELS at its own build.

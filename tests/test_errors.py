@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-import triton
 
 from cases import boundaries, conv_case, converted, kda_case
+from promises import check_refusal
 from support import DEVICE, gattn
 
 pytestmark = pytest.mark.kernels_ci
@@ -109,9 +109,7 @@ CALLS = [
     [pytest.param(op, make, *fault, id=f"{op}: {fault[2]}") for op, make, faults in CALLS for fault in faults],
 )
 def test_bad_arguments(op, make, fault, error, message, monkeypatch):
-    monkeypatch.setattr(triton.runtime.jit.KernelInterface, "__getitem__", lambda *_: pytest.fail("a kernel ran"))
-    with pytest.raises(error, match=message):
-        getattr(gattn, op)(**make() | fault)
+    check_refusal(getattr(gattn, op), make() | fault, error, message, monkeypatch)
 
 
 @pytest.mark.gpu

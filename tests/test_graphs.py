@@ -3,10 +3,18 @@
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import oracle
 from cases import assert_all_close, assert_close, assert_same_bits, boundaries, conv_case, converted, kda_case, results
+from promises import (
+    BACKEND,
+    check_autocast,
+    check_current_stream,
+    check_fullgraph,
+    check_no_host_sync,
+    check_registration,
+    step,
+)
 from support import DEVICE, gattn
 
 SMALL = {"heads": 1, "K": 16, "V": 32}
@@ -41,28 +49,6 @@ CALLS = {
 each_call = pytest.mark.parametrize(("function", "make", "backward"), CALLS.values(), ids=CALLS)
 
 
-class RecordOps(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if "gattn" in op.namespace:
-            self.calls.append((op, args))
-        return op(*args, **kwargs or {})
-
-
-def check_registration(function, case, backward):
-    """opcheck also compares the workspaces, so a packed case must leave no token uncovered and no slot unused."""
-    with RecordOps() as recorded:
-        results(function, case, backward)
-    assert len(recorded.calls) == 1 + backward
-    for op, arguments in recorded.calls:
-        if "backward" in op.name():
-            arguments = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
-        torch.library.opcheck(op, arguments)
-
-
 @each_call
 def test_opcheck(function, make, backward):
     check_registration(function, make(), backward)
@@ -73,15 +59,9 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-# Inductor needs a C++ compiler and many seconds for each CPU graph.
-BACKEND = "inductor" if DEVICE == "cuda" else "aot_eager"
-
-
 @each_call
 def test_fullgraph(function, make, backward):
-    case = make()
-    compiled = torch.compile(function, fullgraph=True, backend=BACKEND)
-    assert_same_bits(results(compiled, case, backward), results(function, case, backward))
+    check_fullgraph(function, make(), backward)
 
 
 @pytest.mark.parametrize("name", ["chunk", "conv"])
@@ -107,10 +87,7 @@ def test_autocast_takes_fp32_keys_beside_16_bit_values(op, dtype):
 
 @each_call
 def test_autocast_changes_no_bits(function, make, backward):
-    case = make()
-    with torch.autocast(DEVICE, torch.float16):
-        found = results(function, case, backward)
-    assert_same_bits(found, results(function, case, backward))
+    check_autocast(function, make(), backward)
 
 
 def test_autocast_keeps_the_16_bit_type_that_came():
@@ -135,44 +112,16 @@ def test_a_second_backward_finds_the_workspace_intact():
     assert all(map(torch.equal, first, second))
 
 
-def step(function, case, backward):
-    """A forward and backward that make nothing on the host."""
-    case = converted(case, lambda x: x.detach().requires_grad_(backward))
-    outputs = [y for y in function(**case) if y is not None]
-    leaves = [x for x in case.values() if torch.is_tensor(x) and x.requires_grad]
-    found = [*outputs, *(torch.autograd.grad(outputs, leaves, outputs) if backward else ())]
-    return {index: x.detach() for index, x in enumerate(found)}
-
-
 @pytest.mark.gpu
 @each_call
 def test_no_host_sync(function, make, backward):
-    case = make()
-    expected = step(function, case, backward)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        found = step(function, case, backward)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert_same_bits(found, expected)
+    check_no_host_sync(function, make(), backward)
 
 
 @pytest.mark.gpu
 @each_call
 def test_the_current_stream_is_used(function, make, backward):
-    case = make()
-    expected = step(function, case, backward)
-    late = converted(case, torch.zeros_like)
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(200_000_000)  # a kernel on another stream would run before the inputs arrive
-        for name, x in late.items():
-            if torch.is_tensor(x):
-                x.copy_(case[name])
-        found = step(function, late, backward)
-    stream.synchronize()
-    assert_same_bits(found, expected)
+    check_current_stream(function, make(), backward)
 
 
 @pytest.mark.gpu

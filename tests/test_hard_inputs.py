@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import triton
 
 import oracle
 from cases import (
@@ -10,16 +9,22 @@ from cases import (
     assert_all_close,
     assert_close,
     assert_same_bits,
+    at_the_end,
     boundaries,
     check,
     conv_case,
     converted,
+    fused_slice,
     kda_case,
+    misaligned,
     poisoned_memory,
     relative_error,
     results,
+    reversed_dimensions,
     sampler,
+    time_innermost,
 )
+from promises import check_another_gpu, check_device_guards, check_nothing_is_copied
 from support import DEVICE, gattn
 
 TOKEN_INPUTS = {"q", "k", "v", "g", "beta", "x", "residual"}
@@ -160,23 +165,6 @@ def test_boundaries_out_of_order_stay_in_bounds(op, expected_op, make, backward)
     assert results(op, case, backward)["state"].isfinite().all()
 
 
-def fused_slice(x):
-    return torch.cat([x, x, x], -1)[..., x.shape[-1] : 2 * x.shape[-1]]
-
-
-def misaligned(x):
-    return torch.cat([x[..., :1], x], -1)[..., 1:]
-
-
-def reversed_dimensions(x):
-    order = list(range(x.ndim))[::-1]
-    return x.permute(order).contiguous().permute(order)
-
-
-def time_innermost(x):
-    return x.transpose(1, -1).contiguous().transpose(1, -1) if x.ndim > 1 else x
-
-
 @pytest.mark.parametrize("relayout", [fused_slice, misaligned, reversed_dimensions, time_innermost])
 @each_op
 def test_strides(op, expected_op, make, backward, relayout):
@@ -200,10 +188,7 @@ def test_expanded_inputs_and_gradients(op, expected_op, make, backward):
 @each_op
 def test_a_slice_of_a_fused_projection_is_not_copied(op, expected_op, make, backward):
     case = with_tokens(make(batch=2, length=20, output_final_state=False), fused_slice)
-    op(**case)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        op(**case)
-    assert not {"aten::contiguous", "aten::clone"} & {event.name for event in profile.events()}
+    check_nothing_is_copied(op, case)
 
 
 def assert_last_rows_match(op, tail, whole, do=None):
@@ -219,12 +204,6 @@ def assert_last_rows_match(op, tail, whole, do=None):
         return {name: x[-1:, -69:].clone() for name, x in found.items()} | {"state": state[-1:].detach()}
 
     assert_same_bits(run(whole), run(tail))
-
-
-def at_the_end(x, *sizes):
-    whole = x.new_zeros(*sizes, *x.shape[2:])
-    whole[-1:, -x.shape[1] :] = x
-    return whole
 
 
 def kda_ending(batch):
@@ -314,35 +293,10 @@ def test_more_than_65535_programs_of_decoding():
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @each_op
 def test_tensors_on_another_gpu_than_the_current(op, expected_op, make, backward):
-    case = make(batch=1, length=70)
-    with torch.cuda.device(0):
-        found = results(op, converted(case, lambda x: x.to("cuda:1")), backward)
-    assert {x.device.index for x in found.values()} == {1}
-    assert_same_bits(converted(found, lambda x: x.to("cuda:0")), results(op, case, backward))
+    check_another_gpu(op, make(batch=1, length=70), backward)
 
 
 @each_op
 def test_every_launch_is_made_on_the_inputs_device(op, expected_op, make, backward, monkeypatch):
     """What can be checked of the test above with one device or none."""
-    guards, launches = [], []
-
-    class Guard(torch.cuda.device_of):
-        def __enter__(self):
-            guards.append(self.idx)
-
-        def __exit__(self, *error):
-            guards.pop()
-
-    case = make(lengths=[5, 3])
-    op(**case)
-    gattn.ops.kda.fused_recurrent.PLANS.clear()
-    index = triton.runtime.jit.KernelInterface.__getitem__
-    monkeypatch.setattr(torch.cuda, "device_of", Guard)
-    monkeypatch.setattr(
-        triton.runtime.jit.KernelInterface,
-        "__getitem__",
-        lambda kernel, grid: launches.append(list(guards)) or index(kernel, grid),
-    )
-    results(op, case, backward)
-    assert launches
-    assert all(active == [case["initial_state"].get_device()] for active in launches)
+    check_device_guards(op, make(lengths=[5, 3]), backward, monkeypatch)

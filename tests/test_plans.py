@@ -4,10 +4,21 @@ import pytest
 import torch
 
 import oracle
-from cases import assert_close, assert_same_bits, check, conv_case, converted, kda_case, results
+from cases import (
+    assert_close,
+    assert_same_bits,
+    check,
+    conv_case,
+    converted,
+    fused_slice,
+    kda_case,
+    misaligned,
+    results,
+    time_innermost,
+)
+from promises import RecordOps
 from support import DEVICE, gattn
-from test_graphs import CALLS, RecordOps
-from test_hard_inputs import fused_slice, misaligned, time_innermost
+from test_graphs import CALLS
 
 recurrent, update = gattn.ops.kda.fused_recurrent, gattn.ops.kda.conv.update
 

@@ -9,23 +9,15 @@ import pytest
 import torch
 
 import oracle
-from cases import DTYPES, assert_close, assert_same_bits, check, conv_case, kda_case, results
+from cases import DTYPES, assert_close, check, conv_case, kda_case, on_cpu
+from promises import check_fullgraph, check_registration
 from support import ROOT, gattn
 from test_chunk_kda import OPTIONS
 from test_conv import check_update
-from test_graphs import CALLS, check_registration
+from test_graphs import CALLS
 from test_recurrent_kda import POOL_CALLS, check_pool_call
 
-launch = gattn.ops.utils.launch
-
-
-@pytest.fixture(autouse=True)
-def no_interpreter(monkeypatch):
-    monkeypatch.setattr(launch, "INTERPRETED", False)
-
-
-def on_cpu(case):
-    return {name: x.cpu() if torch.is_tensor(x) else x for name, x in case.items()}
+pytestmark = pytest.mark.usefixtures("no_interpreter")
 
 
 @pytest.mark.parametrize("options", [*OPTIONS.values(), {"length": 0}, {"batch": 0}], ids=str)
@@ -56,15 +48,13 @@ def test_conv(options, dtype):
 
 @pytest.mark.parametrize(("function", "make", "backward"), CALLS.values(), ids=CALLS)
 def test_registration_and_fullgraph(function, make, backward):
-    torch.compiler.reset()
     case = on_cpu(make())
     check_registration(function, case, backward)
-    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
-    assert_same_bits(results(compiled, case, backward), results(function, case, backward))
+    check_fullgraph(function, case, backward, "aot_eager")
 
 
 def test_the_logger_names_the_path_once(caplog):
-    launch.log_path.cache_clear()
+    gattn.ops.utils.launch.log_path.cache_clear()
     with caplog.at_level(logging.INFO, "gattn"):
         for _ in range(2):
             gattn.chunk_kda(**on_cpu(kda_case(length=2)))
