@@ -1,7 +1,8 @@
-"""Triton kernels for the attention layers of recent open models."""
+"""Triton kernels for the attention and residual layers of recent open models."""
 
 from . import layers, ops
 from .layers import kernelize, unkernelize
+from .ops.hc import hc_head, hc_post, hc_post_pre, hc_pre
 from .ops.kda import causal_conv1d, causal_conv1d_update, chunk_kda, fused_recurrent_kda
 
 __all__ = [
@@ -9,6 +10,10 @@ __all__ = [
     "causal_conv1d_update",
     "chunk_kda",
     "fused_recurrent_kda",
+    "hc_head",
+    "hc_post",
+    "hc_post_pre",
+    "hc_pre",
     "kernelize",
     "layers",
     "ops",

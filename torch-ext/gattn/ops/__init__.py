@@ -1,5 +1,5 @@
 """The ops, by family. Imports run one way: a family imports `common`, which imports `utils`."""
 
-from . import kda
+from . import hc, kda
 
-__all__ = ["kda"]
+__all__ = ["hc", "kda"]

@@ -1,0 +1,93 @@
+"""What the hyper-connection ops take, and its checks."""
+
+import math
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..utils.checks import check_number, check_range, check_shape, check_tensor
+
+MAX_WIDTH = 2**20  # keeps the offsets inside fn, and inside one token's streams, within 32 bits
+
+
+class Options(NamedTuple):
+    norm_eps: float
+    eps: float
+    sinkhorn_iters: int = 1
+    post_scale: float = 0.0
+    post_eps: float = 0.0
+
+
+class Weights(NamedTuple):
+    """fn has n rows for `pre`, and then maybe n for `post` and n² for `comb`. Each of these parts has a scale."""
+
+    fn: Tensor
+    scale: Tensor
+    base: Tensor
+
+
+MIX_SCHEMA = "Tensor y, Tensor x, Tensor post, Tensor? comb"
+GATE_SCHEMA = (
+    "Tensor fn, Tensor scale, Tensor base, "
+    "float norm_eps, float eps, int sinkhorn_iters, float post_scale, float post_eps"
+)
+
+
+def gate_arguments(arguments: tuple[Any, ...]) -> tuple[Weights, Options]:
+    """The records in an op's GATE_SCHEMA."""
+    return Weights(*arguments[:3]), Options(*arguments[3:])
+
+
+def check_streams(x: Tensor) -> None:
+    check_tensor("x", x, None)
+    if x.ndim < 2:
+        raise ValueError(f"x must have shape [..., n, D], got {list(x.shape)}")
+    check_range("x's number of streams n", x.shape[-2], 2, 8)
+    check_range("x's width D", x.shape[-1], 1, MAX_WIDTH)
+
+
+def check_mix(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> None:
+    check_streams(x)
+    *leading, n, width = x.shape
+    check_tensor("y", y, x.device)
+    check_shape("y", y, "[..., D]", (*leading, width))
+    check_tensor("post", post, x.device)
+    check_shape("post", post, "[..., n]", (*leading, n))
+    if comb is not None:
+        check_tensor("comb", comb, x.device)
+        check_shape("comb", comb, "[..., n, n]", (*leading, n, n))
+
+
+def check_weights(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, head: bool = False) -> None:
+    n, width = x.shape[-2:]
+    for name, weight in (("fn", fn), ("scale", scale), ("base", base)):
+        check_tensor(name, weight, x.device)
+    if head:
+        check_shape("fn", fn, "[n, n·D]", (n, n * width))
+    elif fn.shape != (n * (n + 2), n * width) and fn.shape != (2 * n, n * width):
+        raise ValueError(
+            f"fn must have shape [2n + n², n·D] = {[n * (n + 2), n * width]} or [2n, n·D] = {[2 * n, n * width]}, "
+            f"got {list(fn.shape)}"
+        )
+    check_shape("scale", scale, "[parts of fn]", (min(fn.shape[0] // n, 3),))
+    check_shape("base", base, "[rows of fn]", fn.shape[:1])
+
+
+def checked_options(norm_eps: Any, eps: Any, sinkhorn_iters: Any, post_scale: Any, post_eps: Any) -> Options:
+    if isinstance(sinkhorn_iters, bool) or not isinstance(sinkhorn_iters, int):
+        raise TypeError(f"sinkhorn_iters must be an int, got {type(sinkhorn_iters).__name__}")
+    check_range("sinkhorn_iters", sinkhorn_iters, 1, 2**16)
+    return Options(
+        check_finite("norm_eps", norm_eps, signed=False),
+        check_finite("eps", eps, signed=False),
+        sinkhorn_iters,
+        check_finite("post_scale", post_scale, signed=True),
+        check_finite("post_eps", post_eps, signed=True),
+    )
+
+
+def check_finite(name: str, value: Any, signed: bool) -> float:
+    value = check_number(name, value)
+    if not (-math.inf < value < math.inf and (signed or value >= 0)):
+        raise ValueError(f"{name} must be finite{'' if signed else ' and at least 0'}, got {value}")
+    return value

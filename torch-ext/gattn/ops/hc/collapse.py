@@ -1,0 +1,145 @@
+"""collapsed = Σ_i pre[i] x[i], the second pass over the streams, and the gradient of `pre`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..utils.tiles import dense
+from .arguments import Options, Weights
+from .gates import balanced, comb_cells, load_affine, normalised, sum_splits
+from .streams import FEW_TOKENS, Streams, fold_rows, load_streams, power_of_two
+
+
+def collapse(
+    x: Streams,
+    partial_sums: Tensor,
+    weights: Weights,
+    options: Options,
+    mixes: Tensor,
+    collapsed: Tensor,
+    post: Tensor | None = None,
+    comb: Tensor | None = None,
+) -> None:
+    """From the sums that `project` gave, fill the last four."""
+    (tokens, n, width), (_, splits, columns) = x.data.shape, partial_sums.shape
+    if tokens <= FEW_TOKENS:
+        block_tokens, block_splits, block, warps = 1, min(4096 // columns, 128), 1024, 4
+    elif splits > 8:
+        block_tokens, block_splits, block, warps = 4, 8, 2048 if n <= 4 else 1024, 2
+    else:
+        block_tokens, block_splits, block, warps = min(512 // columns, 16), 4, 1024, 2
+    collapse_kernel[(-(-tokens // block_tokens) + tokens * -(-width // block),)](
+        x,
+        partial_sums,
+        dense(weights.scale),
+        dense(weights.base),
+        options,
+        mixes,
+        collapsed,
+        post,
+        comb,
+        tokens,
+        splits,
+        N=n,
+        D=width,
+        R=len(weights.fn),
+        MIXES=columns,
+        BT=block_tokens,
+        BN=power_of_two(n),
+        BD=block,
+        BS=block_splits,
+        SPACING=max(block_tokens // 4, 1),
+        num_warps=warps,
+    )
+
+
+@triton.jit(do_not_specialize=["T", "splits"])
+def collapse_kernel(
+    x: Streams,
+    partial_sums: tl.tensor,
+    scale: tl.tensor,
+    base: tl.tensor,
+    settings: Options,
+    mixes: tl.tensor,
+    collapsed: tl.tensor,
+    post: tl.tensor,
+    comb: tl.tensor,
+    T: tl.tensor,
+    splits: tl.tensor,
+    N: tl.constexpr,
+    D: tl.constexpr,
+    R: tl.constexpr,
+    MIXES: tl.constexpr,
+    BT: tl.constexpr,
+    BN: tl.constexpr,
+    BD: tl.constexpr,
+    BS: tl.constexpr,
+    SPACING: tl.constexpr,
+) -> None:
+    """Most programs collapse a piece of one token. Early on, one in SPACING finds `post` and `comb` for BT tokens.
+
+    No program waits for those, so Sinkhorn's arithmetic hides behind the others' memory traffic.
+    """
+    parts: tl.constexpr = (D + BD - 1) // BD
+    program, gate_programs = tl.program_id(0), tl.cdiv(T, BT)
+    rows = tl.arange(0, MIXES)[None, :]
+    written = rows < (R + 4) // 4 * 4  # up to the norm's column, in whole vectors
+    scales, bases = load_affine(scale, base, rows, rows < R, N)
+    if program % SPACING == 0 and program // SPACING < gate_programs:
+        tokens = (program // SPACING).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
+        mask, sums = tokens < T, partial_sums + tokens * splits * MIXES
+        z, inverse_norm = normalised(
+            sum_splits(sums, rows, mask & written, splits, MIXES, BS), settings.norm_eps, R, N * D
+        )
+        tl.store(mixes + tokens * MIXES + rows, z, mask=mask)
+        if post is not None:
+            gates = settings.post_scale * tl.sigmoid(z * scales + bases) + settings.post_eps
+            tl.store(post + tokens * N + rows - N, gates, mask=mask & (rows >= N) & (rows < 2 * N))
+        if comb is not None:
+            cells, real = comb_cells(N, BN)
+            cell_scale, cell_bases = load_affine(scale, base, 2 * N + cells, real, N)
+            z_cells = sum_splits(sums, 2 * N + cells, mask & real, splits, MIXES, BS) * inverse_norm
+            result = balanced(z_cells * cell_scale + cell_bases, real, settings, N, BN)
+            tl.store(comb + tokens * (N * N) + cells, result, mask=mask & real)
+    else:
+        # From the last token down: what the first pass touched last is still in the L2 cache.
+        piece = T * parts - 1 - (program - tl.minimum(tl.cdiv(program, SPACING), gate_programs))
+        token, columns = (piece // parts).to(tl.int64), piece % parts * BD + tl.arange(0, BD)
+        values = ()
+        for i in tl.static_range(N):
+            values += (load_streams(x, token, i, columns, True, D),)
+        own = partial_sums + tl.full((1, 1), token * splits * MIXES, tl.int64)
+        own_z = normalised(sum_splits(own, rows, written, splits, MIXES, BS), settings.norm_eps, R, N * D)[0]
+        pre = tl.sigmoid(own_z * scales + bases) + settings.eps
+        total = tl.zeros((BD,), tl.float32)
+        for i in tl.static_range(N):
+            total += tl.sum(tl.where(rows == i, pre, 0.0)) * values[i]
+        tl.store(collapsed + token * D + columns, total, mask=columns < D)
+
+
+def collapse_backward(x: Streams, d_collapsed: Streams) -> Tensor:
+    """d_pre [T, n]. The collapse's share of dx is added in `project_backward`, which writes dx."""
+    tokens, n, width = x.data.shape
+    d_pre = x.data.new_empty((tokens, n), dtype=torch.float32)
+    collapse_backward_kernel[(tokens,)](x, d_collapsed, d_pre, N=n, D=width, BN=power_of_two(n), BD=512, num_warps=1)
+    return d_pre
+
+
+@triton.jit
+def collapse_backward_kernel(
+    x: Streams,
+    d_collapsed: Streams,
+    d_pre: tl.tensor,
+    N: tl.constexpr,
+    D: tl.constexpr,
+    BN: tl.constexpr,
+    BD: tl.constexpr,
+) -> None:
+    token, streams = tl.program_id(0).to(tl.int64), tl.arange(0, BN)[:, None]
+    sums = tl.zeros((BN, 32), tl.float32)
+    for start in tl.range(0, D, BD):
+        columns = start + tl.arange(0, BD)[None, :]
+        values = load_streams(x, token, streams, columns, streams < N, D).to(tl.float32)
+        sums += fold_rows(values * load_streams(d_collapsed, token, 0, columns, True, D), 32)
+    tl.store(d_pre + token * N + streams, tl.sum(sums, 1, keep_dims=True), mask=streams < N)

@@ -1,0 +1,198 @@
+"""The mix, with each new tile of the streams projected straight from the registers that it was computed in.
+
+In a tile of 32 columns a thread loads 8 neighbours of each of two rows. A tensor core wants other columns and rows from
+it, but a product does not care in which order it sums, nor in which order its rows stand. So the tile is only
+*renamed* into the operand's order, fn's columns are put in the same order, and the result's rows are renamed back.
+A trip through shared memory would need a fence, and that waits for the stores.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..utils.launch import INTERPRETED, architecture
+from ..utils.tiles import dense
+from .mix import load_factors, load_sources, mix, mixed_stream
+from .products import add_halves, dot_halves, halves, opaque, stack_halves
+from .project import load_fn, project, store_partial_sums
+from .streams import (
+    FEW_TOKENS,
+    MULTIPROCESSORS,
+    Streams,
+    count_splits,
+    fold_rows,
+    mixes_width,
+    stream_pointers,
+    streams_of,
+)
+
+# Up to here the new streams stay in the L2 cache, and a second kernel finds them there.
+CACHED_TOKENS = 1024
+ASSEMBLY = tl.constexpr(not INTERPRETED)
+
+
+def mix_and_project(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn: Tensor) -> tuple[Tensor, Tensor]:
+    """The results of `mix`, and of `project` on them."""
+    (n, width), columns = x.shape[-2:], mixes_width(len(fn))
+    tokens = x.shape[:-2].numel()
+    fits_registers = n <= 4 and x.itemsize == y.itemsize == 2
+    if not fits_registers or FEW_TOKENS < tokens <= CACHED_TOKENS:
+        out = mix(y, x, post, comb)
+        return out, project(streams_of(out), fn)
+
+    few, hopper = tokens <= FEW_TOKENS, architecture() == 90
+    if few:
+        block_tokens, warps, stages, resident = 16, 4, 1, 4
+    elif hopper:
+        block_tokens, warps, stages, resident = 128, 8, 4, 1
+    else:
+        block_tokens, warps, stages, resident = 64, 4, 3, 2
+    tiles, strips = -(-tokens // block_tokens), -(-width // 32)
+    # The splits come in fours, for the prefetch.
+    runs = count_splits(tiles * 4, -(-strips // 4), slots=resident * MULTIPROCESSORS, overhead=2, most=32 if few else 8)
+    splits = min(4 * runs, strips)
+    sizes = {"N": n, "D": width, "R": len(fn), "BR": columns}
+    operands = None
+    if not few:  # worth a launch once many tiles read each operand
+        operands = fn.new_empty((strips, n, 2 * columns, 32), dtype=torch.bfloat16)
+        fn_operands_kernel[(strips * n,)](fn.contiguous(), operands, **sizes)
+    out, partial_sums = x.new_empty(x.shape), x.new_empty((tokens, splits, columns), dtype=torch.float32)
+    mix_project_kernel[(tiles * splits,)](
+        streams_of(y.unsqueeze(-2)),
+        streams_of(x),
+        dense(post),
+        dense(comb),
+        fn.contiguous() if few else None,
+        operands,
+        out,
+        partial_sums,
+        tokens,
+        splits,
+        **sizes,
+        BT=block_tokens,
+        STAGES=stages,
+        PREFETCH=hopper and not few,
+        num_warps=warps,
+    )
+    return out, partial_sums
+
+
+@triton.jit
+def operand_columns(x: tl.tensor) -> tl.tensor:
+    """Column 8 thread + 2 pair + e of [rows, 32] becomes column 8 pair + 2 thread + e."""
+    return tl.reshape(tl.permute(tl.reshape(x, (x.shape[0], 4, 4, 2)), (0, 2, 1, 3)), x.shape)
+
+
+@triton.jit
+def transpose_eights(x: tl.tensor, OUTER: tl.constexpr) -> tl.tensor:
+    """See the groups of 8 rows as a matrix [OUTER, any], and transpose that."""
+    groups = tl.reshape(x, (OUTER, x.shape[0] // (8 * OUTER), 8, x.shape[1]))
+    return tl.reshape(tl.permute(groups, (1, 0, 2, 3)), x.shape)
+
+
+@triton.jit
+def fn_operand(
+    fn: tl.tensor,
+    strip: tl.tensor,
+    stream: tl.tensor,
+    N: tl.constexpr,
+    D: tl.constexpr,
+    R: tl.constexpr,
+    BR: tl.constexpr,
+) -> tl.tensor:
+    """[2 BR, 32]: the halves of one strip of fn's columns."""
+    return stack_halves(
+        operand_columns(load_fn(fn, tl.arange(0, BR), stream, strip * 32 + tl.arange(0, 32)[None, :], N, D, R))
+    )
+
+
+@triton.jit
+def operand_pointers(
+    operands: tl.tensor, strip: tl.tensor, stream: tl.tensor, N: tl.constexpr, BR: tl.constexpr
+) -> tl.tensor:
+    cells = tl.arange(0, 2 * BR)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    return operands + (strip * (N * 64 * BR) + cells) + stream * (64 * BR)
+
+
+@triton.jit
+def fn_operands_kernel(
+    fn: tl.tensor, operands: tl.tensor, N: tl.constexpr, D: tl.constexpr, R: tl.constexpr, BR: tl.constexpr
+) -> None:
+    strip, stream = tl.program_id(0) // N, tl.program_id(0) % N
+    tl.store(operand_pointers(operands, strip, stream, N, BR), fn_operand(fn, strip, stream, N, D, R, BR))
+
+
+@triton.jit
+def prefetch_run(
+    y: Streams, x: Streams, tokens: tl.tensor, column: tl.tensor, mask: tl.tensor, N: tl.constexpr, D: tl.constexpr
+) -> None:
+    """Ask Hopper to bring 256 bytes of each source, from `column` on, into the L2 cache."""
+    if ASSEMBLY:
+        streams = tl.arange(0, 8)[None, :]
+        from_x = stream_pointers(x, tokens, streams, column).to(tl.int64)
+        address = tl.where(streams < N, from_x, stream_pointers(y, tokens, 0, column).to(tl.int64))
+        wanted = mask & (streams <= N) & (column + 128 <= D) & (address % 16 == 0)
+        code: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], 256; }"
+        tl.inline_asm_elementwise(code, "=r,l,r", [address, wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def widened(x: tl.tensor) -> tl.tensor:
+    """x in fp32. With a plain cast the compiler would round to bf16 singly, not in pairs, and run out of registers."""
+    if ASSEMBLY and x.dtype == tl.bfloat16:
+        code: tl.constexpr = "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }"
+        wide = tl.inline_asm_elementwise(code, "=r,=r,r", [x], tl.float32, is_pure=True, pack=2)
+    else:
+        wide = x.to(tl.float32)
+    return wide
+
+
+@triton.jit(do_not_specialize=["T", "splits"])
+def mix_project_kernel(
+    y: Streams,
+    x: Streams,
+    post: tl.tensor,
+    comb: tl.tensor,
+    fn: tl.tensor,
+    operands: tl.tensor,
+    out: tl.tensor,
+    partial_sums: tl.tensor,
+    T: tl.tensor,
+    splits: tl.tensor,
+    N: tl.constexpr,
+    D: tl.constexpr,
+    R: tl.constexpr,
+    BR: tl.constexpr,
+    BT: tl.constexpr,
+    STAGES: tl.constexpr,
+    PREFETCH: tl.constexpr,
+) -> None:
+    """It takes either fn, or the operands that `fn_operands_kernel` made of it."""
+    split, first_token = tl.program_id(0) % splits, (tl.program_id(0) // splits).to(tl.int64) * BT
+    tokens = first_token + tl.arange(0, BT)[:, None]
+    mask = tokens < T
+    factors = load_factors(post, comb, tokens, mask, N)
+    products, squares = tl.zeros((BT, 2 * BR), tl.float32), tl.zeros((BT, 4), tl.float32)
+    for strip in tl.range(split, tl.cdiv(D, 32), splits, num_stages=STAGES):
+        if PREFETCH:
+            # Memory is slow to serve strips of 64 bytes. Four programs with neighbouring strips each fetch all four,
+            # for a quarter of the tokens, just before their loads ask for them.
+            quarter = first_token + split % 4 * (BT // 4) + tl.arange(0, BT // 4)[:, None]
+            prefetch_run(y, x, quarter, (strip - split % 4 + (STAGES - 1) * splits) * 32, quarter < T, N, D)
+        columns = strip * 32 + tl.arange(0, 32)[None, :]
+        sources = load_sources(y, x, tokens, columns, mask, N, D)
+        for i in tl.static_range(N):
+            if operands is None:
+                weights = fn_operand(fn, strip, i, N, D, R, BR)
+            else:
+                real = tl.arange(0, 2 * BR)[:, None] < (R + 7) // 8 * 16
+                weights = tl.load(operand_pointers(operands, strip, i, N, BR), mask=real, other=0.0)
+            stream = mixed_stream(sources, factors, i).to(out.dtype.element_ty)
+            tl.store(out + tokens * (N * D) + columns + i * D, stream, mask=mask & (columns < D))
+            squares += fold_rows(widened(stream) * widened(stream), 4)
+            # Left to itself, Triton would compute the mix a second time, in the operand's layout.
+            operand = transpose_eights(operand_columns(opaque(stream)), 2)
+            products = dot_halves(halves(operand), (tl.trans(weights),), products)
+    products = transpose_eights(tl.trans(add_halves(tl.trans(products))), BT // 16)
+    store_partial_sums(partial_sums + (tokens * splits + split) * BR, tl.arange(0, BR), products, squares, mask, R, BR)

@@ -1,0 +1,48 @@
+"""Products of fp32 accuracy on the bf16 tensor cores. bf16 has fp32's range, and two bf16 halves keep 16 bits."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def halves(x: tl.tensor) -> tl.tuple:
+    """x as a sum of bf16 terms: itself, or a high and a low half."""
+    if x.dtype == tl.bfloat16:
+        terms = (x,)
+    else:
+        high = x.to(tl.float32).to(tl.bfloat16)
+        terms = (high, (x.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16))
+    return terms
+
+
+@triton.jit
+def dot_halves(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
+    """total + a @ b, without the product of two low halves."""
+    for i in tl.static_range(len(a)):
+        for j in tl.static_range(len(b)):
+            if i + j < 2:
+                total = tl.dot(a[i], b[j], total)
+    return total
+
+
+@triton.jit
+def stack_halves(x: tl.tensor) -> tl.tensor:
+    """[2R, K] from [R, K]: eight rows' high halves, then their low halves, and so on. One product serves both.
+
+    A thread of a tensor core's operand or result holds rows r and r + 8, so this and `add_halves` stay in registers.
+    """
+    high, low = halves(x.to(tl.float32))
+    pairs = tl.reshape(tl.join(high, low), (x.shape[0] // 8, 8, x.shape[1], 2))
+    return tl.reshape(tl.permute(pairs, (0, 3, 1, 2)), (2 * x.shape[0], x.shape[1]))
+
+
+@triton.jit
+def add_halves(x: tl.tensor) -> tl.tensor:
+    """[R, T] from the product [2R, T] of stacked halves."""
+    return tl.reshape(tl.sum(tl.reshape(x, (x.shape[0] // 16, 2, 8, x.shape[1])), 1), (x.shape[0] // 2, x.shape[1]))
+
+
+@triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """x, as a sum of one term. It costs no instruction, and Triton moves no product or layout change across it."""
+    return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1], 1)), 2)

@@ -1,0 +1,196 @@
+"""The streams' product with fn and their sum of squares, in one pass, and the pass that gives dx and d_fn.
+
+In both loops a tile feeds a product and is also read by the threads. Triton then keeps one buffer too few for a Hopper
+product that runs on into the next step, and the next load overwrites its operand. So each step takes a fresh product
+and adds it to the total itself, which makes it wait.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .products import add_halves, dot_halves, halves, opaque, stack_halves
+from .streams import FEW_TOKENS, MULTIPROCESSORS, Streams, count_splits, fold_rows, load_streams, mixes_width
+
+
+def project(x: Streams, fn: Tensor) -> Tensor:
+    """The partial sums [T, splits, mixes' width]: over each split of the columns, x @ fnᵀ and then Σ x²."""
+    (tokens, n, width), rows = x.data.shape, len(fn)
+    few = tokens <= FEW_TOKENS
+    if few:
+        block_tokens, block, stages, resident = 16, 128, 2, 2
+    elif x.data.dtype == torch.bfloat16:
+        block_tokens, block, stages, resident = 128, 64, 4, 2
+    else:
+        block_tokens, block, stages, resident = 64, 64, 3, 3
+    jobs = -(-tokens // block_tokens) * -(-(rows + 1) // 32)
+    steps, slots = n * -(-width // block), resident * MULTIPROCESSORS
+    splits = count_splits(jobs, steps, slots=slots, overhead=2, least=2, most=128 if few else 32)
+    partial_sums = x.data.new_empty((tokens, splits, mixes_width(rows)), dtype=torch.float32)
+    project_kernel[(jobs * splits,)](
+        x,
+        fn.contiguous(),
+        partial_sums,
+        tokens,
+        splits,
+        N=n,
+        D=width,
+        R=rows,
+        MIXES=mixes_width(rows),
+        BT=block_tokens,
+        BD=block,
+        STAGES=stages,
+        num_warps=4,
+    )
+    return partial_sums
+
+
+@triton.jit
+def load_fn(
+    fn: tl.tensor,
+    rows: tl.tensor,
+    stream: tl.tensor,
+    columns: tl.tensor,
+    N: tl.constexpr,
+    D: tl.constexpr,
+    R: tl.constexpr,
+) -> tl.tensor:
+    """[rows, columns] of fn, seen as [R, N, D]."""
+    return tl.load(fn + (rows[:, None] * N + stream) * D + columns, mask=(rows[:, None] < R) & (columns < D), other=0.0)
+
+
+@triton.jit
+def store_partial_sums(
+    places: tl.tensor,
+    rows: tl.tensor,
+    products: tl.tensor,
+    squares: tl.tensor,
+    mask: tl.tensor,
+    R: tl.constexpr,
+    MIXES: tl.constexpr,
+) -> None:
+    sums = tl.where(rows[None, :] == R, tl.sum(squares, 1, keep_dims=True), products)
+    tl.store(places + rows[None, :], sums, mask=mask & (rows[None, :] < MIXES))
+
+
+@triton.jit(do_not_specialize=["T", "splits"])
+def project_kernel(
+    x: Streams,
+    fn: tl.tensor,
+    partial_sums: tl.tensor,
+    T: tl.tensor,
+    splits: tl.tensor,
+    N: tl.constexpr,
+    D: tl.constexpr,
+    R: tl.constexpr,
+    MIXES: tl.constexpr,
+    BT: tl.constexpr,
+    BD: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    BR: tl.constexpr = 32  # the halves of these rows fill a Hopper product
+    parts: tl.constexpr = (D + BD - 1) // BD
+    row_blocks: tl.constexpr = (R + BR) // BR
+    rows = tl.program_id(0) % row_blocks * BR + tl.arange(0, BR)
+    split = tl.program_id(0) // row_blocks % splits
+    tokens = (tl.program_id(0) // row_blocks // splits).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
+    products, squares = tl.zeros((BR, BT), tl.float32), tl.zeros((BT, BD // 8), tl.float32)
+    # The splits take turns at the blocks, so that together they read long runs of memory.
+    for block in tl.range(split, N * parts, splits, num_stages=STAGES):
+        stream, columns = block // parts, block % parts * BD + tl.arange(0, BD)[None, :]
+        tile = load_streams(x, tokens, stream, columns, tokens < T, D)
+        weights = stack_halves(load_fn(fn, rows, stream, columns, N, D, R))
+        product = dot_halves((weights,), halves(tl.trans(tile)), tl.zeros((2 * BR, BT), tl.float32))
+        squares += fold_rows(tile.to(tl.float32) * tile.to(tl.float32), BD // 8)
+        products += add_halves(product)
+    places = partial_sums + (tokens * splits + split) * MIXES
+    store_partial_sums(places, rows, tl.trans(products), squares, tokens < T, R, MIXES)
+
+
+def project_backward(
+    x: Streams,
+    fn: Tensor,
+    d_projection: Tensor,
+    factors: Tensor,
+    d_collapsed: Streams,
+    other_dx: Streams | None,
+    dx: Tensor,
+) -> Tensor:
+    """Write dx and return d_fn. `gates_backward` says how they follow from d_projection and the factors."""
+    (tokens, n, width), (_, terms, block_rows) = x.data.shape, d_projection.shape
+    block_tokens = 32 // terms
+    block, resident = (128, 3) if block_rows <= 32 else (64, 2)
+    blocks = n * -(-width // block)
+    # Each group writes a whole d_fn, which is summed after.
+    groups = count_splits(
+        blocks, -(-tokens // block_tokens), slots=resident * MULTIPROCESSORS, overhead=6 * terms, most=16
+    )
+    d_fn = fn.new_empty((groups, *fn.shape), dtype=torch.float32)
+    project_backward_kernel[(groups * blocks,)](
+        x,
+        fn.contiguous(),
+        d_projection,
+        factors,
+        d_collapsed,
+        other_dx,
+        dx,
+        d_fn,
+        tokens,
+        groups,
+        N=n,
+        D=width,
+        R=len(fn),
+        TERMS=terms,
+        BT=block_tokens,
+        BD=block,
+        BR=block_rows,
+        num_warps=4,
+    )
+    return d_fn.sum(0).to(fn.dtype)
+
+
+@triton.jit(do_not_specialize=["T", "groups"])
+def project_backward_kernel(
+    x: Streams,
+    fn: tl.tensor,
+    d_projection: tl.tensor,
+    factors: tl.tensor,
+    d_collapsed: Streams,
+    other_dx: Streams,
+    dx: tl.tensor,
+    d_fn: tl.tensor,
+    T: tl.tensor,
+    groups: tl.tensor,
+    N: tl.constexpr,
+    D: tl.constexpr,
+    R: tl.constexpr,
+    TERMS: tl.constexpr,
+    BT: tl.constexpr,
+    BD: tl.constexpr,
+    BR: tl.constexpr,
+) -> None:
+    """A program keeps one block of fn's columns and its gradient, and walks over its group of the tokens."""
+    parts: tl.constexpr = (D + BD - 1) // BD
+    stream, part, group = tl.program_id(0) % N, tl.program_id(0) // N % parts, tl.program_id(0) // (N * parts)
+    rows, columns = tl.arange(0, BR), part * BD + tl.arange(0, BD)[None, :]
+    weights = halves(load_fn(fn, rows, stream, columns, N, D, R).to(tl.bfloat16 if TERMS == 1 else tl.float32))
+    d_weights = tl.zeros((BD, BR), tl.float32)
+    for tile in tl.range(group, tl.cdiv(T, BT), groups, num_stages=3):
+        tokens = tile.to(tl.int64) * BT + tl.arange(0, BT)[:, None]
+        mask = tokens < T
+        values = load_streams(x, tokens, stream, columns, mask, D)
+        d_rows = ()
+        for term in tl.static_range(TERMS):
+            d_rows += (tl.load(d_projection + (tokens * TERMS + term) * BR + rows[None, :], mask=mask, other=0.0),)
+        pre = tl.load(factors + tokens * (N + 1) + stream, mask=mask, other=0.0)
+        through_norm = tl.load(factors + tokens * (N + 1) + N, mask=mask, other=0.0)
+        direct = pre * load_streams(d_collapsed, tokens, 0, columns, mask, D) + through_norm * values
+        if other_dx is not None:
+            direct += load_streams(other_dx, tokens, stream, columns, mask, D)
+        tl.store(
+            dx + (tokens * N + stream) * D + columns, dot_halves(d_rows, weights, direct), mask=mask & (columns < D)
+        )
+        d_weights += opaque(dot_halves(halves(tl.trans(values)), d_rows, tl.zeros((BD, BR), tl.float32)))
+    places = group.to(tl.int64) * (R * N * D) + (rows[:, None] * N + stream) * D + columns
+    tl.store(d_fn + places, tl.trans(d_weights), mask=(rows[:, None] < R) & (columns < D))
