@@ -1,7 +1,7 @@
-"""Build gattn, load it with `kernels`, and run it inside a random-weight Kimi Linear model. Nothing is downloaded.
+"""Build gattn, load it with `kernels`, and run it inside random-weight Kimi Linear and DeepSeek V4 models.
 
-On a GPU the model has Kimi Linear's real widths, and both versions are timed. Without one, the same kernels run on a
-tiny model in Triton's interpreter.
+On a GPU the models have their real widths, and are timed before and after. Without one, the same kernels run on tiny
+models in Triton's interpreter. Nothing is downloaded.
 """
 
 import argparse
@@ -18,22 +18,23 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / "tools"), str(ROOT / "tests")]
 
-# Dense MLPs, since a rounding error can send a token to another expert.
-TWO_KDA_LAYERS = {
-    "num_hidden_layers": 2,
-    "layer_types": ["linear_attention"] * 2,
-    "mlp_layer_types": ["dense"] * 2,
-    "vocab_size": 1024,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
+TWO_LAYERS = {"num_hidden_layers": 2, "vocab_size": 1024, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+# No token has a choice of experts, since a rounding error could change it.
+MODELS = {
+    "kimi_linear": {"layer_types": ["linear_attention"] * 2, "mlp_layer_types": ["dense"] * 2},
+    "deepseek_v4": {
+        "layer_types": ["sliding_attention"] * 2,
+        "mlp_layer_types": ["moe"] * 2,
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 2,
+        "experts_implementation": "eager",
+    },
 }
+NARROW = {"hidden_size": 64, "initializer_range": 0.1}
 TINY = {
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "linear_num_heads": 2,
-    "linear_head_dim": 16,
-    "initializer_range": 0.1,
+    "kimi_linear": NARROW | {"intermediate_size": 64, "linear_num_heads": 2, "linear_head_dim": 16},
+    "deepseek_v4": NARROW
+    | {"moe_intermediate_size": 64, "num_attention_heads": 8, "head_dim": 32, "q_lora_rank": 32, "o_lora_rank": 16},
 }
 
 
@@ -61,19 +62,19 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 @torch.no_grad()
-def compare(gattn: ModuleType, on_gpu: bool, length: int) -> None:
+def compare(gattn: ModuleType, name: str, on_gpu: bool, length: int) -> None:
     import transformers
     from triton.testing import do_bench
 
     transformers.logging.set_verbosity_error()
     device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
-    config = transformers.AutoConfig.for_model("kimi_linear", **TWO_KDA_LAYERS, **({} if on_gpu else TINY))
+    config = transformers.AutoConfig.for_model(name, **TWO_LAYERS, **MODELS[name], **({} if on_gpu else TINY[name]))
     torch.manual_seed(0)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
         ids = torch.randint(config.vocab_size, (1, length))
     print(
-        f"Kimi Linear: 2 KDA layers, {config.linear_num_heads} heads of {config.linear_head_dim}, {length} tokens, "
+        f"\n{name}: 2 layers of width {config.hidden_size}, {length} tokens, "
         f"{dtype}, on {torch.cuda.get_device_name() if on_gpu else 'the CPU, in the Triton interpreter'}"
     )
 
@@ -105,7 +106,7 @@ def main() -> None:
         "--tokens",
         type=int,
         default=4096 if on_gpu else 80,
-        help="default: %(default)s. On a GPU the stock model takes about 3 GiB for each 1,000",
+        help="default: %(default)s. On a GPU stock Kimi Linear takes about 3 GiB for each 1,000",
     )
     length = parser.parse_args().tokens
     if length < 1:
@@ -113,7 +114,9 @@ def main() -> None:
     if not on_gpu:
         start_interpreter()
     with tempfile.TemporaryDirectory() as out:
-        compare(build_and_load(Path(out)), on_gpu, length)
+        gattn = build_and_load(Path(out))
+        for name in MODELS:
+            compare(gattn, name, on_gpu, length)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ import kernels
 import peft
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 from kernels import Mode
 from torch import nn
@@ -17,15 +16,18 @@ from transformers import DataCollatorWithFlattening, KernelConfig, Trainer, Trai
 
 from support import DEVICE, gattn
 from tiny_models import (
-    MODELS,
+    CONFIGS,
+    KDA_MODELS,
     TOLERANCE,
     assert_same_gradients,
+    compiled,
     count_op_calls,
     error,
     gradients,
     logits_one_by_one,
     offsets_of,
     positions_of,
+    process_group,
     stock_and_kernelized,
     tiny_model,
     tokens,
@@ -111,7 +113,7 @@ def snapshot(model):
     return [(identities(vars(module)), identities(vars(type(module)))) for module in model.modules()]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", KDA_MODELS)
 def test_reports_its_swaps_and_keeps_the_checkpoint(name):
     model = tiny_model(name)
     weights = copy.deepcopy(model.state_dict())
@@ -123,7 +125,7 @@ def test_reports_its_swaps_and_keeps_the_checkpoint(name):
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", CONFIGS)
 def test_unkernelize_restores_everything_after_two_calls(name):
     model = tiny_model(name)
     before = snapshot(model)
@@ -216,6 +218,7 @@ def test_keeps_the_default_kernels_of_from_pretrained(tmp_path, runs_gattn):
     [
         ({"families": "kda"}, TypeError, r"expected a list such as \['kda'\]"),
         ({"families": ["kda", "mamba"]}, ValueError, r"\['kda', 'mamba'\], expected one or more of .*'kda'"),
+        ({"families": ["hc"]}, ValueError, "no gattn layer fits KimiLinearForCausalLM: .* DeepseekV4DecoderLayer"),
         ({"families": []}, ValueError, "expected one or more of"),
     ],
 )
@@ -309,21 +312,13 @@ def test_peft(calls):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(reentrant, calls):
     stock, model = stock_and_kernelized()
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     assert_same_gradients(backward(model), backward(stock))
     assert calls == {"causal_conv1d": 2, "chunk_kda": 2}
 
 
-@pytest.fixture
-def process_group(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-
-
-def test_fsdp2(process_group, calls):
+@process_group()
+def test_fsdp2(calls):
     model = tiny_model()
     for module in (model.model.layers[0].self_attn, *model.model.layers, model):
         fully_shard(module)
@@ -368,11 +363,6 @@ def test_offloading(tmp_path, calls):
     assert model.model.layers[0].self_attn.conv1d.weight.is_meta
     assert calls == ONE_PASS | {"causal_conv1d_update": 1, "fused_recurrent_kda": 1}
     assert error(logits, stock(ids).logits) < TOLERANCE
-
-
-def compiled(model):
-    torch.compiler.reset()
-    return torch.compile(model, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")
 
 
 def test_compiled_packed_training():

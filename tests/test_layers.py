@@ -16,7 +16,7 @@ from tiny_models import (
     GRADIENT_TOLERANCE,
     HEAD_SIZE,
     HEADS,
-    MODELS,
+    KDA_MODELS,
     TOLERANCE,
     count_op_calls,
     error,
@@ -203,7 +203,7 @@ def use_kernel_config(model, hooks):
     return model
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", KDA_MODELS)
 @torch.no_grad()
 def test_kernel_config_of_repositories_serves_both_modes(name, monkeypatch):
     model, ids = use_kernel_config(tiny_model(name), HOOKS).train(), tokens(1, 7)

@@ -6,7 +6,7 @@ from transformers import DataCollatorWithFlattening, DynamicCache
 
 from support import DEVICE
 from tiny_models import (
-    MODELS,
+    KDA_MODELS,
     TOLERANCE,
     assert_same_gradients,
     count_op_calls,
@@ -21,7 +21,7 @@ from tiny_models import (
     tokens,
 )
 
-every_model = pytest.mark.parametrize("name", MODELS)
+every_model = pytest.mark.parametrize("name", KDA_MODELS)
 GREEDY = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 
 
@@ -155,7 +155,7 @@ def test_packed_logits_and_gradients(name):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in MODELS),
+        *((name, {}) for name in KDA_MODELS),
         ("kimi_linear", {"return_flash_attn_kwargs": True, "return_seq_idx": True}),
         ("glm5_next", {"return_position_ids": False, "return_seq_idx": True}),
     ],

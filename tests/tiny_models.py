@@ -1,10 +1,14 @@
 """Tiny random-weight transformers models, and what the tests of them share."""
 
+import contextlib
 import copy
+import os
 from collections import Counter
 from itertools import accumulate
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from support import DEVICE, gattn
@@ -39,19 +43,33 @@ COMMON = {
     "bos_token_id": 1,
     "eos_token_id": None,
 }
+INDEXER = {"q_lora_rank": 32, "index_topk": 128, "index_head_dim": 32, "index_n_heads": 4}
 CONFIGS = {
     "kimi_linear": COMMON,
     "bailing_hybrid": COMMON | {"head_dim": 16, "num_nextn_predict_layers": 0},
     "glm5_next": COMMON
+    | INDEXER
     | {
         "layer_types": ["linear_attention", "indexed_attention"],
         "indexer_types": ["full", "full"],
         "qk_rope_head_dim": 0,
-        "q_lora_rank": 32,
-        "index_topk": 128,
         "index_kpool": 4,
-        "index_head_dim": 32,
-        "index_n_heads": 4,
+    },
+    "hy_v4": COMMON | INDEXER | {"layer_types": ["indexed_attention"] * 2, "indexer_types": ["full", "shared"]},
+    # It has no dense MLP, so each token goes to both experts. Of their implementations, this one compiles anywhere.
+    "deepseek_v4": COMMON
+    | INDEXER
+    | {
+        "layer_types": ["sliding_attention", "compressed_sparse_attention"],
+        "mlp_layer_types": ["hash_moe", "moe"],
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 2,
+        "experts_implementation": "batched_mm",
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "sliding_window": 4,
     },
 }
 VISION = {
@@ -62,7 +80,8 @@ VISION = {
     "out_hidden_size": COMMON["hidden_size"],
     "projection_intermediate_size": 32,
 }
-MODELS = list(CONFIGS)
+KDA_MODELS = ["kimi_linear", "bailing_hybrid", "glm5_next"]
+HC_MODELS = ["deepseek_v4", "glm5_next", "hy_v4"]
 
 
 def tiny_model(name="kimi_linear", dtype=torch.float32, device=DEVICE, **overrides):
@@ -73,12 +92,16 @@ def tiny_model(name="kimi_linear", dtype=torch.float32, device=DEVICE, **overrid
         model = AutoModelForImageTextToText.from_config(config, dtype=dtype)
     else:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **settings), dtype=dtype)
+    for key, buffer in model.named_buffers():
+        if key.endswith("tid2eid"):  # A checkpoint brings this table of each token's experts.
+            buffer[:] = torch.arange(buffer.shape[1])
     return model.to(device).eval()
 
 
 def stock_and_kernelized(name="kimi_linear", **options):
+    """A model twice, the second with the KDA family's layers."""
     stock, model = tiny_model(name, **options), tiny_model(name, **options)
-    gattn.kernelize(model)
+    gattn.kernelize(model, families=["kda"])
     return stock, model
 
 
@@ -143,4 +166,21 @@ def count_op_calls(monkeypatch):
     watch(gattn.layers.kda, "fused_recurrent_kda")
     watch(gattn.ops.kda.conv, "causal_conv1d")
     watch(gattn.ops.kda.conv, "causal_conv1d_update")
+    for name in ("hc_pre", "hc_post", "hc_post_pre", "hc_head"):
+        watch(gattn.layers.hc, name)
     return calls
+
+
+def compiled(model):
+    torch.compiler.reset()
+    return torch.compile(model, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")
+
+
+@contextlib.contextmanager
+def process_group():
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"):
+        dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()

@@ -4,10 +4,18 @@ A layer's `forward` is bound to the module it replaces, so it has that module's 
 """
 
 from .conv import causal_conv1d_fn, causal_conv1d_forward, causal_conv1d_update
+from .decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
+from .hc import HyperHead, IndependentHyperConnection, ManifoldHyperConnection
 from .install import kernelize, unkernelize
 from .kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
 
 __all__ = [
+    "DeepseekV4DecoderLayer",
+    "Glm5NextTextDecoderLayer",
+    "HYV4DecoderLayer",
+    "HyperHead",
+    "IndependentHyperConnection",
+    "ManifoldHyperConnection",
     "causal_conv1d_fn",
     "causal_conv1d_forward",
     "causal_conv1d_update",

@@ -1,13 +1,16 @@
 """Which class of which transformers model takes which layers."""
 
+from inspect import unwrap
 from typing import NamedTuple
 
 from torch import nn
 
 from .conv import causal_conv1d_fn, causal_conv1d_forward, causal_conv1d_update
+from .decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
+from .hc import HyperHead, IndependentHyperConnection, ManifoldHyperConnection
 from .kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
 from .packing import add_document_offsets
-from .swaps import AddPreHook, ReplaceHooks, Swap
+from .swaps import AddPreHook, ReplaceForward, ReplaceHooks, Swap
 
 # The layers rely on how these releases call them and keep their caches.
 TRANSFORMERS_RELEASES = ("5.27",)
@@ -22,7 +25,12 @@ class Rule(NamedTuple):
     def matches(self, module: nn.Module) -> bool:
         """Subclasses count, as FSDP2 makes one. A class of the same name from a checkpoint's own code does not."""
         source = f"transformers.models.{self.model_type}.modeling_{self.model_type}"
-        return any(cls.__name__ == self.class_name and cls.__module__ == source for cls in type(module).__mro__)
+        for cls in type(module).__mro__:
+            if cls.__name__ == self.class_name and cls.__module__ == source:
+                # A forward that a subclass wrote for itself is not ours to replace.
+                own_forward = unwrap(type(module).forward) is not unwrap(vars(cls)["forward"])
+                return not (own_forward and isinstance(self.swap, ReplaceForward))
+        return False
 
 
 KDA = ReplaceHooks(
@@ -43,4 +51,12 @@ RULES = (
     Rule("kda", "bailing_hybrid", "BailingHybridModel", PACKING),
     Rule("kda", "glm5_next", "Glm5NextTextLinearAttention", KDA),
     Rule("kda", "glm5_next", "Glm5NextTextModel", PACKING),
+    Rule("hc", "deepseek_v4", "DeepseekV4DecoderLayer", ReplaceForward(DeepseekV4DecoderLayer)),
+    Rule("hc", "deepseek_v4", "DeepseekV4HyperConnection", ReplaceForward(ManifoldHyperConnection)),
+    Rule("hc", "deepseek_v4", "DeepseekV4HyperHead", ReplaceForward(HyperHead)),
+    Rule("hc", "glm5_next", "Glm5NextTextDecoderLayer", ReplaceForward(Glm5NextTextDecoderLayer)),
+    Rule("hc", "glm5_next", "Glm5NextTextHyperConnection", ReplaceForward(ManifoldHyperConnection)),
+    Rule("hc", "hy_v4", "HYV4DecoderLayer", ReplaceForward(HYV4DecoderLayer)),
+    Rule("hc", "hy_v4", "HYV4HyperConnection", ReplaceForward(IndependentHyperConnection)),
+    Rule("hc", "hy_v4", "HYV4HyperHead", ReplaceForward(HyperHead)),
 )

@@ -109,7 +109,7 @@ class ReplaceForward:
         forward = MethodType(vars(kernelized(stand_in(), self.layer))["forward"].__func__, module)
 
         def apply() -> None:
-            state, slot = vars(module), _forward_slot(module)
+            state, slot = vars(module), forward_slot(module)
             state.setdefault("_gattn_displaced_forward", state.get(slot))
             state[slot] = forward
 
@@ -117,7 +117,7 @@ class ReplaceForward:
 
     @staticmethod
     def undo(module: nn.Module) -> None:
-        state, slot = vars(module), _forward_slot(module)
+        state, slot = vars(module), forward_slot(module)
         if "_gattn_displaced_forward" not in state:
             return
         if (displaced := state.pop("_gattn_displaced_forward")) is not None:
@@ -128,8 +128,8 @@ class ReplaceForward:
             state[slot] = MethodType(type(module).forward, module)
 
 
-def _forward_slot(module: nn.Module) -> str:
-    # Under a device_map, `forward` is accelerate's wrapper, which moves the weights and then calls `_old_forward`.
+def forward_slot(module: nn.Module) -> str:
+    """Under a device_map, `forward` is accelerate's wrapper, which moves the weights and then calls `_old_forward`."""
     return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
 
 

@@ -1,0 +1,135 @@
+"""Layers for the decoder layers that mix hyper-connection streams inline. `hidden_states` is [B, T, n, D].
+
+They call the norms, the attention, the MLP and `attn_hc` just as the stock layers do.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .hc import BlockOutput, mix_and_collapse
+
+
+def _decoder_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers wraps checkpointing and the cache's old name around the class's `forward`, so a swap loses both."""
+
+    @wraps(forward)
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if "past_key_values" in kwargs:
+            _warn("`past_key_values` is deprecated in transformers: pass `cache`", FutureWarning)
+            kwargs.setdefault("cache", kwargs.pop("past_key_values"))
+        if not (self.gradient_checkpointing and self.training and torch.is_grad_enabled()):
+            return forward(self, *args, **kwargs)
+
+        if kwargs.get("use_cache"):
+            kwargs["use_cache"] = False
+        if kwargs.get("cache") is not None:
+            _warn("a checkpointed layer ignores the cache, which its second run would update again", UserWarning)
+            kwargs["cache"] = None
+        return self._gradient_checkpointing_func(partial(forward, self, **kwargs), *args)
+
+    return wrapped
+
+
+def _warn(message: str, category: type[Warning]) -> None:
+    if not torch.compiler.is_compiling():
+        warnings.warn(message, category, stacklevel=3)
+
+
+def _after_attention(layer: Any, streams: Tensor, attention: BlockOutput, **mlp_arguments: Any) -> Tensor:
+    """Mix the attention's output into the streams, run the MLP on them, and mix its output in too."""
+    streams, *weights, collapsed = mix_and_collapse(layer.ffn_hc, streams, attention)
+    y = layer.mlp(layer.post_attention_layernorm(collapsed), **mlp_arguments)
+    return BlockOutput(y, *weights).mixed_into(streams)
+
+
+class DeepseekV4DecoderLayer(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    @_decoder_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        input_ids: Tensor | None = None,
+        attention_mask: dict[str, Tensor] | None = None,
+        position_ids: Tensor | None = None,
+        cache: Any = None,
+        position_embeddings: dict[str, tuple[Tensor, Tensor]] | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        post, comb, collapsed = self.attn_hc(hidden_states)
+        y, _ = self.self_attn(
+            hidden_states=self.input_layernorm(collapsed),
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            position_embeddings=position_embeddings,
+            **kwargs,
+        )
+        return _after_attention(self, hidden_states, BlockOutput(y, post, comb), input_ids=input_ids)
+
+
+class Glm5NextTextDecoderLayer(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    @_decoder_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Any = None,
+        use_cache: bool | None = False,
+        position_embeddings: tuple[Tensor, Tensor] | None = None,
+        prev_topk_indices: Tensor | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        post, comb, collapsed = self.attn_hc(hidden_states)
+        kwargs.update(hidden_states=self.input_layernorm(collapsed), attention_mask=attention_mask, cache=cache)
+        if self.block_type == "linear_attention":
+            y, topk_indices = self.self_attn(**kwargs), None
+        else:
+            y, _, topk_indices = self.self_attn(
+                position_ids=position_ids,
+                use_cache=use_cache,
+                position_embeddings=position_embeddings,
+                prev_topk_indices=prev_topk_indices,
+                **kwargs,
+            )
+        return _after_attention(self, hidden_states, BlockOutput(y, post, comb)), topk_indices
+
+
+class HYV4DecoderLayer(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    @_decoder_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Any = None,
+        use_cache: bool | None = False,
+        position_embeddings: tuple[Tensor, Tensor] | None = None,
+        prev_topk_indices: Tensor | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        post, collapsed = self.attn_hc(hidden_states)
+        y, _, topk_indices = self.self_attn(
+            hidden_states=self.input_layernorm(collapsed),
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            use_cache=use_cache,
+            position_embeddings=position_embeddings,
+            prev_topk_indices=prev_topk_indices,
+            **kwargs,
+        )
+        return _after_attention(self, hidden_states, BlockOutput(y, post)), topk_indices
