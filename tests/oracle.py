@@ -77,3 +77,42 @@ def conv(
         y[row, start:end] = out if residual is None else out + residual[row, start:end].double()
         finals.append(padded[None, :, -width:])
     return y, torch.cat(finals) if output_final_state else None
+
+
+def hc_logits(x, fn, scale, base, norm_eps):
+    """The logits of pre, and of post and comb where fn has rows for them. Each group has its own scale."""
+    n, flat = x.shape[-2], x.double().flatten(-2)
+    projected = flat @ fn.double().T / (flat.square().mean(-1, keepdim=True) + norm_eps).sqrt()
+    sizes = [n, n, n * n][: len(scale)]
+    groups = zip(projected.split(sizes, -1), scale.double(), base.double().split(sizes), strict=True)
+    return [factor * group + bias for group, factor, bias in groups]
+
+
+def hc_collapse(x, logits, eps):
+    return torch.einsum("...i,...id->...d", logits.sigmoid() + eps, x.double())
+
+
+def hc_pre(x, fn, scale, base, norm_eps=1e-6, eps=1e-6, sinkhorn_iters=20, post_scale=2.0, post_eps=0.0):
+    logits, comb = hc_logits(x, fn, scale, base, norm_eps), None
+    if len(logits) == 3:
+        comb = logits[2].unflatten(-1, (x.shape[-2], x.shape[-2])).softmax(-1) + eps
+        for axis in ([-1, -2] * sinkhorn_iters)[1:]:  # the softmax stands for the first division by the rows' sums
+            comb = comb / (comb.sum(axis, keepdim=True) + eps)
+    return post_scale * logits[1].sigmoid() + post_eps, comb, hc_collapse(x, logits[0], eps)
+
+
+def hc_post(y, x, post, comb):
+    mixed = x.double() if comb is None else torch.einsum("...ij,...id->...jd", comb.double(), x.double())
+    return mixed + post.double()[..., None] * y.double()[..., None, :]
+
+
+def hc_post_pre(y, x, post, comb, fn, scale, base, stored_as=torch.float64, **options):
+    """The second half reads the streams as they are stored. The gradient passes straight through that rounding."""
+    streams = hc_post(y, x, post, comb)
+    stored = streams + (streams.to(stored_as) - streams).detach()
+    return streams, *hc_pre(stored, fn, scale, base, **options)
+
+
+def hc_head(x, fn, scale, base, norm_eps=1e-6, eps=1e-6):
+    [logits] = hc_logits(x, fn, scale, base, norm_eps)
+    return hc_collapse(x, logits, eps)
