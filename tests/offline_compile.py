@@ -1,15 +1,18 @@
-"""Compile the kernels for a GPU that need not be there, and print what each takes as JSON.
+"""Compile the kernels for a GPU that need not be there, and print each workload's launches as JSON.
 
-    python tests/offline_compile.py ARCH WORKLOAD
+    python tests/offline_compile.py ARCH WORKLOAD...
 
 The ops run on CPU tensors. Each launch is specialised and compiled as it would be on the card, but not run.
 """
 
+import argparse
 import json
 import os
-import sys
+from types import SimpleNamespace
 
 os.environ |= {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+# Nothing here reads line tables or the intermediate code.
+os.environ |= {"TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "1"}
 
 import torch
 import triton
@@ -17,6 +20,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from cases import conv_case, kda_case, results
+from hc_cases import MANY, OPS, WITHOUT_COMB, with_tokens
+from promises import step
 from support import gattn
 
 
@@ -44,6 +49,19 @@ def every_kernel():
     case = conv_case(lengths=[1, 1], D=1024)
     results(gattn.causal_conv1d, case)
     gattn.causal_conv1d_update(case["x"], case["initial_state"], case["residual"], case["weight"], case["bias"], "silu")
+    hc_kernels(MANY, D=4096)
+    hc_step(OPS["post_pre"], 10, backward=False, D=4096)
+
+
+def hc_kernels(tokens, **sizes):
+    """The fused op's backward is that of the other two."""
+    for name in ("pre", "post", "post_pre"):
+        hc_step(OPS[name], tokens, backward=name == "post_pre", **sizes)
+
+
+def hc_step(form, tokens, backward=True, **sizes):
+    """Values don't matter here, so none are drawn for the tokens."""
+    step(form, with_tokens(form.case(1, **sizes), lambda x: x.new_empty(tokens, *x.shape[1:])), backward)
 
 
 def largest_heads():
@@ -51,18 +69,58 @@ def largest_heads():
         results(gattn.chunk_kda, kda_case(length=3, K=256, V=256, dtype=dtype, use_qk_l2norm_in_kernel=False))
 
 
-def changing_lengths(launches):
-    """Packed training steps, each with another length and number of documents. Keeps the launches after the third."""
-    for step, lengths in enumerate([[3, 4], [16, 16], [1], [64] * 16, [129, 0, 7], [1, 1, 1], [500], [17] * 15]):
-        if step == 3:
-            launches.clear()
+def most_streams():
+    for tokens in (10, MANY):
+        hc_kernels(tokens, n=8, D=4096, dtype=torch.float32)
+
+
+def packed_steps(steps):
+    for lengths in steps:
         results(gattn.chunk_kda, kda_case(lengths=lengths))
         gattn.fused_recurrent_kda(**kda_case(lengths=lengths))
         results(gattn.causal_conv1d, conv_case(lengths=lengths, D=50))
 
 
-def main(arch, workload):
-    triton.runtime.driver.set_active(OfflineDriver(int(arch)))
+def hc_steps(token_counts):
+    for tokens in token_counts:
+        for form in (OPS | WITHOUT_COMB).values():
+            hc_step(form, tokens, D=1024)
+
+
+def first_steps():
+    packed_steps([[3, 4], [16, 16], [1]])
+    hc_steps([7, 300, MANY])
+
+
+def later_steps():
+    """Each has another length and number of documents."""
+    packed_steps([[64] * 16, [129, 0, 7], [1, 1, 1], [500], [17] * 15])
+    hc_steps([1, 16, 33, 64, 65, 128, 1000, 2048, 4097, 16384, 70000])
+
+
+WORKLOADS = {
+    "every kernel": every_kernel,
+    "largest heads": largest_heads,
+    "most streams": most_streams,
+    "first steps": first_steps,
+    "later steps": later_steps,
+}
+
+
+def skip_code_generation(source, **options):
+    """In place of `triton.compile`. Whether a launch needs a new variant is decided before this is called."""
+    return SimpleNamespace(name=source.name, metadata=SimpleNamespace(shared=None))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("arch", type=int, help="a compute capability, such as 90")
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--variants-only", action="store_true", help="find which launches compile, but make no code")
+    request = parser.parse_args()
+    triton.runtime.driver.set_active(OfflineDriver(request.arch))
+    if request.variants_only:
+        triton.compiler.compile = skip_code_generation
     launches, run = [], JITFunction.run
 
     def compile_only(function, *arguments, grid, warmup, **options):
@@ -75,13 +133,13 @@ def main(arch, workload):
     JITFunction.run = compile_only
     torch.Tensor.is_cuda = True  # sends CPU tensors down the kernels' path
     torch.cuda.device_of = lambda tensor: torch.cuda.device(-1)
-    {
-        "every kernel": every_kernel,
-        "largest heads": largest_heads,
-        "changing lengths": lambda: changing_lengths(launches),
-    }[workload]()
-    print(json.dumps(launches))
+    report = {}
+    for name in request.workloads:
+        WORKLOADS[name]()
+        report[name] = launches.copy()
+        launches.clear()
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

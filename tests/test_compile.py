@@ -13,8 +13,8 @@ from support import ROOT
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227}
 
 
-def compile_offline(arch, workload):
-    command = [sys.executable, ROOT / "tests" / "offline_compile.py", str(arch), workload]
+def compile_offline(arch, *arguments):
+    command = [sys.executable, ROOT / "tests" / "offline_compile.py", str(arch), *arguments]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, text=True).stdout)
 
 
@@ -24,22 +24,35 @@ def kernels_in_the_source():
     return names - {"square_kernel"}  # it only probes the interpreter
 
 
-@pytest.mark.parametrize("workload", ["every kernel", "largest heads"])
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
-def test_kernels_compile_and_fit(arch, workload):
-    launches = compile_offline(arch, workload)
+def assert_all_fit(launches, arch):
     assert launches
     assert [launch for launch in launches if launch["shared"] > SHARED_MEMORY[arch] * 1024] == []
-    if workload == "largest heads":  # the backward's were rehearsed
-        assert {launch["name"] for launch in launches if launch["compiled_in_turn"]} == {
-            "prepare_kernel",
-            "scan_kernel",
-        }
-    else:
-        assert {launch["name"] for launch in launches} == kernels_in_the_source()
 
 
-def test_changing_packed_lengths_compile_nothing_after_the_first_steps():
-    launches = compile_offline(90, "changing lengths")
+def compiled_in_turn(launches):
     assert launches
-    assert [launch["name"] for launch in launches if launch["compiled_in_turn"]] == []
+    return {launch["name"] for launch in launches if launch["compiled_in_turn"]}
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_every_kernel_compiles_and_fits(arch):
+    launches = compile_offline(arch, "every kernel")["every kernel"]
+    assert_all_fit(launches, arch)
+    assert {launch["name"] for launch in launches} == kernels_in_the_source()
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_the_largest_heads_fit(arch):
+    launches = compile_offline(arch, "largest heads")["largest heads"]
+    assert_all_fit(launches, arch)
+    assert compiled_in_turn(launches) == {"prepare_kernel", "scan_kernel"}  # the backward's were rehearsed
+
+
+def test_the_most_streams_fit_the_smallest_shared_memory():
+    assert_all_fit(compile_offline(89, "most streams")["most streams"], 89)
+
+
+def test_changing_lengths_compile_nothing_after_the_first_steps():
+    report = compile_offline(90, "first steps", "later steps", "--variants-only")
+    assert compiled_in_turn(report["first steps"])
+    assert compiled_in_turn(report["later steps"]) == set()
