@@ -1,50 +1,40 @@
-"""Check and time gattn and the installed peers (fla, cuDNN, FlashKDA) on one GPU, in one run."""
+"""Check and time gattn and the installed peers on one GPU, in one run."""
 
 import argparse
+import importlib
 import importlib.metadata
 import json
 import re
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
-from contenders import ROOT, installed
-from model_rows import model_row
-from op_rows import Row, chunk_row, decode_row, first_call_row
-from tables import DOCUMENT, Results, markdown, write_document
+from package import ROOT
+from report import DOCUMENT, Jobs, Results, write_document
 from timing import kernel_times
-from workloads import CHUNK_CASES, DECODE_CASES, FP16_CASE, GATES, SMALL_CASE
 
-DISTRIBUTIONS = ("torch", "triton", "transformers", "fla-core", "nvidia-cudnn-frontend")
-
-
-def all_jobs() -> dict[tuple[str, str], Callable[[], Row]]:
-    """Each measurement, by its case and contender."""
-    contenders = installed()
-    full = [contender.name for contender in contenders if contender.name in ("gattn", "fla")]
-    chunked = [(case, gates) for case in CHUNK_CASES for gates in GATES] + [(FP16_CASE, "mixed"), (SMALL_CASE, "mixed")]
-    jobs: dict[tuple[str, str], Callable[[], Row]] = {("First call", "gattn"): first_call_row}
-    for case, gates in chunked:
-        jobs |= {(f"{case.name}, {gates}", each.name): partial(chunk_row, each, case, gates) for each in contenders}
-    jobs |= {(case.name, name): partial(decode_row, name, case) for case in DECODE_CASES for name in full}
-    return jobs | {("Model", name): partial(model_row, name) for name in [*full, "stock"]}
+# Each family's folder has jobs.py and tables.py. These are the distributions whose versions its results state.
+FAMILIES = {"kda": ("transformers", "fla-core", "nvidia-cudnn-frontend"), "hc": ("liger-kernel", "flag-gems")}
 
 
-def describe_machine() -> str:
+def describe_machine(family: str) -> Results:
     source = torch.randn(2**28, device="cuda")
     rate = 2 * source.nbytes / sum(kernel_times(source.clone).values()) / 1e9
     found = {package.name.replace("_", "-"): None for package in importlib.metadata.distributions() if package.name}
-    versions = [f"{name} {importlib.metadata.version(name)}" for name in DISTRIBUTIONS if name in found]
-    return f"One {torch.cuda.get_device_name()} (it copies {rate:.2f} TB/s), {', '.join(versions)}."
+    names = [name for name in ("torch", "triton", *FAMILIES[family]) if name in found]
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
+    return {
+        "machine": f"One {torch.cuda.get_device_name()} (it copies {rate:.2f} TB/s), {versions}.",
+        "copy_rate": rate,
+    }
 
 
-def measure(jobs: dict[tuple[str, str], Callable[[], Row]], output: Path) -> Results:
-    results: Results = {"machine": describe_machine(), "rows": {}}
+def measure(jobs: dict[str, Jobs], output: Path) -> dict[str, Results]:
+    results = {family: describe_machine(family) | {"rows": {}} for family in jobs}
     output.parent.mkdir(parents=True, exist_ok=True)
-    for (case, name), job in (progress := tqdm(jobs.items(), unit="job")):
+    queue = [(family, *key, job) for family in jobs for key, job in jobs[family].items()]
+    for family, case, name, job in (progress := tqdm(queue, unit="job")):
         progress.set_description(f"{case}: {name}")
         try:
             row = job()
@@ -53,34 +43,44 @@ def measure(jobs: dict[tuple[str, str], Callable[[], Row]], output: Path) -> Res
                 raise
             progress.write(f"{name} failed on {case}: {error!r}")
             row = {"failure": repr(error)}
-        results["rows"].setdefault(case, {})[name] = row
+        results[family]["rows"].setdefault(case, {})[name] = row
         output.write_text(json.dumps(results, indent=1))
         torch.cuda.empty_cache()
     return results
 
 
+def matching_jobs(family: str, pattern: str) -> Jobs:
+    jobs = importlib.import_module(f"{family}.jobs").all_jobs()
+    return {key: job for key, job in jobs.items() if re.search(pattern, ": ".join(key))}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--family", choices=FAMILIES, help="default: all")
     parser.add_argument("--only", metavar="REGEX", default="", help="the jobs whose 'case: contender' matches")
     parser.add_argument("--json", type=Path, default=ROOT / "build" / "benchmark.json", help="default: %(default)s")
     parser.add_argument("--reuse", action="store_true", help="read the JSON file rather than measure")
     parser.add_argument("--write-docs", action="store_true", help=f"rewrite the tables of {DOCUMENT.name}")
     options = parser.parse_args()
     if options.only and options.write_docs:
-        parser.error("--write-docs needs a whole run, but --only was given")
+        parser.error("--write-docs needs a family's whole run, but --only was given")
 
+    families = [options.family] if options.family else list(FAMILIES)
     if options.reuse:
         results = json.loads(options.json.read_text())
+        results = {"kda": results} if "rows" in results else results  # a file of KDA's results alone
     else:
         if not torch.cuda.is_available():
             parser.error("the benchmark needs a CUDA GPU, and torch sees none")
-        jobs = {key: job for key, job in all_jobs().items() if re.search(options.only, ": ".join(key))}
+        jobs = {family: found for family in families if (found := matching_jobs(family, options.only))}
         if not jobs:
             parser.error(f"--only {options.only!r} matches no job")
         results = measure(jobs, options.json)
-    print(markdown(results))
-    if options.write_docs:
-        write_document(results)
+    for family in filter(results.__contains__, families):
+        markdown = importlib.import_module(f"{family}.tables").markdown(results[family])
+        print(markdown, end="\n\n")
+        if options.write_docs:
+            write_document(family, markdown)
 
 
 if __name__ == "__main__":

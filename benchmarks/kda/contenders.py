@@ -6,20 +6,18 @@ taken for q, k, v, g and beta as it returns them.
 
 import importlib.util
 import os
-import sys
-import tempfile
 from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from workloads import HEAD_SIZE, Inputs
+from package import load_gattn
 
-ROOT = Path(__file__).resolve().parents[1]
+from .workloads import HEAD_SIZE, Inputs
+
 LEAVES = ("q", "k", "v", "g", "beta")
 
 os.environ["FLA_FLASH_KDA"] = "0"  # or fla would hand some calls to FlashKDA
@@ -36,20 +34,6 @@ class Contender(NamedTuple):
     package: str
     prepare: Callable[[Inputs], Prepared]
     has_backward: bool = True
-
-
-@cache
-def load_gattn() -> ModuleType:
-    """A build of the checkout, loaded as users load it."""
-    from kernels import get_local_kernel
-
-    sys.path.insert(0, str(ROOT / "tools"))
-    from build import build
-
-    folder = tempfile.TemporaryDirectory(prefix="gattn-")
-    package = get_local_kernel(build(Path(folder.name)))
-    vars(package)["_build_folder"] = folder  # Triton reads the sources for as long as the package lives
-    return package
 
 
 def kda_module(name: str) -> ModuleType:

@@ -11,22 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from contenders import LEAVES, Contender, kda_module
-from exact import exact_kda
+from package import ROOT
+from report import GRADIENT_BOUND, OUTPUT_BOUND, Row, checked_error
 from timing import kernel_times, peak_memory, replay_time, wall_time
-from workloads import CHUNK_CASES, HEAD_SIZE, SMALL_CASE, Case, Inputs, kda_inputs
 
-# gattn's promised relative errors. A peer's are reported, and it is timed whatever they are.
-OUTPUT_BOUND, GRADIENT_BOUND = 6e-3, 1e-2
-
-Row = dict[str, Any]
-
-
-def checked_error(name: str, pairs: list[tuple[Tensor, Tensor]], bound: float) -> float:
-    error = torch.stack([(actual - expected).norm() / expected.norm() for actual, expected in pairs]).max().item()
-    if name == "gattn" and not error <= bound:
-        raise AssertionError(f"gattn is wrong: a relative error of {error:.1e}, and the promise is {bound}")
-    return error
+from .contenders import LEAVES, Contender, kda_module
+from .exact import exact_kda
+from .workloads import CHUNK_CASES, HEAD_SIZE, SMALL_CASE, Case, Inputs, kda_inputs
 
 
 def last_head(x: Tensor, case: Case) -> Tensor:
@@ -92,7 +83,7 @@ def first_call_row() -> Row:
     """gattn's first forward and backward, in a new process with an empty compile cache."""
     with tempfile.TemporaryDirectory() as cache_folder:
         environment = os.environ | {"TRITON_CACHE_DIR": cache_folder}
-        printed = subprocess.run([sys.executable, __file__], env=environment, check=True, stdout=subprocess.PIPE).stdout
+        printed = subprocess.check_output([sys.executable, "-m", __name__], cwd=ROOT / "benchmarks", env=environment)
     return {"seconds": float(printed)}
 
 

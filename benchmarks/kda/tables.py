@@ -1,33 +1,16 @@
-"""The benchmark's results as the Markdown tables of docs/benchmarks.md."""
+"""The results as Markdown tables."""
 
-import re
-from pathlib import Path
-from typing import Any
+from functools import partial
 
-from tabulate import tabulate
+from report import Results, figure, measured, table
 
-from workloads import CHUNK_CASES, DECODE_CASES, FP16_CASE, GATES, SMALL_CASE
+from .workloads import CHUNK_CASES, DECODE_CASES, FP16_CASE, GATES, SMALL_CASE
 
-DOCUMENT = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
 PEERS = ("fla", "cuDNN", "FlashKDA")
-
-Results = dict[str, Any]
-
-
-def figure(value: Any, style: str = "#.3g") -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    return f"{value:,.0f}" if value >= 99.95 else format(value, style)
-
-
-def table(header: list[str], rows: list[list[str]]) -> str:
-    return tabulate(rows, header, tablefmt="github", disable_numparse=True)
 
 
 def markdown(results: Results) -> str:
-    def value(case: str, name: str, measure: str) -> Any:
-        row = results["rows"].get(case, {}).get(name, {})
-        return "failed" if "failure" in row else row.get(measure)
+    value = partial(measured, results)
 
     def compared(label: str, case: str, measure: str, peers: tuple[str, ...] = PEERS) -> list[str]:
         ours, fla = value(case, "gattn", measure), value(case, "fla", measure)
@@ -73,8 +56,3 @@ def markdown(results: Results) -> str:
     return "\n\n".join(
         [results["machine"], *tables, f"The first forward + backward, from an empty compile cache: {first_call} s."]
     )
-
-
-def write_document(results: Results) -> None:
-    between_marks = re.compile(r"(?<=<!-- results -->\n).*(?=\n<!-- /results -->)", re.DOTALL)
-    DOCUMENT.write_text(between_marks.sub(lambda _: markdown(results), DOCUMENT.read_text()))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from contenders import load_gattn
+from package import load_gattn
 from timing import peak_memory, wall_time
 
 # Hidden while the model's code is imported, or the stock model would call these packages in place of its own code.

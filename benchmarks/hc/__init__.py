@@ -1,0 +1,1 @@
+"""Hyper-connections against eager PyTorch, torch.compile, Liger and FlagGems."""

@@ -1,0 +1,1 @@
+"""KDA against fla, cuDNN and FlashKDA."""

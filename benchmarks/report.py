@@ -1,0 +1,46 @@
+"""What every family's results share: their check, and their place in docs/benchmarks.md."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from torch import Tensor
+
+from package import ROOT
+
+DOCUMENT = ROOT / "docs" / "benchmarks.md"
+# gattn's promised relative errors. A peer's are reported, and it is timed whatever they are.
+OUTPUT_BOUND, GRADIENT_BOUND = 6e-3, 1e-2
+
+Row = dict[str, Any]
+Results = dict[str, Any]
+Jobs = dict[tuple[str, str], Callable[[], Row]]  # each measurement, by its case and contender
+
+
+def checked_error(name: str, pairs: list[tuple[Tensor, Tensor]], bound: float) -> float:
+    error = torch.stack([(actual - expected).norm() / expected.norm() for actual, expected in pairs]).max().item()
+    if name == "gattn" and not error <= bound:
+        raise AssertionError(f"gattn is wrong: a relative error of {error:.1e}, and the promise is {bound}")
+    return error
+
+
+def measured(results: Results, case: str, name: str, measure: str) -> Any:
+    row = results["rows"].get(case, {}).get(name, {})
+    return "failed" if "failure" in row else row.get(measure)
+
+
+def figure(value: Any, style: str = "#.3g") -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return f"{value:,.0f}" if value >= 99.95 else format(value, style)
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return tabulate(rows, header, tablefmt="github", disable_numparse=True)
+
+
+def write_document(family: str, markdown: str) -> None:
+    between_marks = re.compile(rf"(?<=<!-- {family} -->\n).*(?=\n<!-- /{family} -->)", re.DOTALL)
+    DOCUMENT.write_text(between_marks.sub(lambda _: markdown, DOCUMENT.read_text()))
