@@ -8,11 +8,11 @@ The ops run on CPU tensors. Each launch is specialised and compiled as it would 
 import argparse
 import json
 import os
+import re
 from types import SimpleNamespace
 
 os.environ |= {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-# Nothing here reads line tables or the intermediate code.
-os.environ |= {"TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "1"}
+os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # nothing here reads line tables
 
 import torch
 import triton
@@ -89,7 +89,7 @@ def hc_steps(token_counts):
 
 def first_steps():
     packed_steps([[3, 4], [16, 16], [1]])
-    hc_steps([7, 300, MANY])
+    hc_steps([7, 300, MANY, 8192])
 
 
 def later_steps():
@@ -109,7 +109,7 @@ WORKLOADS = {
 
 def skip_code_generation(source, **options):
     """In place of `triton.compile`. Whether a launch needs a new variant is decided before this is called."""
-    return SimpleNamespace(name=source.name, metadata=SimpleNamespace(shared=None))
+    return SimpleNamespace(name=source.name, metadata=SimpleNamespace(shared=None), asm={"ttgir": ""})
 
 
 def main():
@@ -128,7 +128,9 @@ def main():
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
         if not warmup:  # a rehearsal's launches come again
             new = len(function.device_caches[0][0]) > known
-            launches.append({"name": kernel.name, "shared": kernel.metadata.shared, "compiled_in_turn": new})
+            overlaps = bool(re.search(r"warp_group_dot_wait .*pendings = [1-9]", kernel.asm["ttgir"]))
+            facts = {"shared": kernel.metadata.shared, "compiled_in_turn": new, "overlaps_steps": overlaps}
+            launches.append({"name": kernel.name} | facts)
 
     JITFunction.run = compile_only
     torch.Tensor.is_cuda = True  # sends CPU tensors down the kernels' path

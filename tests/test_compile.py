@@ -27,6 +27,8 @@ def kernels_in_the_source():
 def assert_all_fit(launches, arch):
     assert launches
     assert [launch for launch in launches if launch["shared"] > SHARED_MEMORY[arch] * 1024] == []
+    # A product that runs on into a loop's next step can race with that step's loads: see `opaque`.
+    assert [launch for launch in launches if launch["overlaps_steps"]] == []
 
 
 def compiled_in_turn(launches):

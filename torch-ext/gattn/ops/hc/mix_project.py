@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..utils.launch import INTERPRETED, architecture
-from ..utils.tiles import dense
+from ..utils.tiles import dense, opaque
 from .mix import load_factors, load_sources, mix, mixed_stream
-from .products import add_halves, dot_halves, halves, opaque, stack_halves
+from .products import add_halves, dot_halves, halves, stack_halves
 from .project import load_fn, project, store_partial_sums
 from .streams import (
     FEW_TOKENS,

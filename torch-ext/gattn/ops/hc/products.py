@@ -40,9 +40,3 @@ def stack_halves(x: tl.tensor) -> tl.tensor:
 def add_halves(x: tl.tensor) -> tl.tensor:
     """[R, T] from the product [2R, T] of stacked halves."""
     return tl.reshape(tl.sum(tl.reshape(x, (x.shape[0] // 16, 2, 8, x.shape[1])), 1), (x.shape[0] // 2, x.shape[1]))
-
-
-@triton.jit
-def opaque(x: tl.tensor) -> tl.tensor:
-    """x, as a sum of one term. It costs no instruction, and Triton moves no product or layout change across it."""
-    return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1], 1)), 2)

@@ -1,16 +1,12 @@
-"""The streams' product with fn and their sum of squares, in one pass, and the pass that gives dx and d_fn.
-
-In both loops a tile feeds a product and is also read by the threads. Triton then keeps one buffer too few for a Hopper
-product that runs on into the next step, and the next load overwrites its operand. So each step takes a fresh product
-and adds it to the total itself, which makes it wait.
-"""
+"""The streams' product with fn and their sum of squares, in one pass, and the pass that gives dx and d_fn."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .products import add_halves, dot_halves, halves, opaque, stack_halves
+from ..utils.tiles import opaque
+from .products import add_halves, dot_halves, halves, stack_halves
 from .streams import FEW_TOKENS, MULTIPROCESSORS, Streams, count_splits, fold_rows, load_streams, mixes_width
 
 
@@ -103,7 +99,7 @@ def project_kernel(
         weights = stack_halves(load_fn(fn, rows, stream, columns, N, D, R))
         product = dot_halves((weights,), halves(tl.trans(tile)), tl.zeros((2 * BR, BT), tl.float32))
         squares += fold_rows(tile.to(tl.float32) * tile.to(tl.float32), BD // 8)
-        products += add_halves(product)
+        products += add_halves(product)  # inside the loop, this also does the job of `opaque`
     places = partial_sums + (tokens * splits + split) * MIXES
     store_partial_sums(places, rows, tl.trans(products), squares, tokens < T, R, MIXES)
 

@@ -20,7 +20,7 @@ from ..common.scan import CHUNK, TILE, ChunkTerms, load_rows
 from ..common.solve import parted_at
 from ..utils.rehearsal import launch
 from ..utils.sequences import head_major_row, locate_chunk
-from ..utils.tiles import Buffer, Strided, load_tokens, ones_where, strided, to_operand, token_pointers
+from ..utils.tiles import Buffer, Strided, load_tokens, ones_where, opaque, strided, to_operand, token_pointers
 from .arguments import KdaInputs
 from .chunk_intra import BLOCKS, ChunkRecord
 from .gate import gate_argument, load_beta, log_gate_backward
@@ -314,7 +314,7 @@ def far_backward_kernel(
         state, d_state = tl.load(record.states + in_state), tl.load(d_states + in_state)
         d_query = tl.dot(d_out, state, d_query)
         d_read = tl.dot(d_value, state, d_read)
-        d_write = tl.dot(error, d_state, d_write)
+        d_write = opaque(tl.dot(error, d_state, d_write))
         d_decay += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 0)
     d_decay *= tl.load(decay + tile.to(tl.int64) * KP + part * TILE + t)
 

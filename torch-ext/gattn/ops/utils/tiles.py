@@ -90,3 +90,13 @@ def to_operand(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     else:
         result = x.to(dtype)
     return result
+
+
+@triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """x, as a sum of one term. It costs no instruction, and Triton moves no product or change of layout across it.
+
+    A loop needs it around its last product if a loaded tile feeds a product and is also read by the threads. Otherwise
+    on Hopper the product runs on into the next step, whose load overwrites the tile: Triton keeps one buffer too few.
+    """
+    return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1], 1)), 2)
