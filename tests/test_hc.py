@@ -258,6 +258,14 @@ def test_the_head_can_write_over_a_stream_that_it_reads():
     assert torch.equal(gattn.hc_head(**case, out=case["x"][:, 1]), expected)
 
 
+def test_the_head_can_write_over_its_own_parameters():
+    case = OPS["head"].case(dtype=torch.float32)
+    expected = gattn.hc_head(**case)
+    out = torch.empty_like(expected)
+    base, scale = out[-1, :4].copy_(case["base"]), out[-1, 4:5].copy_(case["scale"])
+    assert torch.equal(gattn.hc_head(**case | {"base": base, "scale": scale}, out=out), expected)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_random_calls(seed):
     pick = random.Random(seed)

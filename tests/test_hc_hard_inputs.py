@@ -136,8 +136,15 @@ def between_nans(x):
 def test_strides_change_no_bits(form, tokens):
     case = form.case(tokens)
     expected = results(form, case)
-    for relayout in (between_nans, misaligned, reversed_dimensions, batch_innermost):
+    for relayout in (between_nans, reversed_dimensions, batch_innermost):
         assert_same_bits(results(form, converted(case, relayout)), expected)
+
+
+@few_and_many
+@each_op
+def test_misaligned_slices(form, tokens):
+    """They are read in place, with narrower loads. Threads then share out a sum differently, so last bits may move."""
+    check_hc(form, converted(form.case(tokens), misaligned))
 
 
 @each_op

@@ -1,6 +1,7 @@
 """Models with gattn's hyper-connection layers against stock transformers."""
 
 import copy
+import functools
 import inspect
 
 import accelerate
@@ -411,7 +412,17 @@ def add_accelerate_hook(connection):
         def pre_forward(self, module, streams):
             return (2 * streams,), {}
 
-    accelerate.hooks.add_hook_to_module(connection, Doubling())
+    accelerate.hooks.add_hook_to_module(connection, Doubling(), append=True)
+
+
+def append_accelerate_hook(connection):
+    accelerate.hooks.add_hook_to_module(connection, accelerate.hooks.AlignDevicesHook())
+    add_accelerate_hook(connection)
+
+
+def wrap_accelerates_forward(connection):
+    moving = accelerate.hooks.add_hook_to_module(connection, accelerate.hooks.AlignDevicesHook()).forward
+    connection.forward = lambda streams: moving(2 * streams)
 
 
 @pytest.mark.parametrize(
@@ -421,8 +432,10 @@ def add_accelerate_hook(connection):
         lambda connection: connection.register_forward_pre_hook(lambda module, args: 2 * args[0]),
         lambda connection: nn.modules.module.register_module_forward_hook(negate_collapsed),
         add_accelerate_hook,
+        append_accelerate_hook,
+        wrap_accelerates_forward,
     ],
-    ids=["forward", "pre", "global", "accelerate"],
+    ids=["forward", "pre", "global", "accelerate", "appended", "around accelerate"],
 )
 @torch.no_grad()
 def test_a_users_hook_on_ffn_hc_sees_and_changes_what_it_does_in_stock(watch, calls):
@@ -432,6 +445,68 @@ def test_a_users_hook_on_ffn_hc_sees_and_changes_what_it_does_in_stock(watch, ca
             logits.append(model(tokens(1, 2)).logits)
     assert error(*logits) < TOLERANCE
     assert calls == UNFUSED | HEAD
+
+
+@pytest.mark.parametrize("patched", ["module", "class"])
+@torch.no_grad()
+def test_a_patched_forward_stays(patched, monkeypatch, calls):
+    model, seen = hc_model(), []
+    owner = first_layer(model) if patched == "module" else type(first_layer(model))
+    forward = owner.forward
+    monkeypatch.setattr(owner, "forward", functools.wraps(forward)(lambda *a, **k: seen.append(1) or forward(*a, **k)))
+    gattn.kernelize(model)
+    model(tokens(1, 2))
+    assert seen == [1]
+    assert calls == {"hc_pre": 2} | HEAD
+
+
+@pytest.mark.parametrize("streams", [1, 9])
+def test_stream_counts_that_the_ops_refuse_stay_stock(streams):
+    model = hc_model("glm5_next", hc_mult=streams)
+    assert gattn.kernelize(model) == gattn.kernelize(model, families=["kda"])
+    with pytest.raises(ValueError, match="hc_mult outside 2 to 8"):
+        gattn.kernelize(model, families=["hc"])
+
+
+@torch.no_grad()
+def test_no_sinkhorn_iterations_are_one_as_in_stock():
+    stock, model = stock_and_kernelized(hc_sinkhorn_iters=0)
+    assert error(model(tokens(1, 2)).logits, stock(tokens(1, 2)).logits) < TOLERANCE
+
+
+def replica_with_halved_weights(module):
+    """What `nn.DataParallel` makes for each GPU."""
+    replica = module._replicate_for_data_parallel()
+    replica._modules.update({key: replica_with_halved_weights(child) for key, child in module.named_children()})
+    for key, parameter in module._parameters.items():
+        setattr(replica, key, None if parameter is None else parameter.detach() / 2)
+    return replica
+
+
+@torch.no_grad()
+def test_data_parallel_replicas_run_their_own_weights(calls):
+    stock, model = map(replica_with_halved_weights, stock_and_kernelized())
+    assert error(model(tokens(1, 2)).logits, stock(tokens(1, 2)).logits) < TOLERANCE
+    assert calls == FUSED | HEAD
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected_calls"),
+    [({"param_dtype": torch.bfloat16}, UNFUSED), ({"output_dtype": torch.bfloat16}, FUSED)],
+)
+@process_group()
+@torch.no_grad()
+def test_an_fsdp2_policy_on_ffn_hc_does_not_round_the_residual(policy, expected_calls, calls):
+    _, model = stock_and_kernelized("hy_v4")
+    layer, seen = first_layer(model), []
+    for projection in (layer.self_attn.o_proj, layer.mlp.down_proj):
+        nn.init.zeros_(projection.weight)
+    layer.post_attention_layernorm.register_forward_pre_hook(lambda module, args: args[0].float())
+    layer.register_forward_hook(lambda module, args, output: seen.append(torch.equal(output[0], args[0])))
+    fully_shard(layer.ffn_hc, mp_policy=MixedPrecisionPolicy(**policy))
+    fully_shard(model)(tokens(1, 2))
+    assert seen == [True]
+    assert calls == expected_calls | HEAD
 
 
 def map_by_hand(module, layer, monkeypatch):
@@ -470,6 +545,7 @@ def test_compiled_training(name, monkeypatch):
         return gattn.ops.hc.hc_post_pre(*args, **kwargs)
 
     monkeypatch.setattr(gattn.layers.hc, "hc_post_pre", fused)
-    logits, grads = train_step(compiled(model))
+    # On CUDA, inductor in torch 2.11 can't lower the searchsorted in the indexer of hy_v4, and is slow on glm5_next.
+    logits, grads = train_step(compiled(model, inductor=DEVICE == "cuda" and name == "deepseek_v4"))
     assert_same_step((logits, {key.removeprefix("_orig_mod."): grad for key, grad in grads.items()}), train_step(stock))
     assert traced

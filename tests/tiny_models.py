@@ -171,9 +171,9 @@ def count_op_calls(monkeypatch):
     return calls
 
 
-def compiled(model):
+def compiled(model, inductor=DEVICE == "cuda"):
     torch.compiler.reset()
-    return torch.compile(model, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")
+    return torch.compile(model, fullgraph=True, backend="inductor" if inductor else "aot_eager")
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from functools import lru_cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from report import GRADIENT_BOUND, OUTPUT_BOUND, Jobs, Row, checked_error
@@ -12,7 +13,7 @@ from . import plain
 from .contenders import CONTENDERS, installed, same_interface
 from .workloads import CASES, Case, Inputs, hc_inputs
 
-GATE_BOUND = 1e-3
+GATE_BOUND, FP32_BOUND = 1e-3, 2e-3
 
 
 def all_jobs() -> Jobs:
@@ -42,7 +43,8 @@ def op_row(name: str, case: Case, op: str) -> Row:
     if call is None:
         return {}
     pairs = list(zip(as_tuple(call()), expected_results(case, op), strict=True))
-    row: Row = {"error": checked_error(name, pairs, GRADIENT_BOUND if op == "training" else OUTPUT_BOUND)}
+    bound = GRADIENT_BOUND if op == "training" else OUTPUT_BOUND
+    row: Row = {"error": checked_error(name, pairs, FP32_BOUND if case.dtype == torch.float32 else bound)}
     if "pre" in op:
         row["gate_error"] = checked_error(name, pairs[-3:-1], GATE_BOUND)
     del pairs

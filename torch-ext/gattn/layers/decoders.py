@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .hc import BlockOutput, mix_and_collapse
+from .hc import Mix, mix_and_collapse
 
 
 def _decoder_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,11 +40,11 @@ def _warn(message: str, category: type[Warning]) -> None:
         warnings.warn(message, category, stacklevel=3)
 
 
-def _after_attention(layer: Any, streams: Tensor, attention: BlockOutput, **mlp_arguments: Any) -> Tensor:
+def _after_attention(layer: Any, attention: Mix, **mlp_arguments: Any) -> Tensor:
     """Mix the attention's output into the streams, run the MLP on them, and mix its output in too."""
-    streams, *weights, collapsed = mix_and_collapse(layer.ffn_hc, streams, attention)
+    streams, *gates, collapsed = mix_and_collapse(layer.ffn_hc, attention)
     y = layer.mlp(layer.post_attention_layernorm(collapsed), **mlp_arguments)
-    return BlockOutput(y, *weights).mixed_into(streams)
+    return Mix(y, streams, *gates).run()
 
 
 class DeepseekV4DecoderLayer(nn.Module):
@@ -71,7 +71,7 @@ class DeepseekV4DecoderLayer(nn.Module):
             position_embeddings=position_embeddings,
             **kwargs,
         )
-        return _after_attention(self, hidden_states, BlockOutput(y, post, comb), input_ids=input_ids)
+        return _after_attention(self, Mix(y, hidden_states, post, comb), input_ids=input_ids)
 
 
 class Glm5NextTextDecoderLayer(nn.Module):
@@ -102,7 +102,7 @@ class Glm5NextTextDecoderLayer(nn.Module):
                 prev_topk_indices=prev_topk_indices,
                 **kwargs,
             )
-        return _after_attention(self, hidden_states, BlockOutput(y, post, comb)), topk_indices
+        return _after_attention(self, Mix(y, hidden_states, post, comb)), topk_indices
 
 
 class HYV4DecoderLayer(nn.Module):
@@ -132,4 +132,4 @@ class HYV4DecoderLayer(nn.Module):
             prev_topk_indices=prev_topk_indices,
             **kwargs,
         )
-        return _after_attention(self, hidden_states, BlockOutput(y, post)), topk_indices
+        return _after_attention(self, Mix(y, hidden_states, post)), topk_indices

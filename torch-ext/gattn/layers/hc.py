@@ -3,6 +3,7 @@
 Streams are [..., n, D]. The layers read the parameters and settings of the transformers modules by their names there.
 """
 
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from ..ops.hc import hc_head, hc_post, hc_post_pre, hc_pre
+from ..ops.hc.arguments import FEWEST_STREAMS, MOST_STREAMS
 from .swaps import forward_slot
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -17,21 +19,32 @@ HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_
 WEIGHT_MOVERS = ("accelerate.", "torch.distributed.fsdp.")
 
 
-class BlockOutput:
-    """What attention or the MLP gave, with the weights that mix it into the streams.
+class Mix:
+    """What attention or the MLP gave, the streams that it goes into, and the gates that mix the two.
 
-    It is no tuple or dataclass, since FSDP2 would look inside those and round the fp32 weights to its `param_dtype`.
+    It is no tuple or dataclass, since FSDP2 would look inside those and round the gates and the residual.
     """
 
-    def __init__(self, y: Tensor, post: Tensor, comb: Tensor | None = None) -> None:
-        self.y, self.post, self.comb = y, post, comb
+    def __init__(self, y: Tensor, streams: Tensor, post: Tensor, comb: Tensor | None = None) -> None:
+        self.y, self.streams, self.post, self.comb = y, streams, post, comb
 
-    def mixed_into(self, streams: Tensor) -> Tensor:
-        return hc_post(self.y, streams, self.post, self.comb)
+    def run(self) -> Tensor:
+        return hc_post(self.y, self.streams, self.post, self.comb)
 
 
-# Streams, or from `mix_and_collapse`, streams and the block output that is still to be mixed into them.
-Streams = Tensor | tuple[Tensor, BlockOutput]
+class Residual:
+    """Streams on their way out of a module, hidden from FSDP2 as in `Mix`."""
+
+    def __init__(self, streams: Tensor) -> None:
+        self.streams = streams
+
+
+# Streams. Or, from `mix_and_collapse`, the streams as the module's hooks left them, and the mix that is still to run.
+ConnectionInput = Tensor | tuple[Tensor, Mix]
+
+
+def has_servable_streams(module: nn.Module) -> bool:
+    return all(FEWEST_STREAMS <= getattr(part, "hc_mult", FEWEST_STREAMS) <= MOST_STREAMS for part in module.modules())
 
 
 class ManifoldHyperConnection(nn.Module):
@@ -40,8 +53,8 @@ class ManifoldHyperConnection(nn.Module):
     has_backward = True
     can_torch_compile = True
 
-    def forward(self: Any, hidden_streams: Streams) -> tuple[Tensor, ...]:
-        return _connect(self, hidden_streams, sinkhorn_iters=self.hc_sinkhorn_iters)
+    def forward(self: Any, hidden_streams: ConnectionInput) -> tuple[Any, ...]:
+        return _connect(self, hidden_streams, sinkhorn_iters=max(self.hc_sinkhorn_iters, 1))  # stock runs one for 0
 
 
 class IndependentHyperConnection(nn.Module):
@@ -50,7 +63,7 @@ class IndependentHyperConnection(nn.Module):
     has_backward = True
     can_torch_compile = True
 
-    def forward(self: Any, hidden_streams: Streams) -> tuple[Tensor, ...]:
+    def forward(self: Any, hidden_streams: ConnectionInput) -> tuple[Any, ...]:
         return _connect(self, hidden_streams, post_scale=self.hc_post_magnitude, post_eps=self.hc_eps)
 
 
@@ -65,29 +78,30 @@ class HyperHead(nn.Module):
         return hc_head(x, self.hc_fn, self.hc_scale, self.hc_base, norm_eps=norm_eps, eps=self.eps)
 
 
-def _connect(module: Any, streams: Streams, **options: Any) -> tuple[Tensor, ...]:
+def _connect(module: Any, given: ConnectionInput, **options: Any) -> tuple[Any, ...]:
     parameters = (module.fn, module.scale, module.base)
     options.update(norm_eps=module.input_norm.variance_epsilon, eps=module.hc_eps)
-    results: tuple[Tensor | None, ...]
-    if isinstance(streams, Tensor):
-        results = hc_pre(streams, *parameters, **options)
-    else:
-        x, block = streams
-        results = hc_post_pre(block.y, x, block.post, block.comb, *parameters, **options)
-    return tuple(result for result in results if result is not None)
+    if isinstance(given, Tensor):
+        return tuple(result for result in hc_pre(given, *parameters, **options) if result is not None)
+    x, mix = given
+    if x.dtype == mix.streams.dtype:
+        mixed, *results = hc_post_pre(mix.y, x, mix.post, mix.comb, *parameters, **options)
+    else:  # FSDP2 casts what this module reads, but the residual does not pass through it in the stock layer
+        mixed = mix.run()
+        results = list(hc_pre(mixed.to(x.dtype), *parameters, **options))
+    return Residual(mixed), *(result for result in results if result is not None)
 
 
-def mix_and_collapse(connection: nn.Module, streams: Tensor, block: BlockOutput) -> tuple[Tensor, ...]:
-    """The streams with `block` mixed in, followed by what `connection` returns for them.
+def mix_and_collapse(connection: nn.Module, mix: Mix) -> tuple[Tensor, ...]:
+    """The streams after `mix`, followed by what `connection` returns for them.
 
     The fused op runs inside the call of `connection`, as only there are its weights sure to be whole and on the device.
     That call then has other arguments and results than the stock one, so it is made only if nothing else can see it.
     """
     if _runs_our_forward(connection) and not _is_watched(connection):
-        mixed, *results = connection((streams, block))
-        # FSDP2 may have cast the module's input or results, but the residual keeps its type.
-        return mixed.to(streams.dtype), *results
-    mixed = block.mixed_into(streams)
+        residual, *results = connection((mix.streams, mix))
+        return residual.streams, *results
+    mixed = mix.run()
     return mixed, *connection(mixed)
 
 
@@ -100,7 +114,14 @@ def _runs_our_forward(module: nn.Module) -> bool:
 
 
 def _is_watched(module: nn.Module) -> bool:
-    hooks = [module._hf_hook] if hasattr(module, "_hf_hook") else []
+    hooks: list[Any] = []
+    if hasattr(module, "_hf_hook"):
+        # accelerate's wrapper is a partial, and each appended hook nests the earlier ones.
+        hooks += [module.forward.func if isinstance(module.forward, partial) else None, *_chained(module._hf_hook)]
     for table in HOOK_TABLES:
         hooks += [*getattr(module, table).values(), *getattr(torch_module, f"_global{table}").values()]
     return any(not str(getattr(hook, "__module__", None)).startswith(WEIGHT_MOVERS) for hook in hooks)
+
+
+def _chained(hook: Any) -> list[Any]:
+    return [hook, *(inner for part in getattr(hook, "hooks", ()) for inner in _chained(part))]

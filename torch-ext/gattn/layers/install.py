@@ -31,7 +31,7 @@ def kernelize(model: nn.Module, *, families: Iterable[str] | None = None) -> dic
         classes = ", ".join(dict.fromkeys(rule.class_name for rule in rules if rule.swap.layers))
         raise ValueError(
             f"no gattn layer fits {type(model).__name__}: it holds none of transformers' own {classes} "
-            "(classes loaded with trust_remote_code=True don't count)"
+            "(not counting those with trust_remote_code=True, a patched forward, or an hc_mult outside 2 to 8)"
         )
 
     changes = []

@@ -1,13 +1,13 @@
 """Which class of which transformers model takes which layers."""
 
-from inspect import unwrap
+from functools import partial
 from typing import NamedTuple
 
 from torch import nn
 
 from .conv import causal_conv1d_fn, causal_conv1d_forward, causal_conv1d_update
 from .decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
-from .hc import HyperHead, IndependentHyperConnection, ManifoldHyperConnection
+from .hc import HyperHead, IndependentHyperConnection, ManifoldHyperConnection, has_servable_streams
 from .kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
 from .packing import add_document_offsets
 from .swaps import AddPreHook, ReplaceForward, ReplaceHooks, Swap
@@ -25,12 +25,8 @@ class Rule(NamedTuple):
     def matches(self, module: nn.Module) -> bool:
         """Subclasses count, as FSDP2 makes one. A class of the same name from a checkpoint's own code does not."""
         source = f"transformers.models.{self.model_type}.modeling_{self.model_type}"
-        for cls in type(module).__mro__:
-            if cls.__name__ == self.class_name and cls.__module__ == source:
-                # A forward that a subclass wrote for itself is not ours to replace.
-                own_forward = unwrap(type(module).forward) is not unwrap(vars(cls)["forward"])
-                return not (own_forward and isinstance(self.swap, ReplaceForward))
-        return False
+        is_one = any(cls.__name__ == self.class_name and cls.__module__ == source for cls in type(module).__mro__)
+        return is_one and (not isinstance(self.swap, ReplaceForward) or self.swap.fits(module))
 
 
 KDA = ReplaceHooks(
@@ -43,6 +39,7 @@ KDA = ReplaceHooks(
     }
 )
 PACKING = AddPreHook(add_document_offsets)
+hc = partial(ReplaceForward, serves=has_servable_streams)
 
 RULES = (
     Rule("kda", "kimi_linear", "KimiLinearDeltaAttention", KDA),
@@ -51,12 +48,12 @@ RULES = (
     Rule("kda", "bailing_hybrid", "BailingHybridModel", PACKING),
     Rule("kda", "glm5_next", "Glm5NextTextLinearAttention", KDA),
     Rule("kda", "glm5_next", "Glm5NextTextModel", PACKING),
-    Rule("hc", "deepseek_v4", "DeepseekV4DecoderLayer", ReplaceForward(DeepseekV4DecoderLayer)),
-    Rule("hc", "deepseek_v4", "DeepseekV4HyperConnection", ReplaceForward(ManifoldHyperConnection)),
-    Rule("hc", "deepseek_v4", "DeepseekV4HyperHead", ReplaceForward(HyperHead)),
-    Rule("hc", "glm5_next", "Glm5NextTextDecoderLayer", ReplaceForward(Glm5NextTextDecoderLayer)),
-    Rule("hc", "glm5_next", "Glm5NextTextHyperConnection", ReplaceForward(ManifoldHyperConnection)),
-    Rule("hc", "hy_v4", "HYV4DecoderLayer", ReplaceForward(HYV4DecoderLayer)),
-    Rule("hc", "hy_v4", "HYV4HyperConnection", ReplaceForward(IndependentHyperConnection)),
-    Rule("hc", "hy_v4", "HYV4HyperHead", ReplaceForward(HyperHead)),
+    Rule("hc", "deepseek_v4", "DeepseekV4DecoderLayer", hc(DeepseekV4DecoderLayer)),
+    Rule("hc", "deepseek_v4", "DeepseekV4HyperConnection", hc(ManifoldHyperConnection)),
+    Rule("hc", "deepseek_v4", "DeepseekV4HyperHead", hc(HyperHead)),
+    Rule("hc", "glm5_next", "Glm5NextTextDecoderLayer", hc(Glm5NextTextDecoderLayer)),
+    Rule("hc", "glm5_next", "Glm5NextTextHyperConnection", hc(ManifoldHyperConnection)),
+    Rule("hc", "hy_v4", "HYV4DecoderLayer", hc(HYV4DecoderLayer)),
+    Rule("hc", "hy_v4", "HYV4HyperConnection", hc(IndependentHyperConnection)),
+    Rule("hc", "hy_v4", "HYV4HyperHead", hc(HyperHead)),
 )

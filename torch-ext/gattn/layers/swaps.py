@@ -95,10 +95,22 @@ class ReplaceForward:
     """Replace the forward of a module whose class has no hook, and which `kernels.kernelize` therefore leaves be."""
 
     layer: Layer
+    serves: Callable[[nn.Module], bool] = lambda module: True
 
     @property
     def layers(self) -> tuple[Layer, ...]:
         return (self.layer,)
+
+    def fits(self, module: nn.Module) -> bool:
+        """A forward that someone wrote for a subclass, or patched onto the class or the module, is not ours to drop."""
+        function: Any = type(module).forward
+        while function is not None:
+            if not getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers."):
+                return False
+            function = getattr(function, "__wrapped__", None)
+        bound = getattr(getattr(module, forward_slot(module)), "__func__", None)
+        mapped = bound is not None and hasattr(module, "kernel_layer_name")  # by the `kernels` library
+        return (mapped or bound in (type(module).forward, self.layer.forward)) and self.serves(module)
 
     def prepare(self, module: nn.Module) -> Callable[[], None]:
         import kernels
@@ -112,6 +124,7 @@ class ReplaceForward:
             state, slot = vars(module), forward_slot(module)
             state.setdefault("_gattn_displaced_forward", state.get(slot))
             state[slot] = forward
+            state["_replicate_for_data_parallel"] = MethodType(_replicate_for_data_parallel, module)
 
         return apply
 
@@ -120,12 +133,22 @@ class ReplaceForward:
         state, slot = vars(module), forward_slot(module)
         if "_gattn_displaced_forward" not in state:
             return
+        del state["_replicate_for_data_parallel"]
         if (displaced := state.pop("_gattn_displaced_forward")) is not None:
             state[slot] = displaced
         elif slot == "forward":
             state.pop(slot, None)
         else:
             state[slot] = MethodType(type(module).forward, module)
+
+
+def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
+    """`nn.DataParallel` copies a module's `__dict__`, whose methods would go on using the original's weights."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    for name, value in vars(module).items():
+        if isinstance(value, MethodType) and value.__self__ is module:
+            vars(replica)[name] = MethodType(value.__func__, replica)
+    return replica
 
 
 def forward_slot(module: nn.Module) -> str:

@@ -7,15 +7,16 @@ from torch import Tensor
 
 from ..utils.checks import check_number, check_range, check_shape, check_tensor
 
+FEWEST_STREAMS, MOST_STREAMS = 2, 8
 MAX_WIDTH = 2**20  # keeps the offsets inside fn, and inside one token's streams, within 32 bits
 
 
 class Options(NamedTuple):
     norm_eps: float
     eps: float
-    sinkhorn_iters: int = 1
-    post_scale: float = 0.0
-    post_eps: float = 0.0
+    sinkhorn_iters: int
+    post_scale: float
+    post_eps: float
 
 
 class Weights(NamedTuple):
@@ -42,7 +43,7 @@ def check_streams(x: Tensor) -> None:
     check_tensor("x", x, None)
     if x.ndim < 2:
         raise ValueError(f"x must have shape [..., n, D], got {list(x.shape)}")
-    check_range("x's number of streams n", x.shape[-2], 2, 8)
+    check_range("x's number of streams n", x.shape[-2], FEWEST_STREAMS, MOST_STREAMS)
     check_range("x's width D", x.shape[-1], 1, MAX_WIDTH)
 
 

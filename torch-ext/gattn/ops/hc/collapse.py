@@ -26,7 +26,7 @@ def collapse(
     if tokens <= FEW_TOKENS:
         block_tokens, block_splits, block, warps = 1, min(4096 // columns, 128), 1024, 4
     elif splits > 8:
-        block_tokens, block_splits, block, warps = 4, 8, 2048 if n <= 4 else 1024, 2
+        block_tokens, block_splits, block, warps = 4, 8, (2048 if n <= 4 else 1024), 2
     else:
         block_tokens, block_splits, block, warps = min(512 // columns, 16), 4, 1024, 2
     collapse_kernel[(-(-tokens // block_tokens) + tokens * -(-width // block),)](

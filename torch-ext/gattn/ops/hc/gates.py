@@ -77,7 +77,7 @@ def gates_backward(
     dx[i] = (d_projection @ fn)[i] + factors[i] d_collapsed + factors[n] x[i], and d_fn = d_projectionᵀ @ x.
     """
     (tokens, n, width), rows, parts = x.data.shape, len(weights.fn), len(weights.scale)
-    block_tokens, warps = 32 if n <= 4 else 8, 4
+    block_tokens = 32 if n <= 4 else 8
     programs = -(-tokens // block_tokens)
     # bf16 streams get gradients of bf16's accuracy, for a third of the products.
     terms = 1 if x.data.dtype == torch.bfloat16 else 2
@@ -106,7 +106,7 @@ def gates_backward(
         BT=block_tokens,
         BN=power_of_two(n),
         BR=d_projection.shape[2],
-        num_warps=warps,
+        num_warps=4,
     )
     d_base, d_scale = d_affine.sum(1).split([rows, parts])
     return d_projection, factors, d_scale.to(weights.scale.dtype, copy=True), d_base.to(weights.base.dtype, copy=True)

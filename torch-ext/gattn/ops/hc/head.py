@@ -59,10 +59,11 @@ def hc_head(
 )
 def head_into_op(out: Tensor, x: Tensor, *arguments: Any) -> None:
     weights, options = gate_arguments(arguments)
+    read = [tensor.untyped_storage().data_ptr() for tensor in (x, *weights)]
     if not choose_kernels("hc_head", x, *weights):
         out.copy_(naive.pre(x, weights, options)[0])
-    # The kernel writes dense rows, and some programs write while others still read x.
-    elif out.is_contiguous() and out.untyped_storage().data_ptr() != x.untyped_storage().data_ptr():
+    # The kernel writes dense rows, and some programs write while others still read the inputs.
+    elif out.is_contiguous() and out.untyped_storage().data_ptr() not in read:
         run_kernels(x, weights, options, new_results(x, weights.fn, out))
     else:
         out.copy_(run_kernels(x, weights, options, new_results(x, weights.fn))[1])

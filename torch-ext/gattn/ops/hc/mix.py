@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..utils.tiles import dense
-from .streams import Streams, fold_rows, load_streams, power_of_two, streams_of
+from .streams import FEW_TOKENS, Streams, fold_rows, load_streams, power_of_two, streams_of
 
 
 def mix(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
     out, streams = x.new_empty(x.shape), streams_of(x)
     tokens, n, width = streams.data.shape
-    block, warps = 512, 2
+    block, warps = (256, 4) if tokens <= FEW_TOKENS else (512, 2)
     mix_kernel[(tokens * -(-width // block),)](
         streams_of(y.unsqueeze(-2)), streams, dense(post), dense(comb), out, n, width, block, num_warps=warps
     )

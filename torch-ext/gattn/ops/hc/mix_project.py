@@ -3,7 +3,7 @@
 In a tile of 32 columns a thread loads 8 neighbours of each of two rows. A tensor core wants other columns and rows from
 it, but a product does not care in which order it sums, nor in which order its rows stand. So the tile is only
 *renamed* into the operand's order, fn's columns are put in the same order, and the result's rows are renamed back.
-A trip through shared memory would need a fence, and that waits for the stores.
+That spares each tile a trip through shared memory, with its barrier and fence.
 """
 
 import torch

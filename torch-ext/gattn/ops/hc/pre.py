@@ -71,7 +71,8 @@ def new_results(x: Tensor, fn: Tensor, collapsed: Tensor | None = None) -> list[
 
 
 def reference_results(x: Tensor, weights: Weights, options: Options) -> list[Tensor]:
-    return [new_results(x, weights.fn)[0].zero_(), *naive.pre(x, weights, options)]
+    no_mixes = x.new_zeros((*x.shape[:-2], mixes_width(len(weights.fn))), dtype=torch.float32)
+    return [no_mixes, *naive.pre(x, weights, options)]
 
 
 def run_kernels(x: Tensor, weights: Weights, options: Options, results: list[Tensor]) -> list[Tensor]:
