@@ -32,7 +32,7 @@ from hc_cases import (
     with_tokens,
 )
 from promises import check_another_gpu, check_device_guards, check_nothing_is_copied, step
-from support import DEVICE
+from support import DEVICE, gattn
 
 
 @each("post", "post_pre")
@@ -112,6 +112,14 @@ def test_tokens_that_are_not_finite_leave_the_others_alone(form, tokens):
         assert torch.equal(found[name][others], clean[name][others]), name
         if not name.startswith("d"):
             assert found[name][0].isnan().any(), name
+
+
+def test_tokens_whose_squares_overflow_get_the_gates_of_base():
+    case = OPS["pre"].case()
+    post, comb, collapsed = gattn.hc_pre(**case | {"x": case["x"] * 1e25})
+    expected = gattn.hc_pre(**case | {"x": torch.zeros_like(case["x"])})
+    assert torch.equal(post, expected[0]) and torch.equal(comb, expected[1])
+    assert collapsed.isfinite().all()
 
 
 @pytest.mark.parametrize("tokens", [(0,), (2, 0)], ids=str)
