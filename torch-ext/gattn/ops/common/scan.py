@@ -23,6 +23,7 @@ from ..utils.tiles import (
     Strided,
     StridedState,
     load_tokens,
+    power_of_two,
     state_pointers,
     strided,
     to_operand,
@@ -66,7 +67,7 @@ SHAPES = {
 
 def padded_keys(size: int) -> int:
     """KP. A scan program holds all key channels in one tile."""
-    return max(CHUNK, 1 << (size - 1).bit_length())
+    return max(CHUNK, power_of_two(size))
 
 
 def padded_values(size: int) -> int:

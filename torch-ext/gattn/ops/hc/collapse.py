@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.tiles import dense
+from ..utils.tiles import dense, power_of_two
 from .arguments import Options, Weights
 from .gates import balanced, comb_cells, load_affine, normalised, sum_splits
-from .streams import FEW_TOKENS, Streams, fold_rows, load_streams, power_of_two
+from .streams import FEW_TOKENS, Streams, fold_rows, load_streams
 
 
 def collapse(

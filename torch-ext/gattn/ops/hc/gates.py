@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.tiles import dense
+from ..utils.tiles import dense, power_of_two
 from .arguments import Options, Weights
 from .products import halves
 from .sinkhorn import row_softmax, sinkhorn, sinkhorn_backward
-from .streams import Streams, power_of_two
+from .streams import Streams
 
 
 @triton.jit

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.tiles import dense
-from .streams import FEW_TOKENS, Streams, fold_rows, load_streams, power_of_two, streams_of
+from ..utils.tiles import dense, power_of_two
+from .streams import FEW_TOKENS, Streams, fold_rows, load_streams, streams_of
 
 
 def mix(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.tiles import Buffer
+from ..utils.tiles import Buffer, power_of_two
 
 # Up to here a call is bound by latency rather than memory, and its launches spread each token over many programs.
 FEW_TOKENS = 64
@@ -29,10 +29,6 @@ def streams_of(x: Tensor) -> Streams:
     x = x if x.stride(2) == 1 else x.contiguous()
     _, n, width = x.shape
     return Streams(x, x.stride(0), tl.constexpr(width) if n == 1 or x.stride(1) == width else x.stride(1))
-
-
-def power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
 
 
 def mixes_width(rows: int) -> int:

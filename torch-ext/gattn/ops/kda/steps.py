@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..utils.plans import Plan, Tensors
 from ..utils.sequences import locate_sequence
-from ..utils.tiles import Strided, load_tokens, strided, strided_state, token_pointers
+from ..utils.tiles import Strided, load_tokens, power_of_two, strided, strided_state, token_pointers
 from .arguments import KdaInputs
 from .chunk_intra import NORM_EPS
 from .gate import load_beta, log_gate
@@ -27,7 +27,7 @@ def plan_steps(
     sequences, (heads, key_size), (value_heads, value_size) = inputs.sequences, inputs.q.shape[2:], inputs.v.shape[2:]
     tokens = [strided(x) for x in inputs[:5]]
     state = strided_state(initial_state, inputs.values_first)
-    key_block = 1 << (key_size - 1).bit_length()
+    key_block = power_of_two(key_size)
     final_state = (inputs.state_shape(sequences.total), torch.float32) if output_final_state and not in_place else None
     constants = {
         "token_strides": tuple(x[1:] for x in tokens),

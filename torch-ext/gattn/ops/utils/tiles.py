@@ -29,6 +29,11 @@ class StridedState(NamedTuple):
     value_stride: int
 
 
+def power_of_two(size: int) -> int:
+    """The least one that holds `size`: a tile's sides must be such."""
+    return 1 << (size - 1).bit_length()
+
+
 def dense(x: torch.Tensor | None) -> torch.Tensor | None:
     return None if x is None else x.contiguous()
 

@@ -11,7 +11,7 @@ from ...._ops import add_op_namespace_prefix
 from ...utils.checks import check_range, check_rank, check_shape, check_tensor, check_writable
 from ...utils.launch import choose_kernels, runs_kernels
 from ...utils.plans import Plan, Plans, Tensors, call_key
-from ...utils.tiles import dense
+from ...utils.tiles import dense, power_of_two
 from . import naive
 from .arguments import check_filter
 
@@ -95,7 +95,7 @@ def plan_update(
 ) -> tuple[Plan, Tensors]:
     """The launch for x [N, T, D], and the tensors to run it on."""
     (count, length, channels), kept, width = x.shape, cache.shape[2], weight.shape[1]
-    columns = 1 << (max(kept, width) - 1).bit_length()
+    columns = power_of_two(max(kept, width))
     block = 1024 // columns
     constants = (x.stride(), cache.stride(), length, max(channels, 1), width, kept, block, columns, silu)
     plan = Plan(update_kernel, count * -(-channels // block), 4, [(y_shape, x.dtype)], constants)
