@@ -3,6 +3,7 @@
 import contextlib
 import os
 
+import kernels
 import pytest
 import torch
 from filelock import FileLock
@@ -49,3 +50,16 @@ def no_interpreter(monkeypatch):
     """CPU tensors get the PyTorch reference, as they do for users."""
     monkeypatch.setattr(gattn.ops.utils.launch, "INTERPRETED", False)
     forget_plans()  # they would launch the kernels without asking
+
+
+@pytest.fixture
+def own_mapping():
+    with kernels.use_kernel_mapping({}, inherit_mapping=False):
+        yield
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    from tiny_models import count_op_calls  # it needs transformers, which Nix lacks
+
+    return count_op_calls(monkeypatch)

@@ -21,7 +21,6 @@ from tiny_models import (
     TOLERANCE,
     assert_same_gradients,
     compiled,
-    count_op_calls,
     error,
     gradients,
     logits_one_by_one,
@@ -42,16 +41,7 @@ LAYERS = (
 )
 ONE_PASS = {"causal_conv1d": 1, "chunk_kda": 1}
 
-
-@pytest.fixture(autouse=True)
-def own_mapping():
-    with kernels.use_kernel_mapping({}, inherit_mapping=False):
-        yield
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    return count_op_calls(monkeypatch)
+pytestmark = pytest.mark.usefixtures("own_mapping")
 
 
 @pytest.fixture

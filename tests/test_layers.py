@@ -40,10 +40,8 @@ WITH_STATE = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
 
 
 @pytest.fixture(autouse=True)
-def own_mapping_and_seed():
+def own_mapping_and_seed(own_mapping):
     torch.manual_seed(0)
-    with kernels.use_kernel_mapping({}, inherit_mapping=False):
-        yield
 
 
 def layer(name):
