@@ -51,8 +51,15 @@ def test_stream_counts(form, n, tokens):
     check_training_and_inference(form, form.case(tokens, n, WIDE))
 
 
+@pytest.mark.parametrize("n", [6, *on_gpu(2, 3, 4, 5, 7, 8)])
+@each("pre", on_gpu=["post_pre", "head", "pre, no comb", "post_pre, no comb"])
+def test_stream_counts_with_few_splits(form, n):
+    """The collapse has a config for these. Long batches take it, and so does a narrow D, which has few to give."""
+    check_hc(form, form.case(MANY if DEVICE == "cuda" else 65, n, D=48), backward=False)
+
+
 @few_and_many
-@pytest.mark.parametrize("n", [4, *on_gpu(8)])
+@pytest.mark.parametrize("n", [4, *on_gpu(6, 8)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["fp16", "fp32"])
 @each_form
 def test_types(form, dtype, n, tokens):
