@@ -15,7 +15,11 @@ from report import DOCUMENT, Jobs, Results, write_document
 from timing import kernel_times
 
 # Each family's folder has jobs.py and tables.py. These are the distributions whose versions its results state.
-FAMILIES = {"kda": ("transformers", "fla-core", "nvidia-cudnn-frontend"), "hc": ("liger-kernel", "flag-gems")}
+FAMILIES = {
+    "kda": ("transformers", "fla-core", "nvidia-cudnn-frontend"),
+    "hc": ("liger-kernel", "flag-gems"),
+    "dsa": ("sgl-deep-gemm", "flash-mla"),
+}
 
 
 def describe_machine(family: str) -> Results:

@@ -21,6 +21,10 @@ Jobs = dict[tuple[str, str], Callable[[], Row]]  # each measurement, by its case
 
 def checked_error(name: str, pairs: list[tuple[Tensor, Tensor]], bound: float) -> float:
     error = torch.stack([(actual - expected).norm() / expected.norm() for actual, expected in pairs]).max().item()
+    return checked(name, error, bound)
+
+
+def checked(name: str, error: float, bound: float) -> float:
     if name == "gattn" and not error <= bound:
         raise AssertionError(f"gattn is wrong: a relative error of {error:.1e}, and the promise is {bound}")
     return error

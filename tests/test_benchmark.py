@@ -72,3 +72,89 @@ def test_hyper_connection_tables_show_the_lead_and_the_floor():
     lines = tables.markdown({"machine": "A card.", "copy_rate": rate, "rows": {"T8192 D4096, pre": rows}}).splitlines()
     cells = [cell.strip() for cell in lines[4].split("|")[1:-1]]
     assert cells == ["T8192 D4096, pre", "0.200", "2.50×", "3.00", "failed", "0.500", "", "50%"]
+
+
+def small_dsa_case(name):
+    """A case of the benchmark at a small size, with its inputs, and the same in fp64."""
+    from dsa.workloads import CASES, dsa_inputs
+
+    (case,) = (case for case in CASES if case.name == name)
+    sizes = {"queries": 40, "keys": 128, "topk": 16, "index_heads": 2, "heads": 3, "width": 24, "value_dim": 16}
+    case = case._replace(**sizes, window=case.window // 16)
+    inputs = dsa_inputs(case, "cpu")
+    floats = {name: x.double() for name, x in inputs.items() if torch.is_tensor(x) and x.is_floating_point()}
+    return case, inputs, inputs | floats
+
+
+def test_dsa_picks_are_distinct_and_before_the_window():
+    _, inputs, _ = small_dsa_case("Attention V4")
+    picks = inputs["indices"].sort().values
+    assert (picks.diff() > 0).all() and (picks >= 0).all() and (picks < inputs["starts"][:, None]).all()
+    assert not torch.equal(picks, inputs["indices"])
+    assert inputs["starts"].tolist() == list(range(81, 121)) and inputs["ends"].tolist() == list(range(89, 129))
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("Indexer fp8 H64", lambda row: row.mul_(1.1)),
+        ("Indexer bf16 H64", lambda row: row[-1].zero_()),  # outside the range
+        ("Indexer bf16 H64", lambda row: row[0].fill_(-torch.inf)),
+        ("Top-k of fp32", lambda row: row[0].copy_(row[1])),
+        ("indexer_topk fp8", lambda row: row[0].copy_(row[1])),
+        ("indexer_topk fp8", lambda row: row[0].fill_(-1)),
+        ("indexer_topk fp8", lambda row: row[0].fill_(127)),  # outside the range
+        ("Decode Q64 paged, indexer_topk fp8", lambda row: row[0].fill_(min({*range(17)} - {*row.tolist()}))),
+        ("Decode Q64 paged, attention", lambda row: row.mul_(1.1)),
+        ("Attention V4", lambda row: row[0, 0].fill_(torch.nan)),
+        ("Loss forward", lambda row: row.mul_(1.1)),
+    ],
+)
+def test_one_wrong_query_stops_dsa(name, spoil):
+    from dsa import checks, plain
+
+    case, inputs, exact = small_dsa_case(name)
+    output = getattr(plain, case.op)(**exact)
+    assert checks.output_error("gattn", case, inputs, output) < 1e-10
+    spoil(output[0])
+    with pytest.raises(AssertionError, match="gattn is wrong"):
+        checks.output_error("gattn", case, inputs, output)
+
+
+@pytest.mark.parametrize("wrong", range(3))
+@pytest.mark.parametrize("name", ["Backward V4", "Loss forward + backward"])
+def test_each_wrong_gradient_stops_dsa(name, wrong):
+    from dsa import checks, plain
+
+    case, inputs, exact = small_dsa_case(name)
+    leaves = [exact[leaf].requires_grad_() for leaf in checks.leaf_names(case, inputs)]
+    output = getattr(plain, case.op)(**exact)
+
+    def error(factor):
+        def gradients(d_out):
+            found = list(torch.autograd.grad(output, leaves, d_out, retain_graph=True))
+            found[wrong] = found[wrong] * factor
+            return found
+
+        return checks.gradient_error("gattn", case, inputs, gradients, torch.randn_like(output))
+
+    assert error(1) < 1e-10
+    with pytest.raises(AssertionError, match="gattn is wrong"):
+        error(1.02)
+
+
+def test_dsa_tables_show_the_lead_and_the_rates():
+    from dsa import tables
+
+    rows = {
+        "Indexer fp8 H64": {"gattn": {"ms": 2.0}, "DeepGEMM": {"ms": 2.13}},
+        "Attention H128": {"gattn": {"ms": 8.04}, "FlashMLA": {"ms": 4.02}},
+        "Backward H128": {"gattn": {"ms": 50.0}},
+        "Decode Q1, attention": {"gattn": {"ms": 0.01}, "torch.compile": {"failure": "..."}},
+    }
+    lines = tables.markdown({"machine": "A card.", "rows": rows}).splitlines()
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    assert ["Indexer fp8 H64", "2.00", "1.06×", "DeepGEMM", "2.13", "1,031", "968"] in cells
+    assert ["Attention H128", "8.04", "0.50×", "FlashMLA", "4.02", "291", "581"] in cells
+    assert ["Backward H128", "50.0", "", "", "", "118", ""] in cells
+    assert ["Decode Q1, attention", "10.0", "", "torch.compile", "failed"] in cells

@@ -1,0 +1,1 @@
+"""DeepSeek sparse attention against DeepGEMM, torch.topk, FlashMLA and torch.compile."""

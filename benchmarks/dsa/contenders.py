@@ -1,0 +1,65 @@
+"""gattn and the installed peers, each behind one interface.
+
+A contender turns a case's inputs into its own, outside the timed region, and returns its forward call.
+"""
+
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from package import load_gattn
+
+from . import plain
+from .workloads import Case, Inputs
+
+Forward = Callable[[], Tensor]
+
+
+def same_interface(ops: Any, case: Case, inputs: Inputs) -> Forward:
+    return partial(getattr(ops, case.op), **inputs)
+
+
+def compiled(case: Case, inputs: Inputs) -> Forward:
+    torch.compiler.reset()  # each case gets code for its own shapes
+    return partial(torch.compile(getattr(plain, case.op), fullgraph=True, dynamic=False), **inputs)
+
+
+def deep_gemm(case: Case, inputs: Inputs) -> Forward:
+    """Without `clean_logits` it leaves the columns outside a range unwritten."""
+    from deep_gemm import fp8_mqa_logits
+
+    q, k, k_scale, *others = (inputs[name] for name in ("q", "k", "k_scale", "weights", "starts", "ends"))
+    return partial(fp8_mqa_logits, q, (k, k_scale), *others, clean_logits=True)
+
+
+def deep_gemm_topk(case: Case, inputs: Inputs) -> Forward:
+    logits = deep_gemm(case, inputs)
+    return lambda: plain.topk_indices(logits(), case.topk)
+
+
+def flash_mla(case: Case, inputs: Inputs) -> Forward:
+    """It takes heads in multiples of 64. The padding is not charged to it."""
+    from flash_mla import flash_mla_sparse_fwd
+
+    q = torch.nn.functional.pad(inputs["q"], (0, 0, 0, -case.heads % 64))
+    arguments = (q, inputs["kv"][:, None], inputs["indices"][:, None], case.width**-0.5, case.value_dim)
+    return lambda: flash_mla_sparse_fwd(*arguments)[0][:, : case.heads]
+
+
+# Each one's package, and its call.
+CONTENDERS: dict[str, tuple[str, Callable[[Case, Inputs], Forward]]] = {
+    "gattn": ("kernels", lambda case, inputs: same_interface(load_gattn(), case, inputs)),
+    "torch.topk": ("torch", partial(same_interface, plain)),
+    "torch.compile": ("torch", compiled),
+    "DeepGEMM": ("deep_gemm", deep_gemm),
+    "DeepGEMM + torch.topk": ("deep_gemm", deep_gemm_topk),
+    "FlashMLA": ("flash_mla", flash_mla),
+}
+
+
+def installed() -> list[str]:
+    return [name for name, (package, _) in CONTENDERS.items() if importlib.util.find_spec(package)]
