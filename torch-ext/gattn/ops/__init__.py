@@ -1,5 +1,5 @@
 """The ops, by family. Imports run one way: a family imports `common`, which imports `utils`."""
 
-from . import hc, kda
+from . import dsa, hc, kda
 
-__all__ = ["hc", "kda"]
+__all__ = ["dsa", "hc", "kda"]

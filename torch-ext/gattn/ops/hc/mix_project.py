@@ -11,14 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.launch import INTERPRETED, architecture
+from ..utils.launch import INTERPRETED, MULTIPROCESSORS, architecture
 from ..utils.tiles import dense, opaque
 from .mix import load_factors, load_sources, mix, mixed_stream
 from .products import add_halves, dot_halves, halves, stack_halves
 from .project import load_fn, project, store_partial_sums
 from .streams import (
     FEW_TOKENS,
-    MULTIPROCESSORS,
     Streams,
     count_splits,
     fold_rows,

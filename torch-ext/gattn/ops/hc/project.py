@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..utils.launch import MULTIPROCESSORS
 from ..utils.tiles import opaque
 from .products import add_halves, dot_halves, halves, stack_halves
-from .streams import FEW_TOKENS, MULTIPROCESSORS, Streams, count_splits, fold_rows, load_streams, mixes_width
+from .streams import FEW_TOKENS, Streams, count_splits, fold_rows, load_streams, mixes_width
 
 
 def project(x: Streams, fn: Tensor) -> Tensor:

@@ -11,8 +11,6 @@ from ..utils.tiles import Buffer, power_of_two
 
 # Up to here a call is bound by latency rather than memory, and its launches spread each token over many programs.
 FEW_TOKENS = 64
-# An H100's or H200's. Being fixed, it gives every card the same order of sums.
-MULTIPROCESSORS = 132
 
 
 class Streams(NamedTuple):

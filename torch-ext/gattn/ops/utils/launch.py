@@ -11,6 +11,8 @@ logger = logging.getLogger("gattn")
 
 # Triton chose between its compiler and its interpreter when it decorated the kernels, at this same import.
 INTERPRETED: bool = triton.knobs.runtime.interpret
+# An H100's or H200's. Being fixed, it gives every card the same order of sums.
+MULTIPROCESSORS = 132
 
 
 def runs_kernels(x: torch.Tensor) -> bool:
@@ -21,14 +23,18 @@ def runs_kernels(x: torch.Tensor) -> bool:
 def choose_kernels(op: str, *inputs: torch.Tensor | None) -> bool:
     """`runs_kernels` for a call that is about to run. It logs the choice, and refuses one that would give garbage."""
     assert inputs[0] is not None
+    dtypes = {x.dtype for x in inputs if x is not None}
     if INTERPRETED:
-        if any(x is not None and x.dtype == torch.bfloat16 for x in inputs) and not interpreter_handles_bf16():
-            raise TypeError(f"{op} got bfloat16, which Triton's interpreter computes wrongly: use float16 or float32")
+        for name in ("bfloat16", "float8_e4m3fn"):
+            if getattr(torch, name) in dtypes and not interpreter_is_mended():
+                raise TypeError(f"{op} got {name}, which Triton's interpreter computes wrongly: use float16 or float32")
         log_path(op, "the Triton kernels in the interpreter, because TRITON_INTERPRET=1")
     elif inputs[0].is_cuda:
         with torch.cuda.device_of(inputs[0]):
             if (found := architecture()) < 80:
                 raise ValueError(f"{op} needs a GPU of compute capability 8.0 or more, got {found / 10}")
+        if found < 89 and torch.float8_e4m3fn in dtypes:
+            raise ValueError(f"{op} in fp8 needs a GPU of compute capability 8.9 or more, got {found / 10}")
         log_path(op, "the Triton kernels")
     else:
         log_path(op, "the PyTorch reference, because the Triton kernels need CUDA tensors")
@@ -56,7 +62,7 @@ def square_kernel(x: tl.tensor) -> None:
 
 
 @functools.cache
-def interpreter_handles_bf16() -> bool:
+def interpreter_is_mended() -> bool:
     """As released, the interpreter multiplies the bits of bf16 numbers as integers. The tests and the demo mend it."""
     x = torch.tensor([3.0], dtype=torch.bfloat16, device="cpu")
     square_kernel[(1,)](x)

@@ -1,0 +1,143 @@
+"""What the DSA ops take, and its checks."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..utils.checks import FLOATS, INDICES, check_number, check_range, check_rank, check_shape, check_tensor
+
+FP8 = torch.float8_e4m3fn
+MAX_KEYS = 2**30  # so that positions, and a tile past them, fit 32 bits
+MAX_INDEXER_WIDTH = 256
+# A key is held as two tiles: kv and k_rope, or two parts of kv.
+MAX_MAIN_WIDTH, MAX_REST_WIDTH = 512, 128
+
+
+class Indexer(NamedTuple):
+    q: Tensor
+    k: Tensor
+    weights: Tensor
+    starts: Tensor
+    ends: Tensor
+    k_scale: Tensor | None
+    block_table: Tensor | None
+
+
+class Attention(NamedTuple):
+    q: Tensor
+    kv: Tensor
+    k_rope: Tensor | None
+    sink: Tensor | None
+    indices: Tensor | None
+    starts: Tensor | None
+    ends: Tensor | None
+    block_table: Tensor | None
+    scale: float
+    value_dim: int
+
+
+class Loss(NamedTuple):
+    index_q: Tensor
+    index_k: Tensor
+    weights: Tensor
+    indices: Tensor
+    q: Tensor
+    kv: Tensor
+    k_rope: Tensor | None
+    lse: Tensor | None
+    kv_indices: Tensor | None
+    scale: float
+
+
+INDEXER_SCHEMA = "Tensor q, Tensor k, Tensor weights, Tensor starts, Tensor ends, Tensor? k_scale, Tensor? block_table"
+ATTENTION_SCHEMA = (
+    "Tensor q, Tensor kv, Tensor? k_rope, Tensor? sink, Tensor? indices, Tensor? starts, Tensor? ends, "
+    "Tensor? block_table, float scale, SymInt value_dim"
+)
+LOSS_SCHEMA = (
+    "Tensor index_q, Tensor index_k, Tensor weights, Tensor indices, Tensor q, Tensor kv, Tensor? k_rope, "
+    "Tensor? lse, Tensor? kv_indices, float scale"
+)
+
+
+def count_positions(keys: Tensor, block_table: Tensor | None) -> int:
+    """N: the logical positions that a query can name."""
+    return keys.shape[0] if block_table is None else block_table.shape[1] * keys.shape[1]
+
+
+def check_count(name: str, value: Any, low: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    check_range(name, value, low, high)  # type: ignore[arg-type]
+
+
+def check_queries(name: str, q: Any, device: torch.device | None, width: int, *dtypes: torch.dtype) -> None:
+    check_tensor(name, q, device, (*FLOATS, *dtypes))
+    check_rank(name, q, "[Q, H, D]", 3)
+    check_range(f"{name}'s number of heads H", q.shape[1], 1, 2**16)
+    check_range(f"{name}'s width D", q.shape[2], 1, width)
+
+
+def check_per_query(name: str, x: Any, q: Tensor, layout: str, rank: int) -> None:
+    """An index tensor with a row for each of q's."""
+    check_tensor(name, x, q.device, INDICES)
+    check_rank(name, x, layout, rank)
+    check_shape(name, x, layout, (q.shape[0], *x.shape[1:]))
+
+
+def check_indices(indices: Any, q: Tensor) -> None:
+    check_per_query("indices", indices, q, "[Q, topk]", 2)
+    check_range("indices' length topk", indices.shape[1], 0, MAX_KEYS)
+
+
+def check_keys(name: str, keys: Any, q: Tensor, block_table: Any, width: int, *dtypes: torch.dtype) -> None:
+    check_tensor(name, keys, q.device, (*FLOATS, *dtypes))
+    layout, rank = ("[N, D]", 2) if block_table is None else ("[blocks, page, D]", 3)
+    check_rank(name, keys, layout if block_table is None else f"{layout} with a block_table", rank)
+    check_shape(name, keys, layout, (*keys.shape[:-1], width))
+    check_range(f"{name}'s number of rows", math.prod(keys.shape[:-1]), 0, MAX_KEYS)
+    if block_table is not None:
+        check_range(f"{name}'s page size", keys.shape[1], 1, MAX_KEYS)
+        check_per_query("block_table", block_table, q, "[Q, pages]", 2)
+        check_range("block_table's pages · page", count_positions(keys, block_table), 0, MAX_KEYS)
+
+
+def check_per_head(name: str, x: Any, q: Tensor) -> None:
+    check_tensor(name, x, q.device)
+    check_shape(name, x, "[Q, H]", q.shape[:2])
+
+
+def check_indexer(q: Any, k: Any, weights: Any, starts: Any, ends: Any, k_scale: Any, block_table: Any) -> None:
+    check_queries("q", q, None, MAX_INDEXER_WIDTH, FP8)
+    check_keys("k", k, q, block_table, q.shape[2], FP8)
+    check_per_head("weights", weights, q)
+    check_per_query("starts", starts, q, "[Q]", 1)
+    check_per_query("ends", ends, q, "[Q]", 1)
+    if k_scale is not None:
+        check_tensor("k_scale", k_scale, q.device)
+        check_shape("k_scale", k_scale, "[N]" if block_table is None else "[blocks, page]", k.shape[:-1])
+
+
+def check_attention(q: Any, kv: Any, k_rope: Any, block_table: Any, device: torch.device | None) -> None:
+    check_queries("q", q, device, MAX_MAIN_WIDTH + MAX_REST_WIDTH)
+    if k_rope is None:
+        check_keys("kv", kv, q, block_table, q.shape[2])
+        return
+    layout, rank = ("[N, R]", 2) if block_table is None else ("[blocks, page, R]", 3)
+    check_tensor("k_rope", k_rope, q.device)
+    check_rank("k_rope", k_rope, layout, rank)
+    check_range("k_rope's width R", k_rope.shape[-1], 1, MAX_REST_WIDTH)
+    check_range("kv's width, q's D less k_rope's R,", q.shape[2] - k_rope.shape[-1], 1, MAX_MAIN_WIDTH)
+    check_keys("kv", kv, q, block_table, q.shape[2] - k_rope.shape[-1])
+    check_shape("k_rope", k_rope, layout, (*kv.shape[:-1], k_rope.shape[-1]))
+
+
+def checked_scale(scale: Any, q: Tensor) -> float:
+    if scale is None:
+        return q.shape[2] ** -0.5
+    scale = check_number("scale", scale)
+    if not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be finite, got {scale}")
+    return scale

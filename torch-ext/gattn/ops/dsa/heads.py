@@ -1,0 +1,80 @@
+"""How the kernels address tensors with a row for each query and head, and multiply their tiles."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..utils.tiles import Buffer, power_of_two
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Heads(NamedTuple):
+    """[Q, H, WIDTH] with WIDTH dense, as a kernel takes it."""
+
+    data: Buffer
+    query_stride: int
+    head_stride: int
+    H: tl.constexpr
+    WIDTH: tl.constexpr
+
+
+def heads_of(x: Tensor) -> Heads:
+    """x [Q, H, WIDTH] or [Q, H]. It is copied only if WIDTH is not dense."""
+    width = x.shape[2] if x.ndim == 3 else 1
+    x = x if width == 1 or x.stride(2) == 1 else x.contiguous()
+    return Heads(x, x.stride(0), x.stride(1), tl.constexpr(x.shape[1]), tl.constexpr(width))
+
+
+def side(size: int) -> int:
+    """The side of a product's tile that holds `size`."""
+    return max(power_of_two(size), 16)
+
+
+def even_slabs(queries: int, most: int) -> list[slice]:
+    """Cut the queries into runs of at most `most`, or of one. Multiples of 16 keep every run's pointers aligned."""
+    most = most // 16 * 16 or max(most, 1)
+    even = -(-queries // max(-(-queries // most), 1))
+    size = min(-(-even // 16) * 16, most) or 1
+    return [slice(first, first + size) for first in range(0, queries, size)]
+
+
+@triton.jit
+def head_pointers(x: Heads, query: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    return x.data + query.to(tl.int64) * x.query_stride + heads.to(tl.int64) * x.head_stride
+
+
+@triton.jit
+def load_scalars(x: Heads, query: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    return tl.load(head_pointers(x, query, heads), mask=heads < x.H, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def load_heads(
+    x: Heads, query: tl.tensor, heads: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr, END: tl.constexpr
+) -> tl.tensor:
+    """x[query, heads, first : first + COLUMNS], with zeros past the last head and from column END on."""
+    columns = first + tl.arange(0, COLUMNS)[None, :]
+    mask = (heads < x.H)[:, None] & (columns < END)
+    return tl.load(head_pointers(x, query, heads)[:, None] + columns, mask=mask, other=0.0)
+
+
+@triton.jit
+def store_heads(
+    x: Heads, query: tl.tensor, heads: tl.tensor, first: tl.tensor, tile: tl.tensor, END: tl.constexpr
+) -> None:
+    columns = first + tl.arange(0, tile.shape[1])[None, :]
+    mask = (heads < x.H)[:, None] & (columns < END)
+    tl.store(head_pointers(x, query, heads)[:, None] + columns, tile.to(x.data.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """total + a @ b. Hopper's fast products need 64 rows, so with fewer it pays to compute the transpose."""
+    if TRANSPOSED:
+        result = tl.dot(b.T, a.T, None if total is None else total.T).T
+    else:
+        result = tl.dot(a, b, total)
+    return result

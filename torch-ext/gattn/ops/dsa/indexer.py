@@ -1,0 +1,133 @@
+"""`indexer_logits` and `indexer_topk`: the interfaces, and the slabs that bound the memory."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._ops import add_op_namespace_prefix
+from ..utils.launch import choose_kernels
+from . import naive
+from .arguments import INDEXER_SCHEMA, MAX_KEYS, Indexer, check_count, check_indexer, count_positions
+from .heads import even_slabs
+from .score import score
+from .select import select, workspace_bytes
+
+SLAB_BYTES = 768 * 2**20
+
+
+def indexer_logits(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    *,
+    k_scale: Tensor | None = None,
+    block_table: Tensor | None = None,
+) -> Tensor:
+    """The lightning indexer's scores: Σ_h weights[i, h] · relu(q[i, h] · k[j]) · k_scale[j]. For inference.
+
+    Args:
+        q: [Q, H, D], which may be fp8 e4m3. Multiply its scale into `weights`.
+        k: [N, D], or with `block_table` a paged cache [blocks, page, D]. It may be fp8 e4m3.
+        weights: [Q, H].
+        starts, ends: [Q]. Query i sees the keys starts[i] <= j < ends[i].
+        k_scale: [N], or [blocks, page].
+        block_table: [Q, pages], the block that holds each page of a query's keys. N is then pages · page.
+
+    Returns:
+        fp32 [Q, N], with −inf outside each query's range.
+    """
+    inputs = Indexer(q, k, weights, starts, ends, k_scale, block_table)
+    check_indexer(*inputs)
+    return logits_op(*inputs)
+
+
+def indexer_topk(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    topk: int,
+    *,
+    k_scale: Tensor | None = None,
+    block_table: Tensor | None = None,
+) -> Tensor:
+    """`topk_indices` of `indexer_logits`, with under 1 GiB of scores at a time.
+
+    Returns:
+        int32 [Q, topk]: each query's best keys in ascending order, then −1 for what is missing.
+    """
+    inputs = Indexer(q, k, weights, starts, ends, k_scale, block_table)
+    check_indexer(*inputs)
+    check_count("topk", topk, 0, MAX_KEYS)
+    return topk_op(*inputs, topk)
+
+
+def reference_logits(x: Indexer) -> Tensor:
+    return naive.indexer_logits(*x[:5], k_scale=x.k_scale, block_table=x.block_table)
+
+
+def new_logits(*arguments: Any) -> Tensor:
+    x = Indexer(*arguments)
+    return x.q.new_empty(x.q.shape[0], count_positions(x.k, x.block_table), dtype=torch.float32)
+
+
+@torch.library.custom_op(
+    add_op_namespace_prefix("indexer_logits"), mutates_args=(), schema=f"({INDEXER_SCHEMA}) -> Tensor"
+)
+def logits_op(*arguments: Any) -> Tensor:
+    x = Indexer(*arguments)
+    if not choose_kernels("indexer_logits", x.q, x.k, x.weights, x.k_scale):
+        with torch.autocast("cpu", enabled=False):
+            return reference_logits(x)
+    logits = new_logits(*x)
+    with torch.cuda.device_of(x.q):
+        score(x, logits, fill=True)
+    return logits
+
+
+logits_op.register_fake(new_logits)
+
+
+def new_indices(q: Tensor, *arguments: Any) -> Tensor:
+    return q.new_empty(q.shape[0], arguments[-1], dtype=torch.int32)
+
+
+@torch.library.custom_op(
+    add_op_namespace_prefix("indexer_topk"), mutates_args=(), schema=f"({INDEXER_SCHEMA}, SymInt topk) -> Tensor"
+)
+def topk_op(*arguments: Any) -> Tensor:
+    x, topk, indices = Indexer(*arguments[:-1]), arguments[-1], new_indices(*arguments)
+    queries, heads, width = x.q.shape
+    length = count_positions(x.k, x.block_table)
+    if not choose_kernels("indexer_topk", x.q, x.k, x.weights, x.k_scale):
+        with torch.autocast("cpu", enabled=False):
+            for rows in slabs(queries, 4 * length * (2 * heads + width + 8)):
+                indices[rows] = naive.topk_indices(reference_logits(some_queries(x, rows)), topk)
+        return indices
+
+    padded = -(-length // 16) * 16  # for wide loads
+    x = x._replace(k=x.k if x.k.stride(-1) == 1 else x.k.contiguous())
+    with torch.cuda.device_of(x.q):
+        for rows in slabs(queries, 4 * padded + workspace_bytes(topk)):
+            slab = some_queries(x, rows)
+            logits = x.q.new_empty(slab.q.shape[0], padded, dtype=torch.float32)
+            score(slab, logits, fill=False)
+            select(logits, slab.starts, slab.ends, indices[rows], length)
+            del logits
+    return indices
+
+
+topk_op.register_fake(new_indices)
+
+
+def slabs(queries: int, bytes_each: int) -> list[slice]:
+    return even_slabs(queries, SLAB_BYTES // max(bytes_each, 1))
+
+
+def some_queries(x: Indexer, rows: slice) -> Indexer:
+    block_table = None if x.block_table is None else x.block_table[rows]
+    return Indexer(x.q[rows], x.k, x.weights[rows], x.starts[rows], x.ends[rows], x.k_scale, block_table)

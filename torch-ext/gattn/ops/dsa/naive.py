@@ -1,0 +1,158 @@
+"""DSA in plain PyTorch, in fp32 or wider. CPU tensors run it."""
+
+import torch
+from torch import Tensor
+
+INF = float("inf")
+
+
+def wide(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def in_range(starts: Tensor | None, ends: Tensor | None, length: int, device: torch.device) -> Tensor:
+    """[Q or 1, N]"""
+    positions = torch.arange(length, device=device)[None]
+    return (positions >= (0 if starts is None else starts[:, None])) & (
+        positions < (length if ends is None else ends[:, None])
+    )
+
+
+def gather(keys: Tensor, positions: Tensor, block_table: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The rows at positions [Q, slots], with zeros for the missing ones, and which were found."""
+    rows, found = positions.long(), positions >= 0
+    if block_table is not None:
+        page = keys.shape[1]
+        blocks, found = gather_each(block_table.long(), rows // page)
+        found &= (blocks >= 0) & (blocks < keys.shape[0])
+        rows, keys = blocks * page + rows % page, keys.flatten(0, 1)
+    found = found & (rows < keys.shape[0])
+    with_zero_row = torch.cat([keys, keys.new_zeros(1, *keys.shape[1:])])
+    return with_zero_row[rows.where(found, keys.shape[0])], found
+
+
+def gather_each(table: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    found = (columns >= 0) & (columns < table.shape[1])
+    return torch.nn.functional.pad(table, (0, 1)).gather(1, columns.where(found, table.shape[1])), found
+
+
+def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    scale = (x.float().abs().amax(-1) / 448).clamp_min(2.0**-126)
+    return (x.float() / scale[..., None]).to(torch.float8_e4m3fn).contiguous(), scale.contiguous()
+
+
+def indexer_logits(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    *,
+    k_scale: Tensor | None = None,
+    block_table: Tensor | None = None,
+) -> Tensor:
+    length = k.shape[0] if block_table is None else block_table.shape[1] * k.shape[1]
+    q, k, seen = wide(q), wide(k), in_range(starts, ends, length, q.device)
+    if block_table is not None:
+        positions = torch.arange(length, device=q.device).expand(q.shape[0], -1)
+        k, found = gather(k, positions, block_table)
+        k_scale = None if k_scale is None else gather(k_scale, positions, block_table)[0]
+        seen = seen & found
+    logits = (weights[:, None].to(q.dtype) @ (q @ k.to(q.dtype).mT).relu())[:, 0]
+    return (logits if k_scale is None else logits * k_scale).masked_fill(~seen, -INF)
+
+
+def topk_indices(logits: Tensor, topk: int, starts: Tensor | None = None, ends: Tensor | None = None) -> Tensor:
+    length = logits.shape[1]
+    logits = logits.where(in_range(starts, ends, length, logits.device) & ~logits.isnan(), -INF)
+    values, indices = logits.sort(descending=True, stable=True)
+    indices = indices[:, :topk].where(values[:, :topk] > -INF, length).sort().values
+    indices = indices.where(indices < length, -1).int()
+    return torch.nn.functional.pad(indices, (0, topk - indices.shape[1]), value=-1).contiguous()
+
+
+def indexer_topk(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    topk: int,
+    *,
+    k_scale: Tensor | None = None,
+    block_table: Tensor | None = None,
+) -> Tensor:
+    return topk_indices(indexer_logits(q, k, weights, starts, ends, k_scale=k_scale, block_table=block_table), topk)
+
+
+def softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Probabilities and their log normaliser. A row of −inf has no mass, and finite gradients."""
+    empty = (logits == -INF).all(-1, keepdim=True)
+    lse = logits.masked_fill(empty, 0).logsumexp(-1, keepdim=True).masked_fill(empty, 0)
+    return (logits - lse).exp(), lse.masked_fill(empty, -INF)[..., 0]
+
+
+def attention_logits(
+    q: Tensor, kv: Tensor, k_rope: Tensor | None, positions: Tensor, block_table: Tensor | None, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """[Q, H, slots], and the keys [Q, slots, D]."""
+    q = wide(q)
+    kv = kv.to(q.dtype) if k_rope is None else torch.cat([kv.to(q.dtype), k_rope.to(q.dtype)], -1)
+    keys, found = gather(kv, positions, block_table)
+    logits = q @ keys.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    return logits.masked_fill(~found[:, None], -INF), keys
+
+
+def sparse_attention(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor | None,
+    *,
+    scale: float | None = None,
+    value_dim: int | None = None,
+    sink: Tensor | None = None,
+    return_lse: bool = False,
+    k_rope: Tensor | None = None,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    block_table: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    positions = [] if indices is None else [indices.long()]
+    if starts is not None and ends is not None:
+        length = kv.shape[0] if block_table is None else block_table.shape[1] * kv.shape[1]
+        starts, ends = starts.long().clamp(0, length), ends.long().clamp(0, length)
+        dense = starts[:, None] + torch.arange(max([0, *(ends - starts).tolist()]), device=q.device)
+        positions.append(dense.where(dense < ends[:, None], -1))
+    logits, keys = attention_logits(q, kv, k_rope, torch.cat(positions, 1), block_table, scale)
+    if sink is not None:
+        logits = torch.cat([logits, sink.to(logits.dtype)[None, :, None].expand(q.shape[0], -1, 1)], -1)
+    probabilities, lse = softmax(logits)
+    out = (probabilities[..., : keys.shape[1]] @ keys[..., :value_dim]).to(q.dtype)
+    return (out, lse.detach().contiguous()) if return_lse else out
+
+
+def indexer_kl_loss(
+    index_q: Tensor,
+    index_k: Tensor,
+    weights: Tensor,
+    indices: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    *,
+    scale: float | None = None,
+    lse: Tensor | None = None,
+    k_rope: Tensor | None = None,
+    kv_indices: Tensor | None = None,
+) -> Tensor:
+    index_q = wide(index_q)
+    keys, found = gather(index_k.to(index_q.dtype), indices)
+    logits = (weights[:, None].to(index_q.dtype) @ (index_q @ keys.mT).relu())[:, 0]
+    log_predicted = logits - softmax(logits.masked_fill(~found, -INF))[1][:, None]
+
+    with torch.no_grad():
+        groups = (indices[..., None] if kv_indices is None else kv_indices).where(found[..., None], -1)
+        scores = attention_logits(q, kv, k_rope, groups.flatten(1), None, scale)[0]
+        probabilities = softmax(scores)[0] if lse is None else (scores - lse[..., None]).exp().where(scores != -INF, 0)
+        mass = probabilities.sum(1).view(groups.shape).sum(2)
+        target = (mass / mass.sum(1, keepdim=True)).where(mass != 0, 0)
+    return (target.xlogy(target) - target * log_predicted.where(target != 0, 0)).sum(1)

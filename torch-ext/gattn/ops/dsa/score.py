@@ -1,0 +1,159 @@
+"""The indexer's logits.
+
+Keys lie in a product's rows and the heads of a few queries in its columns, so most of the sum over heads stays inside
+a thread.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..utils.launch import architecture
+from ..utils.tiles import power_of_two
+from .arguments import Indexer
+from .cache import Cache, Choice, cache_of, choice_of, load_range, load_rows, row_pointers, rows_at
+from .heads import Heads, heads_of, load_heads, load_scalars
+
+# Up to here a call is likely a decode step, whose queries have no keys in common.
+FEW_QUERIES = 128
+FILL_TILE = tl.constexpr(512)
+
+
+class Config(NamedTuple):
+    keys: int
+    columns: int  # queries × heads
+    warps: int
+    stages: int
+    programs: int  # to aim for
+    regs: int | None = None
+    relu: int = 0
+    pipe: bool = False
+
+
+def choose_config(x: Indexer) -> Config:
+    if torch.float32 in (x.q.dtype, x.k.dtype):
+        return Config(32, 32, 4, 2, 4096)
+    if architecture() != 90 or x.q.shape[2] > 128:
+        return Config(32, 64, 4, 2, 4096)
+    return Config(64, 128, 4, 3, 8192)
+
+
+def score(x: Indexer, logits: Tensor, fill: bool) -> None:
+    """Write logits [Q, at least N]. Without `fill`, what lies outside the ranges is undefined."""
+    config, choice = choose_config(x), choice_of(x.k, None, x.starts, x.ends, x.block_table)
+    queries, heads, width = x.q.shape
+    share_keys = queries > FEW_QUERIES and (x.block_table is None or x.block_table.stride(0) == 0)
+    heads = min(max(power_of_two(heads), 16), config.columns)
+    together = config.columns // heads if share_keys else 1
+    groups = triton.cdiv(queries, together)
+    splits = min(triton.cdiv(config.programs, max(groups, 1)), triton.cdiv(choice.length, 4 * config.keys))
+    k = cache_of(x.k)
+    score_kernel[(groups * splits,)](
+        heads_of(x.q),
+        k,
+        heads_of(x.weights),
+        k._replace(WIDTH=tl.constexpr(0)) if x.k_scale is None else cache_of(x.k_scale[..., None]),
+        choice,
+        logits,
+        logits.stride(0),
+        queries,
+        splits,
+        FILL=fill,
+        QUERIES=together,
+        HEADS=heads,
+        KEYS=config.keys,
+        WIDTH=max(power_of_two(width), 32),
+        RELU=config.relu,
+        PIPE=config.stages if config.pipe else None,
+        num_warps=config.warps,
+        num_stages=config.stages,
+        maxnreg=config.regs,
+    )
+
+
+@triton.jit
+def head_scores(k: tl.tensor, q: tl.tensor) -> tl.tensor:
+    """k @ qᵀ. Its sign and its rank are what count, so fp32 keeps nearly all its bits."""
+    if q.dtype == tl.float8e4nv:
+        q = q.to(k.dtype)
+    return tl.dot(k.to(q.dtype), q.T, input_precision="tf32x3")
+
+
+@triton.jit
+def relu(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit(do_not_specialize=["count", "splits"])
+def score_kernel(
+    q: Heads,
+    k: Cache,
+    weights: Heads,
+    k_scale: Cache,  # of width 0 if there is none
+    choice: Choice,
+    logits: tl.tensor,
+    logits_stride: tl.tensor,
+    count: tl.tensor,
+    splits: tl.tensor,
+    FILL: tl.constexpr,
+    QUERIES: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RELU: tl.constexpr,
+    PIPE: tl.constexpr,
+) -> None:
+    """A program takes a group of queries, and a share of the keys that any of them sees."""
+    groups = tl.cdiv(count, QUERIES)
+    first_query, split = tl.program_id(0) % groups * QUERIES, tl.program_id(0) // groups
+    queries = first_query + tl.arange(0, QUERIES)
+    starts, ends = load_range(choice, tl.minimum(queries, count - 1))
+    high = tl.max(tl.where(starts < ends, ends, 0))
+    low = tl.min(tl.where(starts < ends, starts, high)) // KEYS * KEYS
+    share = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
+    begin, end = low + split * share, tl.minimum(low + (split + 1) * share, high)
+    logits += queries.to(tl.int64)[None, :] * logits_stride
+    present = (queries < count)[None, :]
+
+    for first_head in range(0, q.H, HEADS):
+        columns = tl.arange(0, QUERIES * HEADS)
+        owners, heads = tl.minimum(first_query + columns // HEADS, count - 1), first_head + columns % HEADS
+        q_tile, head_weights = load_heads(q, owners, heads, 0, WIDTH, q.WIDTH), load_scalars(weights, owners, heads)
+        if RELU:
+            head_weights *= 0.5
+        for first in tl.range(begin, end, KEYS, num_stages=PIPE):
+            positions = first + tl.arange(0, KEYS)
+            rows = rows_at(choice, first_query, tl.where(positions < end, positions, -1))
+            if k_scale.WIDTH:
+                scales = tl.load(row_pointers(k_scale, rows), mask=rows >= 0).to(tl.float32)
+            terms = head_scores(load_rows(k, rows, WIDTH), q_tile)
+            terms = (terms + tl.abs(terms) if RELU else relu(terms)) * head_weights[None, :]
+            if q.H % HEADS:
+                terms = tl.where((heads < q.H)[None, :], terms, 0.0)  # an infinite key makes NaN of the padding
+            tile = tl.sum(tl.reshape(terms, (KEYS, QUERIES, HEADS)), 2)
+            if k_scale.WIDTH:
+                tile *= scales[:, None]
+            positions = positions[:, None]
+            mask = present & (positions < end)
+            if q.H > HEADS:
+                tile += tl.load(logits + positions, mask=mask & (first_head > 0), other=0.0)
+            if FILL:
+                tile = tl.where((positions >= starts[None, :]) & (positions < ends[None, :]), tile, -float("inf"))
+            if choice.PAGE:
+                tile = tl.where((rows >= 0)[:, None], tile, -float("inf"))
+            tl.store(logits + positions, tile, mask=mask)
+        tl.debug_barrier()  # the next heads add to these logits
+
+    if FILL:
+        fill_unseen(logits, present, split * FILL_TILE, low, splits)
+        fill_unseen(logits, present, high + split * FILL_TILE, choice.length, splits)
+
+
+@triton.jit
+def fill_unseen(logits: tl.tensor, present: tl.tensor, begin: tl.tensor, end: tl.tensor, splits: tl.tensor) -> None:
+    for first in range(begin, end, splits * FILL_TILE):
+        positions = first + tl.arange(0, FILL_TILE)[:, None]
+        tl.store(logits + positions, -float("inf"), mask=present & (positions < end))

@@ -1,0 +1,99 @@
+"""The indexer's target: the attention's probability of each picked key, summed over the heads."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..utils.launch import architecture
+from ..utils.tiles import dense
+from .attend import NO_LOGIT
+from .cache import Choice, choice_of, count_slots, load_picks
+from .heads import LOG2_E, Heads, heads_of, side
+from .keys import Keys, Parts, inner_products, keys_of, load_keys, load_operands
+
+
+class Config(NamedTuple):
+    heads: int
+    keys: int
+    warps: int
+    stages: int
+    transposed: bool = False
+
+
+def choose_config(q: Tensor, keys: Keys) -> Config:
+    if torch.float32 in (q.dtype, keys.main.data.dtype, keys.rest.data.dtype):
+        return Config(16, 16, 4, 1)
+    if architecture() != 90 or keys.row_bytes > 1152:
+        return Config(16, 32, 4, 2)
+    return Config(min(side(q.shape[1]), 64), 64, 4, 3, True)
+
+
+def attention_mass(
+    q: Tensor, kv: Tensor, k_rope: Tensor | None, indices: Tensor, lse: Tensor | None, scale: float
+) -> Tensor:
+    """fp32, in indices' shape [Q, slots]. Without `lse`, each head's softmax is over these keys."""
+    keys = keys_of(kv, k_rope)
+    config, mass = choose_config(q, keys), q.new_zeros(indices.shape, dtype=torch.float32)
+    target_kernel[(q.shape[0],)](
+        heads_of(q),
+        keys,
+        choice_of(kv, indices),
+        dense(lse),
+        scale,
+        mass,
+        config.heads,
+        config.keys,
+        config.transposed,
+        num_warps=config.warps,
+        num_stages=config.stages,
+    )
+    return mass
+
+
+@triton.jit
+def logits_at(q: Parts, keys: Keys, rows: tl.tensor, scale: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """[heads, keys], in base 2."""
+    logits = inner_products(q, load_keys(keys, rows, q.main.dtype), keys.REST > 0, TRANSPOSED)
+    return tl.where((rows >= 0)[None, :], logits * (scale * LOG2_E), -float("inf"))
+
+
+@triton.jit
+def target_kernel(
+    q: Heads,
+    keys: Keys,
+    choice: Choice,
+    lse: tl.tensor,
+    scale: tl.tensor,
+    mass: tl.tensor,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> None:
+    query = tl.program_id(0).to(tl.int64)
+    used = count_slots(choice, query)
+    for first_head in range(0, q.H, HEADS):
+        heads = first_head + tl.arange(0, HEADS)
+        q_parts = load_operands(q, keys, query, heads, q.data.dtype.element_ty)
+        if lse is None:
+            largest, total = tl.full((HEADS,), NO_LOGIT, tl.float32), tl.zeros((HEADS,), tl.float32)
+            for first in range(0, used, KEYS):
+                rows = load_picks(choice, query, first + tl.arange(0, KEYS))
+                logits = logits_at(q_parts, keys, rows, scale, TRANSPOSED)
+                previous, largest = largest, tl.maximum(largest, tl.max(logits, 1))
+                total = total * tl.exp2(previous - largest) + tl.sum(tl.exp2(logits - largest[:, None]), 1)
+            shift = largest + tl.log2(total)
+        else:
+            shift = tl.load(lse + query * q.H + heads, mask=heads < q.H).to(tl.float32) * LOG2_E
+        shift = tl.where(heads < q.H, shift, float("inf"))
+
+        for first in range(0, used, KEYS):
+            slots = first + tl.arange(0, KEYS)
+            rows = load_picks(choice, query, slots)
+            probabilities = tl.exp2(logits_at(q_parts, keys, rows, scale, TRANSPOSED) - shift[:, None])
+            # Only this program adds here, a block of heads at a time, so the order is fixed.
+            pointers = mass + query * choice.indices.size + slots
+            tl.atomic_add(pointers, tl.sum(probabilities, 0), mask=rows >= 0, sem="relaxed")
+        tl.debug_barrier()
