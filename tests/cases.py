@@ -72,12 +72,23 @@ def converted(case, convert):
     return {name: convert(x) if is_float(x) else x for name, x in case.items()}
 
 
+def with_tensors(case, convert, names=None):
+    """Unlike `converted`, this reaches the index tensors too."""
+    return {name: convert(x) if torch.is_tensor(x) and name in (names or case) else x for name, x in case.items()}
+
+
 def on_cpu(case):
-    return {name: x.cpu() if torch.is_tensor(x) else x for name, x in case.items()}
+    return with_tensors(case, torch.Tensor.cpu)
 
 
 def fused_slice(x):
     return torch.cat([x, x, x], -1)[..., x.shape[-1] : 2 * x.shape[-1]]
+
+
+def between_nans(x):
+    """Every row is a slice, so that a read past its end shows even where it is multiplied by zero."""
+    nans = torch.full_like(x, torch.nan)
+    return torch.cat([nans, x, nans], -1)[..., x.shape[-1] : 2 * x.shape[-1]]
 
 
 def misaligned(x):
@@ -145,10 +156,10 @@ def results(function, case, backward=True, upstream=None):
 
 def guarded_results(function, case, backward=True, upstream=None):
     """`results` in poisoned memory, from an op that must leave its inputs alone."""
-    before = converted(case, torch.clone)
+    before = with_tensors(case, torch.clone)
     with poisoned_memory():
         found = results(function, case, backward, upstream)
-    assert all(torch.equal(x, before[name]) for name, x in case.items() if is_float(x))
+    assert all(torch.equal(x, before[name]) for name, x in case.items() if torch.is_tensor(x))
     return found
 
 

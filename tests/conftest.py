@@ -8,6 +8,7 @@ import pytest
 import torch
 from filelock import FileLock
 
+from cases import poisoned_memory
 from support import DEVICE, forget_plans, gattn
 
 
@@ -50,6 +51,13 @@ def no_interpreter(monkeypatch):
     """CPU tensors get the PyTorch reference, as they do for users."""
     monkeypatch.setattr(gattn.ops.utils.launch, "INTERPRETED", False)
     forget_plans()  # they would launch the kernels without asking
+
+
+@pytest.fixture
+def deterministic():
+    """Gradients that are summed with atomics repeat their bits."""
+    with poisoned_memory():
+        yield
 
 
 @pytest.fixture

@@ -116,3 +116,101 @@ def hc_post_pre(y, x, post, comb, fn, scale, base, stored_as=torch.float64, **op
 def hc_head(x, fn, scale, base, norm_eps=1e-6, eps=1e-6):
     [logits] = hc_logits(x, fn, scale, base, norm_eps)
     return hc_collapse(x, logits, eps)
+
+
+def in_range(count, length, starts, ends, device):
+    """[Q, N]: whether starts[i] <= j < ends[i]. A bound that is None holds nothing back."""
+    positions = torch.arange(length, device=device).expand(count, length)
+    return (positions >= (0 if starts is None else starts[:, None])) & (
+        positions < (length if ends is None else ends[:, None])
+    )
+
+
+def or_spare(indices, length):
+    """Indices outside [0, length) become `length`, where the caller keeps a spare column."""
+    return indices.long().where((indices >= 0) & (indices < length), length)
+
+
+def cache_rows(count, keys, block_table):
+    """[Q, N]: the row of the flattened cache that holds each query's key j, or the spare row."""
+    if block_table is None:
+        return torch.arange(len(keys), device=keys.device).expand(count, -1)
+    blocks, page, _ = keys.shape
+    rows = or_spare(block_table, blocks)[:, :, None] * page + torch.arange(page, device=keys.device)
+    return rows.flatten(1).clamp_max(blocks * page)
+
+
+def softmax_or_zeros(logits):
+    empty = logits.isneginf().all(-1, keepdim=True)
+    return logits.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+
+
+def index_scores(q, k, weights):
+    return torch.einsum("ih,ihj->ij", weights.double(), (q.double() @ k.double().flatten(0, -2).T).relu())
+
+
+def indexer_logits(q, k, weights, starts, ends, k_scale=None, block_table=None):
+    scores = index_scores(q, k, weights) * (1 if k_scale is None else k_scale.double().flatten())
+    logits = F.pad(scores, (0, 1), value=-torch.inf).gather(1, cache_rows(len(q), k, block_table))
+    return logits.where(in_range(*logits.shape, starts, ends, q.device), -torch.inf)
+
+
+def topk_indices(logits, topk, starts=None, ends=None):
+    length = logits.shape[1]
+    allowed = in_range(*logits.shape, starts, ends, logits.device) & ~logits.isnan()
+    scores = F.pad(logits.double().where(allowed, -torch.inf) + 0.0, (0, topk), value=-torch.inf)  # -0.0 + 0.0 is 0.0
+    best, indices = (x[:, :topk] for x in scores.sort(descending=True, stable=True))
+    ascending = indices.where(best > -torch.inf, length).sort().values
+    return ascending.where(ascending < length, -1).int()
+
+
+def attention_scores(q, kv, k_rope, scale):
+    """The whole keys, one to a row, and every head's logit for each."""
+    keys = torch.cat([x.double() for x in (kv, k_rope) if x is not None], -1).flatten(0, -2)
+    return keys, q.double() @ keys.T * (q.shape[2] ** -0.5 if scale is None else scale)
+
+
+def sparse_attention(
+    q,
+    kv,
+    indices,
+    scale=None,
+    value_dim=None,
+    sink=None,
+    return_lse=False,
+    k_rope=None,
+    starts=None,
+    ends=None,
+    block_table=None,
+):
+    """Dense attention, in which a key that is named n times has its exponential multiplied by n."""
+    keys, scores = attention_scores(q, kv, k_rope, scale)
+    rows = cache_rows(len(q), kv, block_table)
+    count, length = rows.shape
+    named = keys.new_zeros(count, length + 1)
+    if indices is not None:
+        named.scatter_add_(1, or_spare(indices, length), keys.new_ones(indices.shape))
+    if starts is not None:
+        named[:, :length] += in_range(count, length, starts, ends, q.device)
+    times = keys.new_zeros(count, len(keys) + 1).scatter_add_(1, rows, named[:, :length])[:, :-1]
+    sink = keys.new_full(q.shape[1:2], -torch.inf) if sink is None else sink.double()
+    logits = torch.cat([scores + times.log()[:, None], sink[:, None].expand(count, -1, 1)], 2)
+    out = softmax_or_zeros(logits)[..., :-1] @ keys[:, :value_dim]
+    return (out, logits.detach().logsumexp(2)) if return_lse else out
+
+
+def indexer_kl_loss(index_q, index_k, weights, indices, q, kv, scale=None, lse=None, k_rope=None, kv_indices=None):
+    picks = or_spare(indices, len(index_k))
+    picked = picks < len(index_k)
+    with torch.no_grad():
+        groups = or_spare(indices[:, :, None] if kv_indices is None else kv_indices, len(kv))
+        rows = groups.where(picked[:, :, None], len(kv)).flatten(1)[:, None].expand(-1, q.shape[1], -1)
+        scores = F.pad(attention_scores(q, kv, k_rope, scale)[1], (0, 1), value=-torch.inf).gather(2, rows)
+        if lse is None:
+            probabilities = softmax_or_zeros(scores)
+        else:
+            probabilities = (scores - lse.double()[:, :, None]).exp().where(rows < len(kv), 0)
+        mass = probabilities.sum(1).view(groups.shape).sum(2)
+        target = mass / mass.sum(1, keepdim=True).clamp_min(1e-300)
+    logits = F.pad(index_scores(index_q, index_k, weights), (0, 1), value=-1e300).gather(1, picks)
+    return (target.xlogy(target) - target * logits.log_softmax(1)).sum(1)

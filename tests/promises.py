@@ -5,7 +5,7 @@ import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cases import assert_same_bits, converted, named_outputs, results
+from cases import assert_same_bits, converted, named_outputs, results, with_tensors
 from support import DEVICE, forget_plans
 
 # Inductor needs a C++ compiler and many seconds for each CPU graph.
@@ -51,7 +51,8 @@ def step(function, case, backward):
     case = converted(case, lambda x: x.detach().requires_grad_(backward))
     outputs = list(named_outputs(function(**case)).values())
     leaves = [x for x in case.values() if torch.is_tensor(x) and x.requires_grad]
-    found = [*outputs, *(torch.autograd.grad(outputs, leaves, outputs) if backward else ())]
+    live = [y for y in outputs if y.requires_grad]
+    found = [*outputs, *(torch.autograd.grad(live, leaves, live, materialize_grads=True) if backward else ())]
     return {index: x.detach() for index, x in enumerate(found)}
 
 
@@ -80,6 +81,20 @@ def check_current_stream(function, case, backward):
     assert_same_bits(found, expected)
 
 
+def check_replay(function, make, backward):
+    case = make(0)
+    step(function, case, backward)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step(function, case, backward)
+    for seed in (1, 2):
+        for name, x in make(seed).items():
+            if torch.is_tensor(x):
+                case[name].copy_(x)
+        graph.replay()
+        assert_same_bits(captured, step(function, case, backward))
+
+
 def check_nothing_is_copied(function, case):
     function(**case)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -89,9 +104,9 @@ def check_nothing_is_copied(function, case):
 
 def check_another_gpu(function, case, backward):
     with torch.cuda.device(0):
-        found = results(function, converted(case, lambda x: x.to("cuda:1")), backward)
+        found = results(function, with_tensors(case, lambda x: x.to("cuda:1")), backward)
     assert {x.device.index for x in found.values()} == {1}
-    assert_same_bits(converted(found, lambda x: x.to("cuda:0")), results(function, case, backward))
+    assert_same_bits(with_tensors(found, lambda x: x.to("cuda:0")), results(function, case, backward))
 
 
 def check_device_guards(function, case, backward, monkeypatch):

@@ -12,6 +12,7 @@ from promises import (
     check_fullgraph,
     check_no_host_sync,
     check_registration,
+    check_replay,
     step,
 )
 from support import DEVICE, gattn
@@ -81,20 +82,6 @@ def test_no_host_sync(form, tokens):
 @each_op
 def test_the_current_stream_is_used(form):
     check_current_stream(form, form.case(), True)
-
-
-def check_replay(function, make, backward):
-    case = make(0)
-    step(function, case, backward)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        captured = step(function, case, backward)
-    for seed in (1, 2):
-        for name, x in make(seed).items():
-            if torch.is_tensor(x):
-                case[name].copy_(x)
-        graph.replay()
-        assert_same_bits(captured, step(function, case, backward))
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ from cases import (
     assert_close,
     assert_same_bits,
     at_the_end,
+    between_nans,
     converted,
     fused_slice,
     misaligned,
@@ -131,12 +132,6 @@ def test_no_tokens_at_all(form, tokens):
 def batch_innermost(x):
     """Rows stay dense, but the leading dimensions can't be viewed as one."""
     return x.transpose(0, 1).contiguous().transpose(0, 1) if x.ndim > 2 else x
-
-
-def between_nans(x):
-    """Every row is a slice, so that a read past its end shows even where it is multiplied by zero."""
-    nans = torch.full_like(x, torch.nan)
-    return torch.cat([nans, x, nans], -1)[..., x.shape[-1] : 2 * x.shape[-1]]
 
 
 @pytest.mark.parametrize("tokens", [(2, 2), pytest.param((3, 367), marks=pytest.mark.gpu)], ids=["few", "many"])
