@@ -86,6 +86,26 @@ def small_dsa_case(name):
     return case, inputs, inputs | floats
 
 
+@pytest.mark.parametrize(
+    "name", ["Indexer fp8 H64", "Attention V4", "Decode Q64 paged, attention", "Loss forward", "Loss forward, no lse"]
+)
+def test_its_dsa_is_the_oracle(name):
+    from dsa import plain
+
+    case, _, exact = small_dsa_case(name)
+    torch.testing.assert_close(getattr(plain, case.op)(**exact), getattr(oracle, case.op)(**exact), rtol=0, atol=1e-10)
+
+
+def test_its_paged_indexer_picks_the_oracles_best():
+    from dsa import plain
+
+    _, _, exact = small_dsa_case("Decode Q64 paged, indexer_topk fp8")
+    topk = exact.pop("topk")
+    logits = oracle.indexer_logits(**exact)
+    chosen = logits.gather(1, plain.indexer_topk(topk, **exact))  # by score, since torch.topk breaks ties in any way
+    assert torch.equal(chosen.sort(descending=True).values, logits.topk(topk).values)
+
+
 def test_dsa_picks_are_distinct_and_before_the_window():
     _, inputs, _ = small_dsa_case("Attention V4")
     picks = inputs["indices"].sort().values
