@@ -19,6 +19,7 @@ from .keys import (
     Keys,
     Parts,
     add_weighted_keys,
+    fetch_picks,
     inner_products,
     keys_of,
     load_keys,
@@ -26,6 +27,7 @@ from .keys import (
     plan_walk,
     step_rows,
     store_parts,
+    transposed,
     zero_parts,
 )
 
@@ -41,6 +43,8 @@ class Config(NamedTuple):
     stages: int
     transposed: bool = False
     unchain: bool = False
+    late: bool = False
+    index: int = 1
     regs: int | None = None
     slots: int = MULTIPROCESSORS
 
@@ -51,8 +55,8 @@ def choose_config(x: Attention, keys: Keys) -> Config:
     if architecture() != 90 or keys.row_bytes > 1152:
         return Config(16, 32, 4, 2)
     if x.q.shape[1] <= 32:
-        return Config(side(x.q.shape[1]), 64, 4, 3, True)
-    return Config(64, 64, 8, 3)
+        return Config(side(x.q.shape[1]), 64, 4, 2, True)
+    return Config(64, 64, 8, 2, False, True, True)
 
 
 def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
@@ -83,7 +87,9 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
         TRANSPOSED=config.transposed,
         UNCHAIN=config.unchain,
         num_warps=config.warps,
-        num_stages=config.stages + (x.block_table is not None and config.stages > 1),
+        LATE=config.late,
+        INDEX=config.index,
+        STAGES=config.stages,
         maxnreg=config.regs,
     )
     if splits > 1:
@@ -109,6 +115,9 @@ def attend_kernel(
     KEYS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     UNCHAIN: tl.constexpr,
+    LATE: tl.constexpr,
+    INDEX: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = q.data.dtype.element_ty
     REST_HAS_VALUES: tl.constexpr = out.WIDTH > keys.main.WIDTH
@@ -127,19 +136,24 @@ def attend_kernel(
         mass = tl.exp2(sinks - largest)
 
     share = tl.cdiv(walk.steps, splits)
-    for step in range(split * share, tl.minimum((split + 1) * share, walk.steps)):
-        rows = step_rows(choice, query, walk, step, KEYS)
+    stop = tl.minimum((split + 1) * share, walk.steps)
+    picks = fetch_picks(choice, query, split * share, KEYS)
+    for step in tl.range(split * share, stop, num_stages=STAGES):
+        if not INDEX:
+            picks = fetch_picks(choice, query, step, KEYS)
+        rows, picks = step_rows(choice, query, walk, step, picks), fetch_picks(choice, query, step + 1, KEYS)
         k = load_keys(keys, rows, dtype)
-        logits = inner_products(q_parts, k, keys.REST > 0, TRANSPOSED)
-        if UNCHAIN:
-            if splits < 0:
-                logits = -logits
-        logits = tl.where((rows >= 0)[None, :], logits * (scale * LOG2_E), -float("inf"))
-        previous, largest = largest, tl.maximum(largest, tl.max(logits, 1))
-        weights, decay = tl.exp2(logits - largest[:, None]), tl.exp2(previous - largest)
-        mass = mass * decay + tl.sum(weights, 1)
-        total = Parts(total.main * decay[:, None], total.rest * decay[:, None])
-        total = add_weighted_keys(total, to_operand(weights, dtype), k, REST_HAS_VALUES, TRANSPOSED)
+        k_columns = transposed(k)
+        if step < stop if LATE else True:
+            logits = tl.zeros((HEADS, KEYS), tl.float32)
+            if step != stop if UNCHAIN else True:
+                logits = inner_products(q_parts, k_columns, scale * LOG2_E, keys.REST > 0, TRANSPOSED)
+            logits = tl.where((rows >= 0)[None, :], logits, -float("inf"))
+            previous, largest = largest, tl.maximum(largest, tl.max(logits, 1))
+            weights, decay = tl.exp2(logits - largest[:, None]), tl.exp2(previous - largest)
+            mass = mass * decay + tl.sum(weights, 1)
+            total = Parts(total.main * decay[:, None], total.rest * decay[:, None])
+            total = add_weighted_keys(total, to_operand(weights, dtype), k, REST_HAS_VALUES, TRANSPOSED)
 
     store_parts(out, keys, job, heads, total, tl.where(mass == 0, 0.0, 1 / mass)[:, None])
     tl.store(lse + job.to(tl.int64) * q.H + heads, (largest + tl.log2(mass)) / LOG2_E, mask=heads < q.H)

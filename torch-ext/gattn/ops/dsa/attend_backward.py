@@ -23,6 +23,7 @@ from .keys import (
     Keys,
     Parts,
     add_weighted_keys,
+    fetch_picks,
     inner_products,
     keys_of,
     load_keys,
@@ -31,6 +32,7 @@ from .keys import (
     plan_walk,
     step_rows,
     store_parts,
+    transposed,
     zero_parts,
 )
 from .sums import Sums, accumulate, add_rows
@@ -45,6 +47,7 @@ class Config(NamedTuple):
     stages: int
     transposed: bool = False
     unchain: bool = False
+    late: bool = False
     regs: int | None = None
 
 
@@ -67,7 +70,7 @@ def choose_configs(x: Attention, keys: Keys) -> tuple[Config, ScatterConfig, Con
     scatter = ScatterConfig(min(heads, 128), 64, 128, 4, 2)
     if heads <= 32:
         return Config(heads, 64, 8, 2, True), scatter, Config(heads, 32, 8, 1)
-    return Config(64, 32, 8, 3), scatter, Config(64, 32, 8, 1)
+    return Config(64, 32, 8, 2, False, True, True), scatter, Config(32, 32, 8, 1)
 
 
 class Slab(NamedTuple):
@@ -78,6 +81,7 @@ class Slab(NamedTuple):
     lse: Heads
     delta: Heads  # Σ dO ⊙ O
     scale: float
+    H: tl.constexpr
 
 
 def attend_backward(x: Attention, out: Tensor, lse: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -93,7 +97,7 @@ def attend_backward(x: Attention, out: Tensor, lse: Tensor, d_out: Tensor) -> tu
     def run_slab(rows: slice) -> None:
         indices, starts, ends, block_table = (None if y is None else y[rows] for y in x[4:8])
         choice = choice_of(x.kv, indices, starts, ends, block_table)
-        slab = Slab(*(heads_of(y[rows]) for y in (x.q, d_out, lse, delta)), x.scale)
+        slab = Slab(*(heads_of(y[rows]) for y in (x.q, d_out, lse, delta)), x.scale, tl.constexpr(heads))
         count = slab.q.data.shape[0]
         stored = x.q.new_empty(count, topk, 2, stored_heads)  # dS and P
         query_gradient_kernel[(count * triton.cdiv(heads, config.heads),)](
@@ -108,8 +112,10 @@ def attend_backward(x: Attention, out: Tensor, lse: Tensor, d_out: Tensor) -> tu
             config.keys,
             config.transposed,
             config.unchain,
+            config.late,
+            config.stages,
             num_warps=config.warps,
-            num_stages=config.stages + (block_table is not None and config.stages > 1),
+            num_stages=config.stages,
             maxnreg=config.regs,
         )
 
@@ -167,15 +173,15 @@ def score_gradients(
     delta: tl.tensor,
     rows: tl.tensor,
     TRANSPOSED: tl.constexpr,
-    UNCHAIN: tl.constexpr,
+    UNCHAIN: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """P and dS, [heads, keys], rounded for the next product. dS leaves out the scale, to stay within fp16's range."""
-    logits = inner_products(q, k, keys.REST > 0, TRANSPOSED)
-    d_p = inner_products(d_out, k, slab.d_out.WIDTH > keys.main.WIDTH, TRANSPOSED)
+    logits = tl.zeros((lse.shape[0], rows.shape[0]), tl.float32)
+    d_p = logits
     if UNCHAIN:
-        if slab.q.query_stride < 0:
-            logits, d_p = -logits, -d_p
-    p = tl.where((rows >= 0)[None, :], tl.exp2(logits * (slab.scale * LOG2_E) - (lse * LOG2_E)[:, None]), 0.0)
+        logits = inner_products(q, k, slab.scale * LOG2_E, keys.REST > 0, TRANSPOSED)
+        d_p = inner_products(d_out, k, 1.0, slab.d_out.WIDTH > keys.main.WIDTH, TRANSPOSED)
+    p = tl.where((rows >= 0)[None, :], tl.exp2(logits - (lse * LOG2_E)[:, None]), 0.0)
     return to_operand(p, q.main.dtype), to_operand(p * (d_p - delta[:, None]), q.main.dtype)
 
 
@@ -192,6 +198,8 @@ def query_gradient_kernel(
     KEYS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     UNCHAIN: tl.constexpr,
+    LATE: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = dq.data.dtype.element_ty
     query = tl.program_id(0) // tl.cdiv(dq.H, HEADS)
@@ -207,16 +215,19 @@ def query_gradient_kernel(
     stored += query.to(tl.int64) * topk * (2 * STORED_HEADS) + heads[:, None]
 
     total = zero_parts(keys, HEADS)
-    for step in range(walk.steps):
-        rows = step_rows(choice, query, walk, step, KEYS)
+    picks = fetch_picks(choice, query, 0, KEYS)
+    for step in tl.range(walk.steps, num_stages=STAGES):
+        rows, picks = step_rows(choice, query, walk, step, picks), fetch_picks(choice, query, step + 1, KEYS)
         k = load_keys(keys, rows, dtype)
-        p, d_scores = score_gradients(slab, keys, q, d_out, k, lse, delta, rows, TRANSPOSED, UNCHAIN)
-        if choice.indices.data is not None:
-            slots = step * KEYS + tl.arange(0, KEYS)[None, :]
-            mask = (heads < STORED_HEADS)[:, None] & (slots < topk)
-            tl.store(stored + slots.to(tl.int64) * (2 * STORED_HEADS), d_scores, mask=mask)
-            tl.store(stored + slots.to(tl.int64) * (2 * STORED_HEADS) + STORED_HEADS, p, mask=mask)
-        total = add_weighted_keys(total, d_scores, k, keys.REST > 0, TRANSPOSED)
+        k_columns = transposed(k)
+        if step < walk.steps if LATE else True:
+            p, d_scores = score_gradients(slab, keys, q, d_out, k_columns, lse, delta, rows, TRANSPOSED, step != walk.steps if UNCHAIN else True)
+            if choice.indices.data is not None:
+                slots = step * KEYS + tl.arange(0, KEYS)[None, :]
+                mask = (heads < STORED_HEADS)[:, None] & (slots < topk)
+                tl.store(stored + slots.to(tl.int64) * (2 * STORED_HEADS), d_scores, mask=mask)
+                tl.store(stored + slots.to(tl.int64) * (2 * STORED_HEADS) + STORED_HEADS, p, mask=mask)
+            total = add_weighted_keys(total, d_scores, k, keys.REST > 0, TRANSPOSED)
     store_parts(dq, keys, query, heads, total, slab.scale)
 
 
@@ -242,8 +253,8 @@ def pick_gradient_kernel(
     else:
         jobs = tl.num_programs(0) // BLOCKS
         job, block = tl.program_id(0) % jobs, tl.program_id(0) // jobs
-    query, first = job // tl.cdiv(slab.q.H, HEADS), FIRST + block * COLUMNS
-    heads = job % tl.cdiv(slab.q.H, HEADS) * HEADS + tl.arange(0, HEADS)
+    query, first = job // tl.cdiv(slab.H, HEADS), FIRST + block * COLUMNS
+    heads = job % tl.cdiv(slab.H, HEADS) * HEADS + tl.arange(0, HEADS)
     used = count_slots(choice, query)
     q = to_operand(load_heads(slab.q, query, heads, first, COLUMNS, END), dtype)
     if FIRST < slab.d_out.WIDTH:
@@ -272,8 +283,8 @@ def range_gradient_kernel(
     TRANSPOSED: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = slab.q.data.dtype.element_ty
-    query = tl.program_id(0) // tl.cdiv(slab.q.H, HEADS)
-    heads = tl.program_id(0) % tl.cdiv(slab.q.H, HEADS) * HEADS + tl.arange(0, HEADS)
+    query = tl.program_id(0) // tl.cdiv(slab.H, HEADS)
+    heads = tl.program_id(0) % tl.cdiv(slab.H, HEADS) * HEADS + tl.arange(0, HEADS)
     q, d_out = load_operands(slab.q, keys, query, heads, dtype), load_operands(slab.d_out, keys, query, heads, dtype)
     lse, delta = load_scalars(slab.lse, query, heads), load_scalars(slab.delta, query, heads)
     start, end = load_range(choice, query)
@@ -282,7 +293,7 @@ def range_gradient_kernel(
         positions = first + tl.arange(0, KEYS)
         rows = rows_at(choice, query, tl.where(positions < end, positions, -1))
         p, d_scores = score_gradients(
-            slab, keys, q, d_out, load_keys(keys, rows, dtype), lse, delta, rows, False, False
+            slab, keys, q, d_out, transposed(load_keys(keys, rows, dtype)), lse, delta, rows, False, True
         )
         tile = product(p.T, d_out.main, product(d_scores.T, q.main, None, TRANSPOSED) * slab.scale, TRANSPOSED)
         add_rows(sums, rows, 0, tile, keys.main.WIDTH)

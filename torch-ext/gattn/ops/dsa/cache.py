@@ -19,7 +19,7 @@ class Cache(NamedTuple):
 
     data: Buffer
     block_stride: int
-    row_stride: int
+    row_stride: tl.constexpr
     PAGE: tl.constexpr
     WIDTH: tl.constexpr
 
@@ -50,7 +50,7 @@ def cache_of(keys: Tensor) -> Cache:
     keys = keys if keys.stride(-1) == 1 or keys.shape[-1] == 1 else keys.contiguous()
     uneven = keys.ndim == 3 and keys.stride(0) != keys.shape[1] * keys.stride(1)
     block_stride, page = (keys.stride(0), keys.shape[1]) if uneven else (0, 0)
-    return Cache(keys, block_stride, keys.stride(-2), tl.constexpr(page), tl.constexpr(keys.shape[-1]))
+    return Cache(keys, block_stride, tl.constexpr(keys.stride(-2)), tl.constexpr(page), tl.constexpr(keys.shape[-1]))
 
 
 def lists_of(x: Tensor | None) -> Lists:
@@ -72,11 +72,16 @@ def choice_of(
 
 
 @triton.jit
-def load_list(x: Lists, query: tl.tensor, items: tl.tensor, mask: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """x[query, items] as int32, or −1 where that is masked or outside [0, limit)."""
+def load_list(x: Lists, query: tl.tensor, items: tl.tensor, mask: tl.tensor) -> tl.tensor:
     pointers = x.data + query.to(tl.int64) * x.query_stride + items.to(tl.int64) * x.item_stride
-    values = tl.load(pointers, mask=mask, other=0)
-    return tl.where(mask & (values >= 0) & (values < limit), values, -1).to(tl.int32)
+    return tl.load(pointers, mask=mask, other=-1)
+
+
+@triton.jit
+def below(values: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """The values as int32, with −1 for those outside [0, limit)."""
+    unsigned: tl.constexpr = tl.uint32 if values.dtype == tl.int32 else tl.uint64
+    return tl.where(values.to(unsigned) < tl.cast(limit, unsigned), values, -1).to(tl.int32)
 
 
 @triton.jit
@@ -93,7 +98,7 @@ def load_range(choice: Choice, queries: tl.tensor) -> tuple[tl.tensor, tl.tensor
 
 @triton.jit
 def load_picks(choice: Choice, query: tl.tensor, slots: tl.tensor) -> tl.tensor:
-    return load_list(choice.indices, query, slots, slots < choice.indices.size, choice.length)
+    return below(load_list(choice.indices, query, slots, slots < choice.indices.size), choice.length)
 
 
 @triton.jit
@@ -109,7 +114,7 @@ def count_slots(choice: Choice, query: tl.tensor) -> tl.tensor:
 @triton.jit
 def rows_at(choice: Choice, query: tl.tensor, positions: tl.tensor) -> tl.tensor:
     if choice.PAGE:
-        blocks = load_list(choice.block_table, query, positions // choice.PAGE, positions >= 0, choice.blocks)
+        blocks = below(load_list(choice.block_table, query, positions // choice.PAGE, positions >= 0), choice.blocks)
         positions = tl.where(blocks >= 0, blocks * choice.PAGE + positions % choice.PAGE, -1)
     return positions
 
@@ -125,8 +130,8 @@ def row_pointers(cache: Cache, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_rows(cache: Cache, rows: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+def load_rows(cache: Cache, rows: tl.tensor, COLUMNS: tl.constexpr, ALL_FOUND: tl.constexpr = False) -> tl.tensor:
     """[rows, COLUMNS], with zeros for the missing rows and past the cache's width."""
     columns = tl.arange(0, COLUMNS)[None, :]
-    mask = (rows >= 0)[:, None] & (columns < cache.WIDTH)
+    mask = ((rows >= 0) | ALL_FOUND)[:, None] & (columns < cache.WIDTH)
     return tl.load(row_pointers(cache, rows)[:, None] + columns, mask=mask, other=0.0)

@@ -11,7 +11,7 @@ from . import naive
 from .arguments import INDEXER_SCHEMA, MAX_KEYS, Indexer, check_count, check_indexer, count_positions
 from .heads import even_slabs
 from .score import score
-from .select import select, workspace_bytes
+from .select import select, tile_for, workspace_size
 
 SLAB_BYTES = 768 * 2**20
 
@@ -112,7 +112,7 @@ def topk_op(*arguments: Any) -> Tensor:
     padded = -(-length // 16) * 16  # for wide loads
     x = x._replace(k=x.k if x.k.stride(-1) == 1 else x.k.contiguous())
     with torch.cuda.device_of(x.q):
-        for rows in slabs(queries, 4 * padded + workspace_bytes(topk)):
+        for rows in slabs(queries, 4 * (padded + workspace_size(length, tile_for(topk)))):
             slab = some_queries(x, rows)
             logits = x.q.new_empty(slab.q.shape[0], padded, dtype=torch.float32)
             score(slab, logits, fill=False)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..utils.tiles import power_of_two, to_operand
 from .arguments import MAX_MAIN_WIDTH
-from .cache import Cache, Choice, cache_of, count_slots, load_picks, load_range, load_rows, rows_at
+from .cache import Cache, Choice, below, cache_of, count_slots, load_list, load_range, load_rows, rows_at
 from .heads import Heads, load_heads, product, side, store_heads
 
 
@@ -63,13 +63,26 @@ def plan_walk(choice: Choice, query: tl.tensor, KEYS: tl.constexpr, TRIM: tl.con
 
 
 @triton.jit
-def step_rows(choice: Choice, query: tl.tensor, walk: Walk, step: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    dense = walk.start + (step - walk.pick_steps) * KEYS + tl.arange(0, KEYS)
-    positions = tl.where(dense < walk.end, dense, -1)
+def fetch_picks(choice: Choice, query: tl.tensor, step: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    """A step's indices, unchecked. The loops fetch them a step ahead, so that the keys' loads don't wait for them."""
+    slots = step * KEYS + tl.arange(0, KEYS)
     if choice.indices.data is not None:
-        picks = load_picks(choice, query, step * KEYS + tl.arange(0, KEYS))
-        positions = picks if choice.starts is None else tl.where(step < walk.pick_steps, picks, positions)
+        slots = load_list(choice.indices, query, slots, slots < choice.indices.size)
+    return slots
+
+
+@triton.jit
+def step_rows(choice: Choice, query: tl.tensor, walk: Walk, step: tl.tensor, picks: tl.tensor) -> tl.tensor:
+    positions = below(picks, choice.length)
+    if choice.starts is not None:
+        dense = walk.start + (step - walk.pick_steps) * picks.shape[0] + tl.arange(0, picks.shape[0])
+        positions = tl.where(step < walk.pick_steps, positions, below(dense, walk.end))
     return rows_at(choice, query, positions)
+
+
+@triton.jit
+def transposed(k: Parts) -> Parts:
+    return Parts(k.main.T, k.rest.T)
 
 
 @triton.jit
@@ -110,11 +123,11 @@ def zero_parts(keys: Keys, HEADS: tl.constexpr) -> Parts:
 
 
 @triton.jit
-def inner_products(x: Parts, k: Parts, WITH_REST: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
+def inner_products(x: Parts, k: Parts, scale: tl.tensor, WITH_REST: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
     """x @ kᵀ: [heads, keys]."""
-    total = product(x.main, k.main.T, None, TRANSPOSED)
+    total = product(x.main, k.main, None, TRANSPOSED) * scale
     if WITH_REST:
-        total = product(x.rest, k.rest.T, total, TRANSPOSED)
+        total += product(x.rest, k.rest, None, TRANSPOSED) * scale
     return total
 
 

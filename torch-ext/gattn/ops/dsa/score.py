@@ -14,7 +14,7 @@ from torch import Tensor
 from ..utils.launch import architecture
 from ..utils.tiles import power_of_two
 from .arguments import Indexer
-from .cache import Cache, Choice, cache_of, choice_of, load_range, load_rows, row_pointers, rows_at
+from .cache import Cache, Choice, below, cache_of, choice_of, load_range, load_rows, row_pointers, rows_at
 from .heads import Heads, heads_of, load_heads, load_scalars
 
 # Up to here a call is likely a decode step, whose queries have no keys in common.
@@ -38,7 +38,7 @@ def choose_config(x: Indexer) -> Config:
         return Config(32, 32, 4, 2, 4096)
     if architecture() != 90 or x.q.shape[2] > 128:
         return Config(32, 64, 4, 2, 4096)
-    return Config(64, 128, 4, 3, 8192)
+    return Config(64, 256, 4, 3, 8192)
 
 
 def score(x: Indexer, logits: Tensor, fill: bool) -> None:
@@ -87,6 +87,58 @@ def relu(x: tl.tensor) -> tl.tensor:
     return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
+class Group(NamedTuple):
+    """The queries of one program."""
+
+    first: tl.tensor
+    starts: tl.tensor
+    ends: tl.tensor
+    logits: tl.tensor  # pointers [1, queries] to their rows
+    present: tl.tensor
+
+
+@triton.jit
+def score_tile(
+    q: tl.tensor,
+    weights: tl.tensor,
+    k: Cache,
+    k_scale: Cache,
+    choice: Choice,
+    group: Group,
+    first: tl.tensor,
+    end: tl.tensor | None,
+    first_head: tl.tensor,
+    H: tl.constexpr,
+    KEYS: tl.constexpr,
+    RELU: tl.constexpr,
+) -> None:
+    """Add a block of heads to the logits of the keys from `first` on. With no `end`, all the queries see them all."""
+    QUERIES: tl.constexpr = group.starts.shape[0]
+    HEADS: tl.constexpr = q.shape[0] // QUERIES
+    ALL_FOUND: tl.constexpr = end is None and choice.PAGE == 0
+    positions = first + tl.arange(0, KEYS)
+    rows = rows_at(choice, group.first, positions if end is None else below(positions, end))
+    if k_scale.WIDTH:
+        scales = tl.load(row_pointers(k_scale, rows), mask=(rows >= 0) | ALL_FOUND).to(tl.float32)
+    terms = head_scores(load_rows(k, rows, q.shape[1], ALL_FOUND), q)
+    terms = tl.reshape((terms + tl.abs(terms) if RELU else relu(terms)) * weights[None, :], (KEYS, QUERIES, HEADS))
+    if H % HEADS:  # an infinite key would make NaN of the padding
+        terms = tl.where(first_head + tl.arange(0, HEADS)[None, None, :] < H, terms, 0.0)
+    tile = tl.sum(terms, 2)
+    if k_scale.WIDTH:
+        tile *= scales[:, None]
+
+    positions = positions[:, None]
+    mask = group.present[None, :] if end is None else group.present[None, :] & (positions < end)
+    if H > HEADS:
+        tile += tl.load(group.logits + positions, mask=mask & (first_head > 0), other=0.0)
+    if end is not None:
+        tile = tl.where((positions >= group.starts[None, :]) & (positions < group.ends[None, :]), tile, -float("inf"))
+    if choice.PAGE:
+        tile = tl.where((rows >= 0)[:, None], tile, -float("inf"))
+    tl.store(group.logits + positions, tile, mask=mask)
+
+
 @triton.jit(do_not_specialize=["count", "splits"])
 def score_kernel(
     q: Heads,
@@ -115,8 +167,11 @@ def score_kernel(
     low = tl.min(tl.where(starts < ends, starts, high)) // KEYS * KEYS
     share = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
     begin, end = low + split * share, tl.minimum(low + (split + 1) * share, high)
-    logits += queries.to(tl.int64)[None, :] * logits_stride
-    present = (queries < count)[None, :]
+    group = Group(first_query, starts, ends, logits + queries.to(tl.int64)[None, :] * logits_stride, queries < count)
+    # The whole tiles that every query of the group sees need no masks.
+    inner_begin = tl.minimum(tl.cdiv(tl.max(starts), KEYS), end // KEYS) * KEYS
+    inner_begin = tl.maximum(inner_begin, begin)
+    inner_end = tl.maximum(tl.minimum(tl.min(ends), end) // KEYS * KEYS, inner_begin)
 
     for first_head in range(0, q.H, HEADS):
         columns = tl.arange(0, QUERIES * HEADS)
@@ -124,36 +179,20 @@ def score_kernel(
         q_tile, head_weights = load_heads(q, owners, heads, 0, WIDTH, q.WIDTH), load_scalars(weights, owners, heads)
         if RELU:
             head_weights *= 0.5
-        for first in tl.range(begin, end, KEYS, num_stages=PIPE):
-            positions = first + tl.arange(0, KEYS)
-            rows = rows_at(choice, first_query, tl.where(positions < end, positions, -1))
-            if k_scale.WIDTH:
-                scales = tl.load(row_pointers(k_scale, rows), mask=rows >= 0).to(tl.float32)
-            terms = head_scores(load_rows(k, rows, WIDTH), q_tile)
-            terms = (terms + tl.abs(terms) if RELU else relu(terms)) * head_weights[None, :]
-            if q.H % HEADS:
-                terms = tl.where((heads < q.H)[None, :], terms, 0.0)  # an infinite key makes NaN of the padding
-            tile = tl.sum(tl.reshape(terms, (KEYS, QUERIES, HEADS)), 2)
-            if k_scale.WIDTH:
-                tile *= scales[:, None]
-            positions = positions[:, None]
-            mask = present & (positions < end)
-            if q.H > HEADS:
-                tile += tl.load(logits + positions, mask=mask & (first_head > 0), other=0.0)
-            if FILL:
-                tile = tl.where((positions >= starts[None, :]) & (positions < ends[None, :]), tile, -float("inf"))
-            if choice.PAGE:
-                tile = tl.where((rows >= 0)[:, None], tile, -float("inf"))
-            tl.store(logits + positions, tile, mask=mask)
+        for first in tl.range(inner_begin, inner_end, KEYS, num_stages=PIPE):
+            score_tile(q_tile, head_weights, k, k_scale, choice, group, first, None, first_head, q.H, KEYS, RELU)
+        for outer in tl.range(begin, end - (inner_end - inner_begin), KEYS, num_stages=1):
+            first = tl.where(outer < inner_begin, outer, outer + (inner_end - inner_begin))
+            score_tile(q_tile, head_weights, k, k_scale, choice, group, first, end, first_head, q.H, KEYS, RELU)
         tl.debug_barrier()  # the next heads add to these logits
 
     if FILL:
-        fill_unseen(logits, present, split * FILL_TILE, low, splits)
-        fill_unseen(logits, present, high + split * FILL_TILE, choice.length, splits)
+        fill_unseen(group, split * FILL_TILE, low, splits)
+        fill_unseen(group, high + split * FILL_TILE, choice.length, splits)
 
 
 @triton.jit
-def fill_unseen(logits: tl.tensor, present: tl.tensor, begin: tl.tensor, end: tl.tensor, splits: tl.tensor) -> None:
+def fill_unseen(group: Group, begin: tl.tensor, end: tl.tensor, splits: tl.tensor) -> None:
     for first in range(begin, end, splits * FILL_TILE):
         positions = first + tl.arange(0, FILL_TILE)[:, None]
-        tl.store(logits + positions, -float("inf"), mask=present & (positions < end))
+        tl.store(group.logits + positions, -float("inf"), mask=group.present[None, :] & (positions < end))

@@ -22,15 +22,13 @@ from .cache import load_bound
 
 SMALLEST_TILE, LARGEST_TILE = 1024, 16384
 FEW_ROWS = 64
-# The orders of the lowest finite float and of +inf: see `value_of`.
-LOWEST, HIGHEST = tl.constexpr(-0x7F7FFFFF), tl.constexpr(0x7F800000)
+LOWEST = tl.constexpr(-0x7F7FFFFF)  # the order of the lowest finite float: see `value_of`
 
 
 class Config(NamedTuple):
     tile: int
     warps: int
     segments: int
-    stages: int = 1
     regs: int | None = None
 
 
@@ -47,9 +45,9 @@ def choose_config(rows: int, length: int, topk: int) -> Config:
     return Config(tile, min(tile // 256, 16), segments if segments >= 4 else 1)
 
 
-def workspace_bytes(topk: int) -> int:
-    """For each of many rows."""
-    return 4 * tile_for(topk)
+def workspace_size(length: int, tile: int) -> int:
+    """The 32-bit words that a program needs: its list, and a bit for each column."""
+    return tile + (length // tile + 2) * (tile // 32)
 
 
 def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: Tensor, length: int) -> None:
@@ -60,6 +58,7 @@ def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: 
     config = choose_config(rows, length, topk)
 
     def launch(x: Tensor, length: int, segments: int, out: Tensor, **optional: Tensor | None) -> None:
+        room = workspace_size(-(-length // segments), config.tile)
         select_kernel[(rows * segments,)](
             x,
             *x.stride(),
@@ -68,10 +67,10 @@ def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: 
             segments,
             topk,
             out,
-            out.new_empty(rows * segments, config.tile),
+            out.new_empty(rows * segments, room),
+            room,
             **dict.fromkeys(("starts", "ends", "values_out", "names")) | optional,
             TILE=config.tile,
-            STAGES=config.stages,
             num_warps=config.warps,
             maxnreg=config.regs,
         )
@@ -109,12 +108,21 @@ def value_of(order: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def order_of(value: tl.tensor) -> tl.tensor:
+    bits = value.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
 def load_tile(row: Row, first: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     columns = tl.multiple_of(first, 16) + tl.arange(0, TILE)
-    limit = tl.minimum(row.width, (row.end + 15) // 16 * 16)
-    tile = tl.load(row.data + columns.to(tl.int64) * row.stride, mask=columns < limit).to(tl.float32)
-    inside = (columns - row.start).to(tl.uint32) < (row.end - row.start).to(tl.uint32)
-    return tl.where(inside, tile, -float("inf"))
+    pointers = row.data + columns.to(tl.int64) * row.stride
+    if (first >= row.start) & (first + TILE <= row.end):
+        tile = tl.load(pointers).to(tl.float32)
+    else:
+        tile = tl.load(pointers, mask=columns < tl.minimum(row.width, (row.end + 15) // 16 * 16)).to(tl.float32)
+        tile = tl.where((columns >= row.start) & (columns < row.end), tile, -float("inf"))
+    return tile
 
 
 @triton.jit
@@ -132,22 +140,62 @@ def count_from(guess: tl.tensor, tile: tl.tensor, row: Row, rest: tl.tensor | No
 
 @triton.jit
 def bisect(
-    tile: tl.tensor, row: Row, rest: tl.tensor | None, low: tl.tensor, topk: tl.tensor, slack: tl.tensor
+    tile: tl.tensor, row: Row, rest: tl.tensor | None, low: tl.tensor, high: tl.tensor, topk: tl.tensor, slack: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Raise the order `low` until at most topk + slack values reach it, or it is the k-th largest itself.
 
-    Also returns how many values may be taken that equal it.
+    No value reaches `high`. It also returns how many values may be taken that equal the result.
     """
-    high, above = tl.full((), HIGHEST + 1, tl.int32), 0  # `above` values reach `high`, and that is under topk
-    reached = count_from(value_of(low), tile, row, rest)
-    guess = low + 1  # settles massive ties at once
+    reached, above = count_from(value_of(low), tile, row, rest), 0  # how many reach low and high
+    guess, by_value = low + 1, 1  # this first guess settles massive ties at once
     while (reached > topk + slack) & (low + 1 < high):
         count = count_from(value_of(guess), tile, row, rest)
+        # Halving the values' range is quicker on ordinary logits. Halving the orders' ends within 32 steps on any.
+        by_value = tl.where((count != reached) & (count != above), 1, 1 - by_value)
         enough = count >= topk
         low, reached = tl.where(enough, guess, low), tl.where(enough, count, reached)
         high, above = tl.where(enough, high, guess), tl.where(enough, above, count)
-        guess = (low & high) + ((low ^ high) >> 1)
-    return low, topk - above if reached > topk + slack else topk
+        guess = order_of(0.5 * value_of(low) + 0.5 * value_of(high))
+        guess = tl.where((by_value == 1) & (low < guess) & (guess < high), guess, (low & high) + ((low ^ high) >> 1))
+    return low, tl.where(reached > topk + slack, topk - above, topk)
+
+
+@triton.jit
+def count_bits(x: tl.tensor) -> tl.tensor:
+    x = x.to(tl.uint32, bitcast=True)
+    x -= (x >> 1) & 0x55555555
+    x = (x & 0x33333333) + ((x >> 2) & 0x33333333)
+    return ((((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def list_columns(
+    row: Row, begin: tl.tensor, bound: tl.tensor, columns: tl.tensor, marks: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """Count the values that reach `bound`, and list their columns in order if there are at most TILE.
+
+    They are first marked in words of 32 bits, so that the running sum has few terms and few stores are idle.
+    """
+    for first in range(begin, row.end, TILE):
+        reaches = tl.reshape(load_tile(row, first, TILE) >= bound, (TILE // 32, 32))
+        words = tl.sum(tl.where(reaches, 1 << tl.arange(0, 32)[None, :], 0), 1)
+        tl.store(marks + (first - begin) // 32 + tl.arange(0, TILE // 32), words)
+    tl.debug_barrier()
+
+    listed, used = 0, tl.cdiv(row.end - begin, 32)
+    for first in range(0, used, TILE // 4):
+        places = first + tl.arange(0, TILE // 4)
+        words = tl.load(marks + places, mask=places < used, other=0)
+        counts = count_bits(words)
+        slots = listed + tl.cumsum(counts) - counts
+        listed += tl.sum(counts)
+        for turn in range(tl.where(listed <= TILE, tl.max(counts), 0)):
+            lowest = words & -words
+            bit = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
+            tl.store(columns + slots + turn, begin + places * 32 + bit, mask=words != 0)
+            words ^= lowest
+    tl.debug_barrier()
+    return listed
 
 
 @triton.jit
@@ -186,12 +234,12 @@ def select_kernel(
     topk: tl.tensor,
     indices: tl.tensor,
     lists: tl.tensor,
+    room: tl.tensor,
     starts: tl.tensor,
     ends: tl.tensor,
     values_out: tl.tensor,
     names: tl.tensor,
     TILE: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     query, segment = program // segments, tl.program_id(0) % segments
@@ -206,33 +254,26 @@ def select_kernel(
         None if names is None else names + query * row_stride,
         topk,
     )
-    lists += program * TILE
+    lists += program * room
     lanes, begin = tl.arange(0, TILE), start // 16 * 16
 
-    low, listed = tl.full((), LOWEST, tl.int32), TILE + 1
+    largest = tl.full((TILE,), -float("inf"), tl.float32)
+    for first in range(begin, end, TILE):
+        tile = load_tile(row, first, TILE)
+        largest = tl.where(tile > largest, tile, largest)
+    low, high, listed = tl.full((), LOWEST, tl.int32), order_of(tl.max(largest)) + 1, TILE + 1
     if end - begin > TILE:
-        largest = tl.full((TILE,), -float("inf"), tl.float32)
-        for first in tl.range(begin, end, TILE, num_stages=STAGES):
-            tile = load_tile(row, first, TILE)
-            largest = tl.where(tile > largest, tile, largest)
-        low, _ = bisect(largest, row, None, low, topk, topk // 32)
-        listed = 0
-        for first in tl.range(begin, end, TILE, num_stages=STAGES):
-            flags = (load_tile(row, first, TILE) >= value_of(low)).to(tl.int32)
-            slots = listed + tl.cumsum(flags) - 1
-            slots = tl.where(flags != 0, slots, TILE)
-            tl.store(lists + slots, first + lanes, mask=slots < TILE)
-            listed += tl.sum(flags)
+        low, _ = bisect(largest, row, None, low, high, topk, topk // 16)
+        listed = list_columns(row, begin, value_of(low), lists, lists + TILE, TILE)
 
     written = 0
     if listed <= TILE:
-        tl.debug_barrier()
         columns = tl.load(lists + lanes, mask=lanes < listed, other=0)
         tile = tl.load(row.data + columns.to(tl.int64) * row.stride, mask=lanes < listed, other=-float("inf"))
-        low, ties_left = bisect(tile.to(tl.float32), row, None, low, topk, 0)
+        low, ties_left = bisect(tile.to(tl.float32), row, None, low, high, topk, 0)
         written, _ = write_winners(result, tile.to(tl.float32), columns, value_of(low), written, ties_left)
     else:
-        low, ties_left = bisect(load_tile(row, begin, TILE), row, begin + TILE, low, topk, 0)
+        low, ties_left = bisect(load_tile(row, begin, TILE), row, begin + TILE, low, high, topk, 0)
         for first in range(begin, end, TILE):
             tile = load_tile(row, first, TILE)
             written, ties_left = write_winners(result, tile, first + lanes, value_of(low), written, ties_left)

@@ -12,7 +12,7 @@ from ..utils.tiles import dense
 from .attend import NO_LOGIT
 from .cache import Choice, choice_of, count_slots, load_picks
 from .heads import LOG2_E, Heads, heads_of, side
-from .keys import Keys, Parts, inner_products, keys_of, load_keys, load_operands
+from .keys import Keys, Parts, inner_products, keys_of, load_keys, load_operands, transposed
 
 
 class Config(NamedTuple):
@@ -56,8 +56,8 @@ def attention_mass(
 @triton.jit
 def logits_at(q: Parts, keys: Keys, rows: tl.tensor, scale: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
     """[heads, keys], in base 2."""
-    logits = inner_products(q, load_keys(keys, rows, q.main.dtype), keys.REST > 0, TRANSPOSED)
-    return tl.where((rows >= 0)[None, :], logits * (scale * LOG2_E), -float("inf"))
+    logits = inner_products(q, transposed(load_keys(keys, rows, q.main.dtype)), scale * LOG2_E, keys.REST > 0, TRANSPOSED)
+    return tl.where((rows >= 0)[None, :], logits, -float("inf"))
 
 
 @triton.jit
