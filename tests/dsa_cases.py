@@ -49,6 +49,27 @@ QUERY_INPUTS = [
     "lse",
 ]
 KEY_INPUTS = ["index_k", "k", "k_scale", "kv", "k_rope"]
+# The models' sizes, with the attention on the latent cache.
+LATENT = {"D": 576, "value_dim": 512}
+ATTENTIONS = {
+    "deepseek_v32": {"H": 128, **LATENT},
+    "deepseek_v32, k_rope": {"H": 128, "R": 64, **LATENT},
+    "glm_moe_dsa": {"H": 64, **LATENT},
+    "glm_moe_dsa, k_rope": {"H": 64, "R": 64, **LATENT},
+    "hy_v4": {"H": 32, "sink": True, **LATENT},
+    "hy_v4, k_rope": {"H": 32, "R": 64, "sink": True, **LATENT},
+    "16 heads": {"H": 16, **LATENT},
+    "16 heads, k_rope": {"H": 16, "R": 64, **LATENT},
+    "glm5_next": {"H": 64, "D": 512, "topk": 2063},
+    "deepseek_v4": {"H": 64, "D": 512, "topk": 512, "window": 128, "sink": True},
+}
+LOSSES = {
+    "deepseek_v32": {"index_heads": 64, "H": 128, "D": 576, "R": 64},
+    "glm_moe_dsa": {"index_heads": 32, "H": 64, "D": 576},
+    "hy_v4": {"index_heads": 16, "H": 32, "D": 576, "R": 64, "lse": True},
+    "glm5_next": {"index_heads": 32, "H": 64, "D": 512, "N": 160, "topk": 128, "group": 16},
+    "deepseek_v4": {"index_heads": 64, "H": 64, "D": 512, "topk": 512, "group": 1, "lse": True},
+}
 
 
 def integers(values, dtype=torch.int32):

@@ -6,6 +6,7 @@ The ops run on CPU tensors. Each launch is specialised and compiled as it would 
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -16,10 +17,13 @@ os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # nothing here reads line tables
 
 import torch
 import triton
+from triton._C.libtriton import nvidia
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
-from cases import conv_case, kda_case, results
+import dsa_cases as dsa
+from cases import conv_case, kda_case, results, with_tensors
 from hc_cases import MANY, OPS, WITHOUT_COMB, with_tokens
 from promises import step
 from support import gattn
@@ -51,6 +55,7 @@ def every_kernel():
     gattn.causal_conv1d_update(case["x"], case["initial_state"], case["residual"], case["weight"], case["bias"], "silu")
     hc_kernels(MANY, D=4096)
     hc_step(OPS["post_pre"], 10, backward=False, D=4096)
+    dsa_kernels()
 
 
 def hc_kernels(tokens, **sizes):
@@ -62,6 +67,40 @@ def hc_kernels(tokens, **sizes):
 def hc_step(form, tokens, backward=True, **sizes):
     """Values don't matter here, so none are drawn for the tokens."""
     step(form, with_tokens(form.case(1, **sizes), lambda x: x.new_empty(tokens, *x.shape[1:])), backward)
+
+
+def dsa_step(form, Q, backward=True, **sizes):
+    step(form, form.case(Q, **sizes), backward and form.trains)
+
+
+def dsa_kernels():
+    """DeepSeek V3.2's training and decode, with a window and a sink as in V4."""
+    has_fp8 = gattn.ops.utils.launch.architecture() >= 89
+    indexer = {"H": 64, "D": 128, "topk": 2048}
+    if has_fp8:
+        dsa_step(dsa.QUANTIZE, 1, H=64, D=128)
+    dsa_step(dsa.INDEXER_TOPK, dsa.MANY, N=4096, **indexer)
+    dsa_step(dsa.INDEXER_TOPK, 1, N=65536, page=64, dtype=dsa.FP8 if has_fp8 else torch.bfloat16, **indexer)
+    attention = {"N": 64, "topk": 2048} | dsa.ATTENTIONS["deepseek_v32, k_rope"]
+    dsa_step(dsa.ATTENTION, dsa.MANY, window=128, sink=True, **attention)
+    dsa_step(dsa.ATTENTION, 1, backward=False, page=64, **attention)
+    dsa_step(dsa.LOSS, 2, **{"N": 64, "topk": 2048, "index_width": 128} | dsa.LOSSES["deepseek_v32"])
+
+
+def dsa_models():
+    """Hopper has launch configs for each head count and width. A paged cache deepens their pipelines."""
+    for model in ("glm_moe_dsa", "hy_v4", "16 heads, k_rope", "deepseek_v4"):
+        dsa_step(dsa.ATTENTION, dsa.MANY, page=64, **{"N": 64, "topk": 2048} | dsa.ATTENTIONS[model])
+    dsa_step(dsa.LOSS, 2, **{"N": 64, "topk": 2048, "index_width": 128} | dsa.LOSSES["hy_v4"])
+    dsa_step(dsa.LOGITS, dsa.MANY, H=16, D=128, dtype=dsa.FP8)
+
+
+def widest_dsa():
+    """fp32 has its own launch configs, so the widest 16-bit case may be the larger."""
+    for dtype in (torch.float32, torch.bfloat16):
+        dsa_step(dsa.LOGITS, dsa.MANY, H=128, D=256, dtype=dtype)
+        dsa_step(dsa.ATTENTION, 2, H=128, D=640, window=128, page=16, dtype=dtype)
+        dsa_step(dsa.LOSS, 2, index_heads=128, index_width=256, H=128, D=640, dtype=dtype)
 
 
 def largest_heads():
@@ -87,21 +126,44 @@ def hc_steps(token_counts):
             hc_step(form, tokens, D=1024)
 
 
+def dsa_steps(sizes):
+    for Q, N, topk in sizes:
+        indexer = with_lengths(dsa.LOGITS.case(1, dtype=dsa.FP8), Q, N)
+        gattn.quantize_fp8(indexer["q"].new_empty(indexer["q"].shape, dtype=torch.bfloat16))
+        gattn.topk_indices(gattn.indexer_logits(**indexer), topk)
+        indices = gattn.indexer_topk(**indexer, topk=topk)
+        for form in (dsa.ATTENTION, dsa.LOSS):
+            step(form, with_lengths(form.case(1), Q, N) | {"indices": indices}, backward=True)
+
+
+def with_lengths(case, Q, N):
+    case = with_tensors(case, lambda x: x.new_empty(Q, *x.shape[1:]), dsa.QUERY_INPUTS)
+    return with_tensors(case, lambda x: x.new_empty(N, *x.shape[1:]), dsa.KEY_INPUTS)
+
+
 def first_steps():
     packed_steps([[3, 4], [16, 16], [1]])
     hc_steps([7, 300, MANY, 8192])
+    # Triton has a variant for the multiples of 16, and one for the rest.
+    dsa_steps(itertools.product([1, 40, 100, 200], [4096, 4099, 65536, 65539], [2048, 2063]))
 
 
 def later_steps():
     """Each has another length and number of documents."""
     packed_steps([[64] * 16, [129, 0, 7], [1, 1, 1], [500], [17] * 15])
     hc_steps([1, 16, 33, 64, 65, 128, 1000, 2048, 4097, 16384, 70000])
+    dsa_steps([(1, 70001, 2048), (2, 131072, 2063), (3, 17, 2047), (16, 2064, 1600), (17, 99999, 1201)])
+    dsa_steps(
+        [(64, 50000, 2048), (65, 5, 2048), (128, 1000, 2064), (129, 8191, 2000), (512, 512, 2048), (999, 999, 2063)]
+    )
 
 
 WORKLOADS = {
     "every kernel": every_kernel,
     "largest heads": largest_heads,
     "most streams": most_streams,
+    "DSA's models": dsa_models,
+    "widest DSA": widest_dsa,
     "first steps": first_steps,
     "later steps": later_steps,
 }
@@ -109,18 +171,48 @@ WORKLOADS = {
 
 def skip_code_generation(source, **options):
     """In place of `triton.compile`. Whether a launch needs a new variant is decided before this is called."""
-    return SimpleNamespace(name=source.name, metadata=SimpleNamespace(shared=None), asm={"ttgir": ""})
+    return SimpleNamespace(metadata=SimpleNamespace(shared=None), asm={"ttgir": ""})
+
+
+def stop_once_shared_memory_is_allocated():
+    """Two thirds of a compile come after that: LLVM, PTX and ptxas."""
+    make_llir, backend_hash = CUDABackend.make_llir, CUDABackend.hash
+
+    class Lowering(Exception):
+        """Carries the passes that Triton has queued before it lowers to LLVM."""
+
+    def interrupt(passes, *_):
+        raise Lowering(passes)
+
+    def allocate(backend, module, metadata, *options):
+        try:
+            make_llir(backend, module, metadata, *options)
+        except Lowering as interruption:
+            interruption.args[0].run(module, "allocate")
+        metadata |= {"shared": module.get_int_attr("ttg.shared"), "name": ""}
+        return ""
+
+    nvidia.passes.ttgpuir.add_to_llvmir = interrupt
+    CUDABackend.make_llir, CUDABackend.make_ptx, CUDABackend.make_cubin = allocate, lambda *_: "", lambda *_: b""
+    CUDABackend.hash = lambda backend: backend_hash(backend) + "-no-code"  # apart from real kernels in the cache
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arch", type=int, help="a compute capability, such as 90")
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--variants-only", action="store_true", help="find which launches compile, but make no code")
+    parser.add_argument(
+        "--until",
+        choices=["variants", "shared memory", "cubin"],
+        default="cubin",
+        help="stop once it is known which launches compile, or how much shared memory each takes",
+    )
     request = parser.parse_args()
     triton.runtime.driver.set_active(OfflineDriver(request.arch))
-    if request.variants_only:
+    if request.until == "variants":
         triton.compiler.compile = skip_code_generation
+    elif request.until == "shared memory":
+        stop_once_shared_memory_is_allocated()
     launches, run = [], JITFunction.run
 
     def compile_only(function, *arguments, grid, warmup, **options):
@@ -130,7 +222,7 @@ def main():
             new = len(function.device_caches[0][0]) > known
             overlaps = bool(re.search(r"warp_group_dot_wait .*pendings = [1-9]", kernel.asm["ttgir"]))
             facts = {"shared": kernel.metadata.shared, "compiled_in_turn": new, "overlaps_steps": overlaps}
-            launches.append({"name": kernel.name} | facts)
+            launches.append({"name": function.__name__} | facts)
 
     JITFunction.run = compile_only
     torch.Tensor.is_cuda = True  # sends CPU tensors down the kernels' path

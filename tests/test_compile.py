@@ -13,8 +13,8 @@ from support import ROOT
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227}
 
 
-def compile_offline(arch, *arguments):
-    command = [sys.executable, ROOT / "tests" / "offline_compile.py", str(arch), *arguments]
+def compile_offline(arch, *workloads, until="shared memory"):
+    command = [sys.executable, ROOT / "tests" / "offline_compile.py", str(arch), *workloads, "--until", until]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, text=True).stdout)
 
 
@@ -38,9 +38,11 @@ def compiled_in_turn(launches):
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits(arch):
-    launches = compile_offline(arch, "every kernel")["every kernel"]
+    """Machine code takes three times as long, so only Hopper gets it."""
+    launches = compile_offline(arch, "every kernel", until="cubin" if arch == 90 else "shared memory")["every kernel"]
     assert_all_fit(launches, arch)
-    assert {launch["name"] for launch in launches} == kernels_in_the_source()
+    needing_fp8 = {"quantize_kernel"} if arch < 89 else set()
+    assert {launch["name"] for launch in launches} == kernels_in_the_source() - needing_fp8
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
@@ -50,11 +52,16 @@ def test_the_largest_heads_fit(arch):
     assert compiled_in_turn(launches) == {"prepare_kernel", "scan_kernel"}  # the backward's were rehearsed
 
 
-def test_the_most_streams_fit_the_smallest_shared_memory():
-    assert_all_fit(compile_offline(89, "most streams")["most streams"], 89)
+@pytest.mark.parametrize("workload", ["most streams", "widest DSA"])
+def test_the_widest_cases_fit_the_smallest_shared_memory(workload):
+    assert_all_fit(compile_offline(89, workload)[workload], 89)
+
+
+def test_the_attention_of_every_model_fits_hopper():
+    assert_all_fit(compile_offline(90, "DSA's models")["DSA's models"], 90)
 
 
 def test_changing_lengths_compile_nothing_after_the_first_steps():
-    report = compile_offline(90, "first steps", "later steps", "--variants-only")
+    report = compile_offline(90, "first steps", "later steps", until="variants")
     assert compiled_in_turn(report["first steps"])
     assert compiled_in_turn(report["later steps"]) == set()

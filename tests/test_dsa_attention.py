@@ -13,6 +13,7 @@ from cases import (
 )
 from dsa_cases import (
     ATTENTION,
+    ATTENTIONS,
     FEW,
     FORMS,
     MANY,
@@ -25,19 +26,6 @@ from dsa_cases import (
 from support import DEVICE, gattn
 
 PAGED = FORMS["paged attention"]
-LATENT = {"D": 576, "value_dim": 512}
-MODELS = {
-    "deepseek_v32": {"H": 128, **LATENT},
-    "deepseek_v32, k_rope": {"H": 128, "R": 64, **LATENT},
-    "glm_moe_dsa": {"H": 64, **LATENT},
-    "glm_moe_dsa, k_rope": {"H": 64, "R": 64, **LATENT},
-    "hy_v4": {"H": 32, "sink": True, **LATENT},
-    "hy_v4, k_rope": {"H": 32, "R": 64, "sink": True, **LATENT},
-    "16 heads": {"H": 16, **LATENT},
-    "16 heads, k_rope": {"H": 16, "R": 64, **LATENT},
-    "glm5_next": {"H": 64, "D": 512, "topk": 2063},
-    "deepseek_v4": {"H": 64, "D": 512, "topk": 512, "window": 128, "sink": True},
-}
 
 
 @pytest.mark.kernels_ci
@@ -52,9 +40,9 @@ def test_mixed_types():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ATTENTIONS)
 def test_the_models_in_training_and_decode(model):
-    sizes = {"N": 2560, "topk": 2048} | MODELS[model]
+    sizes = {"N": 2560, "topk": 2048} | ATTENTIONS[model]
     check_dsa(ATTENTION, ATTENTION.case(MANY, **sizes))
     for Q in (1, 5):
         check_dsa(ATTENTION, ATTENTION.case(Q, **sizes), backward=False)
@@ -63,7 +51,7 @@ def test_the_models_in_training_and_decode(model):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("model", "Q", "N"), [("deepseek_v32", 1, 131072), ("16 heads, k_rope", 64, 16384)])
 def test_the_models_on_a_paged_cache(model, Q, N):
-    check_dsa(ATTENTION, ATTENTION.case(Q, N=N, topk=2048, page=64, **MODELS[model]), backward=False)
+    check_dsa(ATTENTION, ATTENTION.case(Q, N=N, topk=2048, page=64, **ATTENTIONS[model]), backward=False)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +168,9 @@ def test_the_backward_in_slabs(Q, budget, deterministic, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "sizes", [{}, on_gpu({"Q": MANY, "N": 2560, "topk": 2048, **MODELS["deepseek_v32, k_rope"]})], ids=["tiny", "model"]
+    "sizes",
+    [{}, on_gpu({"Q": MANY, "N": 2560, "topk": 2048, **ATTENTIONS["deepseek_v32, k_rope"]})],
+    ids=["tiny", "model"],
 )
 def test_deterministic_mode_is_as_accurate_and_repeats_its_bits(sizes):
     case = ATTENTION.case(**sizes)

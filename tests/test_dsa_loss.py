@@ -5,18 +5,11 @@ import torch
 
 import oracle
 from cases import DTYPES, assert_close, assert_same_bits, converted, exact_in_every_type, guarded_results, sampler
-from dsa_cases import FEW, FORMS, LOSS, MANY, check_dsa, few_and_many, integers, on_gpu, windows
+from dsa_cases import FEW, FORMS, LOSS, LOSSES, MANY, check_dsa, few_and_many, integers, on_gpu, windows
 from support import DEVICE, gattn
 
 POOLED = FORMS["pooled loss"]
 TRAINED = ["index_q", "index_k", "weights"]
-MODELS = {
-    "deepseek_v32": {"index_heads": 64, "H": 128, "D": 576, "R": 64},
-    "glm_moe_dsa": {"index_heads": 32, "H": 64, "D": 576},
-    "hy_v4": {"index_heads": 16, "H": 32, "D": 576, "R": 64, "lse": True},
-    "glm5_next": {"index_heads": 32, "H": 64, "D": 512, "N": 160, "topk": 128, "group": 16},
-    "deepseek_v4": {"index_heads": 64, "H": 64, "D": 512, "topk": 512, "group": 1, "lse": True},
-}
 
 
 @pytest.mark.kernels_ci
@@ -32,9 +25,9 @@ def test_mixed_types():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", LOSSES)
 def test_the_models(model):
-    check_dsa(LOSS, LOSS.case(MANY, **{"N": 2560, "topk": 2048, "index_width": 128} | MODELS[model]))
+    check_dsa(LOSS, LOSS.case(MANY, **{"N": 2560, "topk": 2048, "index_width": 128} | LOSSES[model]))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +101,7 @@ def test_the_attentions_inputs_get_no_gradient():
 
 @pytest.mark.parametrize(
     "sizes",
-    [{}, on_gpu({"Q": MANY, "N": 2560, "topk": 2048, "index_width": 128, **MODELS["deepseek_v32"]})],
+    [{}, on_gpu({"Q": MANY, "N": 2560, "topk": 2048, "index_width": 128, **LOSSES["deepseek_v32"]})],
     ids=["tiny", "model"],
 )
 def test_deterministic_mode_is_as_accurate_and_repeats_its_bits(sizes):
