@@ -17,18 +17,18 @@ from .cache import Choice, choice_of
 from .heads import LOG2_E, Heads, heads_of, side
 from .keys import (
     Keys,
-    Parts,
     add_weighted_keys,
     fetch_picks,
     inner_products,
     keys_of,
     load_keys,
-    load_operands,
+    load_tiles,
     plan_walk,
+    scaled,
     step_rows,
-    store_parts,
+    store_tiles,
     transposed,
-    zero_parts,
+    zero_tiles,
 )
 
 MOST_SPLITS = 64
@@ -44,7 +44,7 @@ class Config(NamedTuple):
     transposed: bool = False
     unchain: bool = False
     late: bool = False
-    index: int = 1
+    chunk: int = 512
     regs: int | None = None
     slots: int = MULTIPROCESSORS
 
@@ -52,7 +52,7 @@ class Config(NamedTuple):
 def choose_config(x: Attention, keys: Keys) -> Config:
     if torch.float32 in (x.q.dtype, keys.main.data.dtype, keys.rest.data.dtype):
         return Config(16, 16, 4, 1)
-    if architecture() != 90 or keys.row_bytes > 1152:
+    if architecture() != 90 or keys.CHUNK.value + keys.REST.value > 576:
         return Config(16, 32, 4, 2)
     if x.q.shape[1] <= 32:
         return Config(side(x.q.shape[1]), 64, 4, 2, True)
@@ -74,7 +74,7 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
         )
     attend_kernel[(jobs * splits,)](
         heads_of(x.q),
-        keys,
+        keys.in_chunks(config.chunk),
         choice,
         dense(x.sink),
         x.scale,
@@ -88,7 +88,6 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
         UNCHAIN=config.unchain,
         num_warps=config.warps,
         LATE=config.late,
-        INDEX=config.index,
         STAGES=config.stages,
         maxnreg=config.regs,
     )
@@ -116,20 +115,18 @@ def attend_kernel(
     TRANSPOSED: tl.constexpr,
     UNCHAIN: tl.constexpr,
     LATE: tl.constexpr,
-    INDEX: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = q.data.dtype.element_ty
-    REST_HAS_VALUES: tl.constexpr = out.WIDTH > keys.main.WIDTH
     job = tl.program_id(0) // tl.cdiv(q.H, HEADS)
     heads = tl.program_id(0) % tl.cdiv(q.H, HEADS) * HEADS + tl.arange(0, HEADS)
     query, split = job // splits, job % splits
-    q_parts = load_operands(q, keys, query, heads, dtype)
+    q_tiles = load_tiles(q, keys, query, heads, dtype)
     walk = plan_walk(choice, query, KEYS, TRIM=not SPLIT)
 
     # In base 2: the largest logit so far, and Σ exp2(logit − largest) without and with the values.
     largest, mass = tl.full((HEADS,), NO_LOGIT, tl.float32), tl.zeros((HEADS,), tl.float32)
-    total = zero_parts(keys, HEADS)
+    total = zero_tiles(out, keys, HEADS)
     if sink is not None:
         sinks = tl.load(sink + heads, mask=(heads < q.H) & (split == 0), other=-float("inf")).to(tl.float32) * LOG2_E
         largest = tl.maximum(largest, sinks)
@@ -139,23 +136,21 @@ def attend_kernel(
     stop = tl.minimum((split + 1) * share, walk.steps)
     picks = fetch_picks(choice, query, split * share, KEYS)
     for step in tl.range(split * share, stop, num_stages=STAGES):
-        if not INDEX:
-            picks = fetch_picks(choice, query, step, KEYS)
         rows, picks = step_rows(choice, query, walk, step, picks), fetch_picks(choice, query, step + 1, KEYS)
         k = load_keys(keys, rows, dtype)
         k_columns = transposed(k)
         if step < stop if LATE else True:
             logits = tl.zeros((HEADS, KEYS), tl.float32)
             if step != stop if UNCHAIN else True:
-                logits = inner_products(q_parts, k_columns, scale * LOG2_E, keys.REST > 0, TRANSPOSED)
+                logits = inner_products(q_tiles, k_columns, scale * LOG2_E, TRANSPOSED)
             logits = tl.where((rows >= 0)[None, :], logits, -float("inf"))
             previous, largest = largest, tl.maximum(largest, tl.max(logits, 1))
             weights, decay = tl.exp2(logits - largest[:, None]), tl.exp2(previous - largest)
             mass = mass * decay + tl.sum(weights, 1)
-            total = Parts(total.main * decay[:, None], total.rest * decay[:, None])
-            total = add_weighted_keys(total, to_operand(weights, dtype), k, REST_HAS_VALUES, TRANSPOSED)
+            total = scaled(total, decay[:, None])
+            total = add_weighted_keys(total, to_operand(weights, dtype), k, TRANSPOSED)
 
-    store_parts(out, keys, job, heads, total, tl.where(mass == 0, 0.0, 1 / mass)[:, None])
+    store_tiles(out, keys, job, heads, scaled(total, tl.where(mass == 0, 0.0, 1 / mass)[:, None]))
     tl.store(lse + job.to(tl.int64) * q.H + heads, (largest + tl.log2(mass)) / LOG2_E, mask=heads < q.H)
 
 

@@ -21,19 +21,18 @@ from .cache import Choice, choice_of, count_slots, load_picks, load_range, rows_
 from .heads import LOG2_E, Heads, even_slabs, heads_of, load_heads, load_scalars, product, side
 from .keys import (
     Keys,
-    Parts,
     add_weighted_keys,
     fetch_picks,
     inner_products,
     keys_of,
     load_keys,
-    load_operands,
-    load_parts,
+    load_tiles,
     plan_walk,
+    scaled,
     step_rows,
-    store_parts,
+    store_tiles,
     transposed,
-    zero_parts,
+    zero_tiles,
 )
 from .sums import Sums, accumulate, add_rows
 
@@ -48,6 +47,7 @@ class Config(NamedTuple):
     transposed: bool = False
     unchain: bool = False
     late: bool = False
+    chunk: int = 512
     regs: int | None = None
 
 
@@ -65,7 +65,7 @@ def choose_configs(x: Attention, keys: Keys) -> tuple[Config, ScatterConfig, Con
     heads = side(x.q.shape[1])
     if torch.float32 in (x.q.dtype, keys.main.data.dtype, keys.rest.data.dtype):
         return Config(16, 16, 8, 1), ScatterConfig(min(heads, 32), 32, 64, 4, 2), Config(16, 16, 8, 1)
-    if architecture() != 90 or keys.row_bytes > 1152:
+    if architecture() != 90 or keys.CHUNK.value + keys.REST.value > 576:
         return Config(16, 16, 4, 2), ScatterConfig(min(heads, 64), 32, 128, 4, 2), Config(16, 16, 4, 2)
     scatter = ScatterConfig(min(heads, 128), 64, 128, 4, 2)
     if heads <= 32:
@@ -81,6 +81,7 @@ class Slab(NamedTuple):
     lse: Heads
     delta: Heads  # Σ dO ⊙ O
     scale: float
+    one: float
     H: tl.constexpr
 
 
@@ -97,13 +98,13 @@ def attend_backward(x: Attention, out: Tensor, lse: Tensor, d_out: Tensor) -> tu
     def run_slab(rows: slice) -> None:
         indices, starts, ends, block_table = (None if y is None else y[rows] for y in x[4:8])
         choice = choice_of(x.kv, indices, starts, ends, block_table)
-        slab = Slab(*(heads_of(y[rows]) for y in (x.q, d_out, lse, delta)), x.scale, tl.constexpr(heads))
+        slab = Slab(*(heads_of(y[rows]) for y in (x.q, d_out, lse, delta)), x.scale, 1.0, tl.constexpr(heads))
         count = slab.q.data.shape[0]
         stored = x.q.new_empty(count, topk, 2, stored_heads)  # dS and P
         query_gradient_kernel[(count * triton.cdiv(heads, config.heads),)](
             slab,
             choice,
-            keys,
+            keys.in_chunks(config.chunk),
             heads_of(out[rows]),
             heads_of(dq[rows]),
             stored,
@@ -145,7 +146,7 @@ def attend_backward(x: Attention, out: Tensor, lse: Tensor, d_out: Tensor) -> tu
                 range_gradient_kernel[(count * triton.cdiv(heads, ranged.heads),)](
                     slab,
                     choice,
-                    keys,
+                    keys.in_chunks(ranged.chunk),
                     sums,
                     ranged.heads,
                     ranged.keys,
@@ -166,9 +167,9 @@ def attend_backward(x: Attention, out: Tensor, lse: Tensor, d_out: Tensor) -> tu
 def score_gradients(
     slab: Slab,
     keys: Keys,
-    q: Parts,
-    d_out: Parts,
-    k: Parts,
+    q: tl.tuple,
+    d_out: tl.tuple,
+    k: tl.tuple,
     lse: tl.tensor,
     delta: tl.tensor,
     rows: tl.tensor,
@@ -179,10 +180,10 @@ def score_gradients(
     logits = tl.zeros((lse.shape[0], rows.shape[0]), tl.float32)
     d_p = logits
     if UNCHAIN:
-        logits = inner_products(q, k, slab.scale * LOG2_E, keys.REST > 0, TRANSPOSED)
-        d_p = inner_products(d_out, k, 1.0, slab.d_out.WIDTH > keys.main.WIDTH, TRANSPOSED)
+        logits = inner_products(q, k, slab.scale * LOG2_E, TRANSPOSED)
+        d_p = inner_products(d_out, k, slab.one, TRANSPOSED)
     p = tl.where((rows >= 0)[None, :], tl.exp2(logits - (lse * LOG2_E)[:, None]), 0.0)
-    return to_operand(p, q.main.dtype), to_operand(p * (d_p - delta[:, None]), q.main.dtype)
+    return to_operand(p, q[0].dtype), to_operand(p * (d_p - delta[:, None]), q[0].dtype)
 
 
 @triton.jit
@@ -205,30 +206,32 @@ def query_gradient_kernel(
     query = tl.program_id(0) // tl.cdiv(dq.H, HEADS)
     heads = tl.program_id(0) % tl.cdiv(dq.H, HEADS) * HEADS + tl.arange(0, HEADS)
     walk = plan_walk(choice, query, KEYS)
-    d_out, o = load_operands(slab.d_out, keys, query, heads, dtype), load_parts(out, keys, query, heads)
-    delta = tl.sum(d_out.main.to(tl.float32) * o.main.to(tl.float32), 1)
-    if out.WIDTH > keys.main.WIDTH:
-        delta += tl.sum(d_out.rest.to(tl.float32) * o.rest.to(tl.float32), 1)
+    d_out, o = load_tiles(slab.d_out, keys, query, heads, dtype), load_tiles(out, keys, query, heads, dtype)
+    delta = tl.zeros((HEADS,), tl.float32)
+    for tile in tl.static_range(len(o)):
+        delta += tl.sum(d_out[tile].to(tl.float32) * o[tile].to(tl.float32), 1)
     tl.store(slab.delta.data + query.to(tl.int64) * dq.H + heads, delta, mask=heads < dq.H)
-    q, lse = load_operands(slab.q, keys, query, heads, dtype), load_scalars(slab.lse, query, heads)
+    q, lse = load_tiles(slab.q, keys, query, heads, dtype), load_scalars(slab.lse, query, heads)
     topk = choice.indices.size
     stored += query.to(tl.int64) * topk * (2 * STORED_HEADS) + heads[:, None]
 
-    total = zero_parts(keys, HEADS)
+    total = zero_tiles(dq, keys, HEADS)
     picks = fetch_picks(choice, query, 0, KEYS)
     for step in tl.range(walk.steps, num_stages=STAGES):
         rows, picks = step_rows(choice, query, walk, step, picks), fetch_picks(choice, query, step + 1, KEYS)
         k = load_keys(keys, rows, dtype)
         k_columns = transposed(k)
         if step < walk.steps if LATE else True:
-            p, d_scores = score_gradients(slab, keys, q, d_out, k_columns, lse, delta, rows, TRANSPOSED, step != walk.steps if UNCHAIN else True)
+            p, d_scores = score_gradients(
+                slab, keys, q, d_out, k_columns, lse, delta, rows, TRANSPOSED, step != walk.steps if UNCHAIN else True
+            )
             if choice.indices.data is not None:
                 slots = step * KEYS + tl.arange(0, KEYS)[None, :]
                 mask = (heads < STORED_HEADS)[:, None] & (slots < topk)
                 tl.store(stored + slots.to(tl.int64) * (2 * STORED_HEADS), d_scores, mask=mask)
                 tl.store(stored + slots.to(tl.int64) * (2 * STORED_HEADS) + STORED_HEADS, p, mask=mask)
-            total = add_weighted_keys(total, d_scores, k, keys.REST > 0, TRANSPOSED)
-    store_parts(dq, keys, query, heads, total, slab.scale)
+            total = add_weighted_keys(total, d_scores, k, TRANSPOSED)
+    store_tiles(dq, keys, query, heads, scaled(total, slab.scale))
 
 
 @triton.jit
@@ -285,7 +288,7 @@ def range_gradient_kernel(
     dtype: tl.constexpr = slab.q.data.dtype.element_ty
     query = tl.program_id(0) // tl.cdiv(slab.H, HEADS)
     heads = tl.program_id(0) % tl.cdiv(slab.H, HEADS) * HEADS + tl.arange(0, HEADS)
-    q, d_out = load_operands(slab.q, keys, query, heads, dtype), load_operands(slab.d_out, keys, query, heads, dtype)
+    q, d_out = load_tiles(slab.q, keys, query, heads, dtype), load_tiles(slab.d_out, keys, query, heads, dtype)
     lse, delta = load_scalars(slab.lse, query, heads), load_scalars(slab.delta, query, heads)
     start, end = load_range(choice, query)
 
@@ -295,10 +298,11 @@ def range_gradient_kernel(
         p, d_scores = score_gradients(
             slab, keys, q, d_out, transposed(load_keys(keys, rows, dtype)), lse, delta, rows, False, True
         )
-        tile = product(p.T, d_out.main, product(d_scores.T, q.main, None, TRANSPOSED) * slab.scale, TRANSPOSED)
-        add_rows(sums, rows, 0, tile, keys.main.WIDTH)
-        if keys.REST:
-            rest = product(d_scores.T, q.rest, None, TRANSPOSED) * slab.scale
-            if slab.d_out.WIDTH > keys.main.WIDTH:
-                rest = product(p.T, d_out.rest, rest, TRANSPOSED)
-            add_rows(sums, rows, keys.main.WIDTH, rest, slab.q.WIDTH)
+        for tile in tl.static_range(len(q)):
+            d_keys = product(d_scores.T, q[tile], None, TRANSPOSED) * slab.scale
+            if tile < len(d_out):
+                d_keys = product(p.T, d_out[tile], d_keys, TRANSPOSED)
+            if tile * keys.CHUNK < keys.main.WIDTH:
+                add_rows(sums, rows, tile * keys.CHUNK, d_keys, keys.main.WIDTH)
+            else:
+                add_rows(sums, rows, keys.main.WIDTH, d_keys, slab.q.WIDTH)

@@ -130,8 +130,10 @@ def row_pointers(cache: Cache, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_rows(cache: Cache, rows: tl.tensor, COLUMNS: tl.constexpr, ALL_FOUND: tl.constexpr = False) -> tl.tensor:
+def load_rows(
+    cache: Cache, rows: tl.tensor, FIRST: tl.constexpr, COLUMNS: tl.constexpr, ALL_FOUND: tl.constexpr = False
+) -> tl.tensor:
     """[rows, COLUMNS], with zeros for the missing rows and past the cache's width."""
-    columns = tl.arange(0, COLUMNS)[None, :]
+    columns = FIRST + tl.arange(0, COLUMNS)[None, :]
     mask = ((rows >= 0) | ALL_FOUND)[:, None] & (columns < cache.WIDTH)
     return tl.load(row_pointers(cache, rows)[:, None] + columns, mask=mask, other=0.0)

@@ -104,7 +104,7 @@ def picked_logits_kernel(
         for first in range(0, used, KEYS):
             slots = first + tl.arange(0, KEYS)
             rows = load_picks(choice, query, slots)
-            tile = tl.sum(relu(head_scores(load_rows(k, rows, WIDTH), q_tile)) * head_weights[None, :], 1)
+            tile = tl.sum(relu(head_scores(load_rows(k, rows, 0, WIDTH), q_tile)) * head_weights[None, :], 1)
             # Only this program adds here, a block of heads at a time, so the order is fixed.
             tl.atomic_add(logits + query * choice.indices.size + slots, tile, mask=rows >= 0, sem="relaxed")
         tl.debug_barrier()
@@ -171,7 +171,7 @@ def divergence_backward_kernel(
         slots = first + tl.arange(0, KEYS)
         rows = load_picks(choice, query, slots)
         g = tl.load(d_logits + query * choice.indices.size + slots, mask=slots < choice.indices.size, other=0.0)
-        k_tile = load_rows(k, rows, WIDTH).to(dtype)
+        k_tile = load_rows(k, rows, 0, WIDTH).to(dtype)
         active = head_scores(k_tile, q_tile) > 0
         gated = to_operand(tl.where(active, (g * GRADIENT_SCALE)[:, None], 0.0), dtype)
         u = product(gated.T, to_operand(k_tile, dtype), u, HEADS < 64)

@@ -1,6 +1,8 @@
-"""What the attention's kernels share: a key as two tiles, and the walk over a query's keys.
+"""What the attention's kernels share: keys as tuples of tiles, and the walk over a query's keys.
 
-A tile's sides are powers of two, so 576 columns are a main part of 512 and a rest of 64. `k_rope` is such a rest.
+A tile's sides are powers of two, so a key of 576 columns is a main part of 512 and a rest of 64. `k_rope` is such a
+rest. The main part is cut further into chunks: in a narrower tile a thread loads fewer rows, and computes fewer
+addresses. Queries, outputs and their gradients are cut at the same columns.
 """
 
 from typing import NamedTuple
@@ -15,20 +17,14 @@ from .cache import Cache, Choice, below, cache_of, count_slots, load_list, load_
 from .heads import Heads, load_heads, product, side, store_heads
 
 
-class Parts(NamedTuple):
-    main: tl.tensor
-    rest: tl.tensor  # never read where there is none
-
-
 class Keys(NamedTuple):
     main: Cache
     rest: Cache  # of width 0 if there is none
-    MAIN: tl.constexpr  # the tiles' columns
-    REST: tl.constexpr
+    CHUNK: tl.constexpr  # the columns of each of the main part's tiles
+    REST: tl.constexpr  # and those of the rest's tile
 
-    @property
-    def row_bytes(self) -> int:
-        return (self.MAIN.value + self.REST.value) * max(self.main.data.itemsize, self.rest.data.itemsize)
+    def in_chunks(self, columns: int) -> "Keys":
+        return self._replace(CHUNK=tl.constexpr(min(columns, self.CHUNK.value)))
 
 
 def keys_of(kv: Tensor, k_rope: Tensor | None) -> Keys:
@@ -37,10 +33,9 @@ def keys_of(kv: Tensor, k_rope: Tensor | None) -> Keys:
     if k_rope is None and half >= 64 and (width - half <= half // 2 or width > MAX_MAIN_WIDTH):
         kv, k_rope = kv[..., :half], kv[..., half:]
     main = cache_of(kv)
-    rest = main._replace(WIDTH=tl.constexpr(0)) if k_rope is None else cache_of(k_rope)
-    return Keys(
-        main, rest, tl.constexpr(side(kv.shape[-1])), tl.constexpr(0 if k_rope is None else side(k_rope.shape[-1]))
-    )
+    if k_rope is None:
+        return Keys(main, main._replace(WIDTH=tl.constexpr(0)), tl.constexpr(side(width)), tl.constexpr(0))
+    return Keys(main, cache_of(k_rope), tl.constexpr(side(kv.shape[-1])), tl.constexpr(side(k_rope.shape[-1])))
 
 
 class Walk(NamedTuple):
@@ -81,63 +76,70 @@ def step_rows(choice: Choice, query: tl.tensor, walk: Walk, step: tl.tensor, pic
 
 
 @triton.jit
-def transposed(k: Parts) -> Parts:
-    return Parts(k.main.T, k.rest.T)
-
-
-@triton.jit
-def load_keys(keys: Keys, rows: tl.tensor, dtype: tl.constexpr) -> Parts:
-    main = to_operand(load_rows(keys.main, rows, keys.MAIN), dtype)
-    rest = main
+def load_keys(keys: Keys, rows: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    tiles = ()
+    for first in tl.static_range(0, keys.main.WIDTH, keys.CHUNK):
+        tiles += (to_operand(load_rows(keys.main, rows, first, keys.CHUNK), dtype),)
     if keys.REST:
-        rest = to_operand(load_rows(keys.rest, rows, keys.REST), dtype)
-    return Parts(main, rest)
+        tiles += (to_operand(load_rows(keys.rest, rows, 0, keys.REST), dtype),)
+    return tiles
 
 
 @triton.jit
-def load_parts(x: Heads, keys: Keys, query: tl.tensor, heads: tl.tensor) -> Parts:
-    """x[query, heads], cut where the keys are. It has the keys' width or the values'."""
-    main = load_heads(x, query, heads, 0, keys.MAIN, min(keys.main.WIDTH, x.WIDTH))
-    rest = main
-    if x.WIDTH > keys.main.WIDTH:
-        rest = load_heads(x, query, heads, keys.main.WIDTH, keys.REST, x.WIDTH)
-    return Parts(main, rest)
+def load_tiles(x: Heads, keys: Keys, query: tl.tensor, heads: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """x[query, heads] as operands of type `dtype`. It has the keys' width, or the values' and so maybe fewer tiles."""
+    END: tl.constexpr = min(keys.main.WIDTH, x.WIDTH)
+    tiles = ()
+    for first in tl.static_range(0, END, keys.CHUNK):
+        tiles += (to_operand(load_heads(x, query, heads, first, keys.CHUNK, END), dtype),)
+    if x.WIDTH > END:
+        tiles += (to_operand(load_heads(x, query, heads, END, keys.REST, x.WIDTH), dtype),)
+    return tiles
 
 
 @triton.jit
-def load_operands(x: Heads, keys: Keys, query: tl.tensor, heads: tl.tensor, dtype: tl.constexpr) -> Parts:
-    main, rest = load_parts(x, keys, query, heads)
-    return Parts(to_operand(main, dtype), to_operand(rest, dtype))
+def zero_tiles(x: Heads, keys: Keys, HEADS: tl.constexpr) -> tl.tuple:
+    END: tl.constexpr = min(keys.main.WIDTH, x.WIDTH)
+    tiles = ()
+    for _ in tl.static_range(0, END, keys.CHUNK):
+        tiles += (tl.zeros((HEADS, keys.CHUNK), tl.float32),)
+    if x.WIDTH > END:
+        tiles += (tl.zeros((HEADS, keys.REST), tl.float32),)
+    return tiles
 
 
 @triton.jit
-def store_parts(x: Heads, keys: Keys, query: tl.tensor, heads: tl.tensor, parts: Parts, factor: tl.tensor) -> None:
-    store_heads(x, query, heads, 0, parts.main * factor, min(keys.main.WIDTH, x.WIDTH))
-    if x.WIDTH > keys.main.WIDTH:
-        store_heads(x, query, heads, keys.main.WIDTH, parts.rest * factor, x.WIDTH)
+def store_tiles(x: Heads, keys: Keys, query: tl.tensor, heads: tl.tensor, tiles: tl.tuple) -> None:
+    END: tl.constexpr = min(keys.main.WIDTH, x.WIDTH)
+    for first in tl.static_range(0, END, keys.CHUNK):
+        store_heads(x, query, heads, first, tiles[first // keys.CHUNK], END)
+    if x.WIDTH > END:
+        store_heads(x, query, heads, END, tiles[len(tiles) - 1], x.WIDTH)
 
 
 @triton.jit
-def zero_parts(keys: Keys, HEADS: tl.constexpr) -> Parts:
-    return Parts(tl.zeros((HEADS, keys.MAIN), tl.float32), tl.zeros((HEADS, max(keys.REST, 1)), tl.float32))
+def transposed(tiles: tl.tuple) -> tl.tuple:
+    return [tile.T for tile in tiles]
 
 
 @triton.jit
-def inner_products(x: Parts, k: Parts, scale: tl.tensor, WITH_REST: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
-    """x @ kᵀ: [heads, keys]."""
-    total = product(x.main, k.main, None, TRANSPOSED) * scale
-    if WITH_REST:
-        total += product(x.rest, k.rest, None, TRANSPOSED) * scale
+def scaled(tiles: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    return [tile * factor for tile in tiles]
+
+
+@triton.jit
+def inner_products(x: tl.tuple, k_columns: tl.tuple, scale: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """scale · x @ kᵀ, [heads, keys]. Scaling each tile's product keeps Triton from chaining them: see `always`."""
+    total = product(x[0], k_columns[0], None, TRANSPOSED) * scale
+    for tile in tl.static_range(1, len(x)):
+        total += product(x[tile], k_columns[tile], None, TRANSPOSED) * scale
     return total
 
 
 @triton.jit
-def add_weighted_keys(
-    total: Parts, weights: tl.tensor, k: Parts, WITH_REST: tl.constexpr, TRANSPOSED: tl.constexpr
-) -> Parts:
-    """total + weights @ k: [heads, columns]."""
-    main, rest = total
-    main = product(weights, k.main, main, TRANSPOSED)
-    if WITH_REST:
-        rest = product(weights, k.rest, rest, TRANSPOSED)
-    return Parts(main, rest)
+def add_weighted_keys(total: tl.tuple, weights: tl.tensor, k: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.tuple:
+    """total + weights @ k, [heads, columns]."""
+    sums = ()
+    for tile in tl.static_range(len(total)):
+        sums += (product(weights, k[tile], total[tile], TRANSPOSED),)
+    return sums

@@ -120,7 +120,7 @@ def score_tile(
     rows = rows_at(choice, group.first, positions if end is None else below(positions, end))
     if k_scale.WIDTH:
         scales = tl.load(row_pointers(k_scale, rows), mask=(rows >= 0) | ALL_FOUND).to(tl.float32)
-    terms = head_scores(load_rows(k, rows, q.shape[1], ALL_FOUND), q)
+    terms = head_scores(load_rows(k, rows, 0, q.shape[1], ALL_FOUND), q)
     terms = tl.reshape((terms + tl.abs(terms) if RELU else relu(terms)) * weights[None, :], (KEYS, QUERIES, HEADS))
     if H % HEADS:  # an infinite key would make NaN of the padding
         terms = tl.where(first_head + tl.arange(0, HEADS)[None, None, :] < H, terms, 0.0)

@@ -47,7 +47,7 @@ def choose_config(rows: int, length: int, topk: int) -> Config:
 
 def workspace_size(length: int, tile: int) -> int:
     """The 32-bit words that a program needs: its list, and a bit for each column."""
-    return tile + (length // tile + 2) * (tile // 32)
+    return 0 if length + 15 <= tile else tile + (length // tile + 2) * (tile // 32)
 
 
 def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: Tensor, length: int) -> None:
@@ -140,7 +140,13 @@ def count_from(guess: tl.tensor, tile: tl.tensor, row: Row, rest: tl.tensor | No
 
 @triton.jit
 def bisect(
-    tile: tl.tensor, row: Row, rest: tl.tensor | None, low: tl.tensor, high: tl.tensor, topk: tl.tensor, slack: tl.tensor
+    tile: tl.tensor,
+    row: Row,
+    rest: tl.tensor | None,
+    low: tl.tensor,
+    high: tl.tensor,
+    topk: tl.tensor,
+    slack: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Raise the order `low` until at most topk + slack values reach it, or it is the k-th largest itself.
 

@@ -10,9 +10,17 @@ from torch import Tensor
 from ..utils.launch import architecture
 from ..utils.tiles import dense
 from .attend import NO_LOGIT
-from .cache import Choice, choice_of, count_slots, load_picks
+from .cache import Choice, below, choice_of, count_slots
 from .heads import LOG2_E, Heads, heads_of, side
-from .keys import Keys, Parts, inner_products, keys_of, load_keys, load_operands, transposed
+from .keys import (
+    Keys,
+    fetch_picks,
+    inner_products,
+    keys_of,
+    load_keys,
+    load_tiles,
+    transposed,
+)
 
 
 class Config(NamedTuple):
@@ -21,14 +29,17 @@ class Config(NamedTuple):
     warps: int
     stages: int
     transposed: bool = False
+    unchain: bool = False
+    late: bool = False
+    chunk: int = 512
 
 
 def choose_config(q: Tensor, keys: Keys) -> Config:
     if torch.float32 in (q.dtype, keys.main.data.dtype, keys.rest.data.dtype):
         return Config(16, 16, 4, 1)
-    if architecture() != 90 or keys.row_bytes > 1152:
+    if architecture() != 90 or keys.CHUNK.value + keys.REST.value > 576:
         return Config(16, 32, 4, 2)
-    return Config(min(side(q.shape[1]), 64), 64, 4, 3, True)
+    return Config(min(side(q.shape[1]), 64), 64, 4, 2, True)
 
 
 def attention_mass(
@@ -39,7 +50,7 @@ def attention_mass(
     config, mass = choose_config(q, keys), q.new_zeros(indices.shape, dtype=torch.float32)
     target_kernel[(q.shape[0],)](
         heads_of(q),
-        keys,
+        keys.in_chunks(config.chunk),
         choice_of(kv, indices),
         dense(lse),
         scale,
@@ -47,6 +58,8 @@ def attention_mass(
         config.heads,
         config.keys,
         config.transposed,
+        config.late,
+        config.stages,
         num_warps=config.warps,
         num_stages=config.stages,
     )
@@ -54,10 +67,11 @@ def attention_mass(
 
 
 @triton.jit
-def logits_at(q: Parts, keys: Keys, rows: tl.tensor, scale: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+def logits_at(
+    q: tl.tuple, k_columns: tl.tuple, rows: tl.tensor, scale: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
     """[heads, keys], in base 2."""
-    logits = inner_products(q, transposed(load_keys(keys, rows, q.main.dtype)), scale * LOG2_E, keys.REST > 0, TRANSPOSED)
-    return tl.where((rows >= 0)[None, :], logits, -float("inf"))
+    return tl.where((rows >= 0)[None, :], inner_products(q, k_columns, scale * LOG2_E, TRANSPOSED), -float("inf"))
 
 
 @triton.jit
@@ -71,29 +85,37 @@ def target_kernel(
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    LATE: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     query = tl.program_id(0).to(tl.int64)
-    used = count_slots(choice, query)
+    dtype: tl.constexpr = q.data.dtype.element_ty
+    steps = tl.cdiv(count_slots(choice, query), KEYS)
     for first_head in range(0, q.H, HEADS):
         heads = first_head + tl.arange(0, HEADS)
-        q_parts = load_operands(q, keys, query, heads, q.data.dtype.element_ty)
+        q_tiles = load_tiles(q, keys, query, heads, dtype)
         if lse is None:
             largest, total = tl.full((HEADS,), NO_LOGIT, tl.float32), tl.zeros((HEADS,), tl.float32)
-            for first in range(0, used, KEYS):
-                rows = load_picks(choice, query, first + tl.arange(0, KEYS))
-                logits = logits_at(q_parts, keys, rows, scale, TRANSPOSED)
-                previous, largest = largest, tl.maximum(largest, tl.max(logits, 1))
-                total = total * tl.exp2(previous - largest) + tl.sum(tl.exp2(logits - largest[:, None]), 1)
+            picks = fetch_picks(choice, query, 0, KEYS)
+            for step in tl.range(steps, num_stages=STAGES):
+                rows, picks = below(picks, choice.length), fetch_picks(choice, query, step + 1, KEYS)
+                k_columns = transposed(load_keys(keys, rows, dtype))
+                if step < steps if LATE else True:
+                    logits = logits_at(q_tiles, k_columns, rows, scale, TRANSPOSED)
+                    previous, largest = largest, tl.maximum(largest, tl.max(logits, 1))
+                    total = total * tl.exp2(previous - largest) + tl.sum(tl.exp2(logits - largest[:, None]), 1)
             shift = largest + tl.log2(total)
         else:
             shift = tl.load(lse + query * q.H + heads, mask=heads < q.H).to(tl.float32) * LOG2_E
         shift = tl.where(heads < q.H, shift, float("inf"))
 
-        for first in range(0, used, KEYS):
-            slots = first + tl.arange(0, KEYS)
-            rows = load_picks(choice, query, slots)
-            probabilities = tl.exp2(logits_at(q_parts, keys, rows, scale, TRANSPOSED) - shift[:, None])
-            # Only this program adds here, a block of heads at a time, so the order is fixed.
-            pointers = mass + query * choice.indices.size + slots
-            tl.atomic_add(pointers, tl.sum(probabilities, 0), mask=rows >= 0, sem="relaxed")
+        picks = fetch_picks(choice, query, 0, KEYS)
+        for step in tl.range(steps, num_stages=STAGES):
+            rows, picks = below(picks, choice.length), fetch_picks(choice, query, step + 1, KEYS)
+            k_columns = transposed(load_keys(keys, rows, dtype))
+            if step < steps if LATE else True:
+                probabilities = tl.exp2(logits_at(q_tiles, k_columns, rows, scale, TRANSPOSED) - shift[:, None])
+                # Only this program adds here, a block of heads at a time, so the order is fixed.
+                pointers = mass + query * choice.indices.size + step * KEYS + tl.arange(0, KEYS)
+                tl.atomic_add(pointers, tl.sum(probabilities, 0), mask=rows >= 0, sem="relaxed")
         tl.debug_barrier()
