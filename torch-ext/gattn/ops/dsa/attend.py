@@ -3,23 +3,18 @@
 With few queries, each one's keys are split over programs, and a second kernel merges their results.
 """
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.launch import MULTIPROCESSORS, architecture
+from ..utils.launch import MULTIPROCESSORS
 from ..utils.tiles import dense, power_of_two, to_operand
 from .arguments import Attention
 from .cache import Choice, choice_of
-from .heads import LOG2_E, Heads, heads_of, side
+from .heads import LOG2_E, Heads, heads_of
 from .keys import (
     Keys,
-    add_weighted_keys,
     fetch_picks,
-    inner_products,
     keys_of,
     load_keys,
     load_tiles,
@@ -30,42 +25,32 @@ from .keys import (
     transposed,
     zero_tiles,
 )
+from .tiling import Tiling, add_weighted_keys, always, has_fp32, inner_products, steerable
 
 MOST_SPLITS = 64
 # A finite start for the running maximum, so that a step with no key subtracts no infinities.
 NO_LOGIT = tl.constexpr(-3e38)
 
 
-class Config(NamedTuple):
-    heads: int
-    keys: int
-    warps: int
-    stages: int
-    transposed: bool = False
-    unchain: bool = False
-    late: bool = False
-    chunk: int = 512
-    regs: int | None = None
-    slots: int = MULTIPROCESSORS
-
-
-def choose_config(x: Attention, keys: Keys) -> Config:
-    if torch.float32 in (x.q.dtype, keys.main.data.dtype, keys.rest.data.dtype):
-        return Config(16, 16, 4, 1)
-    if architecture() != 90 or keys.CHUNK.value + keys.REST.value > 576:
-        return Config(16, 32, 4, 2)
-    if x.q.shape[1] <= 32:
-        return Config(side(x.q.shape[1]), 64, 4, 2, True)
-    return Config(64, 64, 8, 2, False, True, True)
+def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
+    queries, heads, _ = q.shape
+    if has_fp32(q, keys):
+        return Tiling(16, 16, warps=4, stages=1)
+    if not steerable(q, keys):
+        return Tiling(16, 32, warps=4)
+    if heads <= 16 or queries == 1:  # bound by the gather, and two programs share a multiprocessor
+        return Tiling(16, 64, warps=4)
+    return Tiling(32 if heads <= 32 else 64, 64, warps=8, steered=True, transposed=heads <= 32)
 
 
 def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
     """Write out [Q, H, value_dim] and lse [Q, H]."""
     keys, choice = keys_of(x.kv, x.k_rope), choice_of(x.kv, x.indices, x.starts, x.ends, x.block_table)
-    config, (queries, heads, _) = choose_config(x, keys), x.q.shape
-    jobs = queries * triton.cdiv(heads, config.heads)
+    tiling, (queries, heads, _) = choose_tiling(x.q, keys), x.q.shape
+    jobs = queries * triton.cdiv(heads, tiling.heads)
     most_keys = choice.indices.size + (0 if x.starts is None else choice.length)
-    splits = max(min(config.slots // max(jobs, 1), triton.cdiv(most_keys, config.keys), MOST_SPLITS), 1)
+    slots = MULTIPROCESSORS * 8 // tiling.warps
+    splits = max(min(slots // max(jobs, 1), triton.cdiv(most_keys, tiling.keys), MOST_SPLITS), 1)
     split_out, split_lse = out, lse
     if splits > 1:
         split_out, split_lse = (
@@ -74,7 +59,7 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
         )
     attend_kernel[(jobs * splits,)](
         heads_of(x.q),
-        keys.in_chunks(config.chunk),
+        keys.in_chunks(tiling.chunk),
         choice,
         dense(x.sink),
         x.scale,
@@ -82,14 +67,7 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
         split_lse,
         splits,
         SPLIT=splits > 1,
-        HEADS=config.heads,
-        KEYS=config.keys,
-        TRANSPOSED=config.transposed,
-        UNCHAIN=config.unchain,
-        num_warps=config.warps,
-        LATE=config.late,
-        STAGES=config.stages,
-        maxnreg=config.regs,
+        **tiling.options(),
     )
     if splits > 1:
         most = 8 if splits <= 8 else MOST_SPLITS
@@ -113,8 +91,7 @@ def attend_kernel(
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    UNCHAIN: tl.constexpr,
-    LATE: tl.constexpr,
+    STEERED: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = q.data.dtype.element_ty
@@ -139,10 +116,8 @@ def attend_kernel(
         rows, picks = step_rows(choice, query, walk, step, picks), fetch_picks(choice, query, step + 1, KEYS)
         k = load_keys(keys, rows, dtype)
         k_columns = transposed(k)
-        if step < stop if LATE else True:
-            logits = tl.zeros((HEADS, KEYS), tl.float32)
-            if step != stop if UNCHAIN else True:
-                logits = inner_products(q_tiles, k_columns, scale * LOG2_E, TRANSPOSED)
+        if always(step < stop, STEERED):
+            logits = inner_products(q_tiles, k_columns, step != stop, STEERED, TRANSPOSED) * (scale * LOG2_E)
             logits = tl.where((rows >= 0)[None, :], logits, -float("inf"))
             previous, largest = largest, tl.maximum(largest, tl.max(logits, 1))
             weights, decay = tl.exp2(logits - largest[:, None]), tl.exp2(previous - largest)

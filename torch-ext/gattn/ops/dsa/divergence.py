@@ -15,9 +15,10 @@ from torch import Tensor
 from ..utils.launch import architecture
 from ..utils.tiles import to_operand
 from .cache import Cache, Choice, cache_of, choice_of, count_slots, load_picks, load_rows
-from .heads import Heads, heads_of, load_heads, load_scalars, product, side, store_heads
+from .heads import Heads, heads_of, load_heads, load_scalars, side, store_heads
 from .score import head_scores, relu
 from .sums import Sums, accumulate, add_rows
+from .tiling import product
 
 SLOTS = tl.constexpr(1024)
 # |G| <= 1, and most of it is far less. This moves it to the top of fp16's range.
@@ -162,7 +163,7 @@ def divergence_backward_kernel(
     heads = tl.program_id(0) % tl.cdiv(q.H, HEADS) * HEADS + tl.arange(0, HEADS)
     q_tile, head_weights = load_heads(q, query, heads, 0, WIDTH, q.WIDTH), load_scalars(weights, query, heads)
     factor = tl.load(d_loss + query * d_loss_stride)
-    # The weights enter a product, so they too are brought into fp16's range.
+    # The weights enter a so they too are brought into fp16's range.
     largest = tl.maximum(tl.max(tl.abs(head_weights)), 1e-30)
     unit_weights = head_weights / largest
 

@@ -33,8 +33,9 @@ def side(size: int) -> int:
     return max(power_of_two(size), 16)
 
 
-def even_slabs(queries: int, most: int) -> list[slice]:
-    """Cut the queries into runs of at most `most`, or of one. Multiples of 16 keep every run's pointers aligned."""
+def even_slabs(queries: int, bytes_each: int, most_bytes: int) -> list[slice]:
+    """Cut the queries into runs that fit `most_bytes`, or of one. Multiples of 16 keep every run's pointers aligned."""
+    most = most_bytes // max(bytes_each, 1)
     most = most // 16 * 16 or max(most, 1)
     even = -(-queries // max(-(-queries // most), 1))
     size = min(-(-even // 16) * 16, most) or 1
@@ -68,13 +69,3 @@ def store_heads(
     columns = first + tl.arange(0, tile.shape[1])[None, :]
     mask = (heads < x.H)[:, None] & (columns < END)
     tl.store(head_pointers(x, query, heads)[:, None] + columns, tile.to(x.data.dtype.element_ty), mask=mask)
-
-
-@triton.jit
-def product(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, TRANSPOSED: tl.constexpr) -> tl.tensor:
-    """total + a @ b. Hopper's fast products need 64 rows, so with fewer it pays to compute the transpose."""
-    if TRANSPOSED:
-        result = tl.dot(b.T, a.T, None if total is None else total.T).T
-    else:
-        result = tl.dot(a, b, total)
-    return result

@@ -105,14 +105,14 @@ def topk_op(*arguments: Any) -> Tensor:
     length = count_positions(x.k, x.block_table)
     if not choose_kernels("indexer_topk", x.q, x.k, x.weights, x.k_scale):
         with torch.autocast("cpu", enabled=False):
-            for rows in slabs(queries, 4 * length * (2 * heads + width + 8)):
+            for rows in even_slabs(queries, 4 * length * (2 * heads + width + 8), SLAB_BYTES):
                 indices[rows] = naive.topk_indices(reference_logits(some_queries(x, rows)), topk)
         return indices
 
     padded = -(-length // 16) * 16  # for wide loads
     x = x._replace(k=x.k if x.k.stride(-1) == 1 else x.k.contiguous())
     with torch.cuda.device_of(x.q):
-        for rows in slabs(queries, 4 * (padded + workspace_size(length, tile_for(topk)))):
+        for rows in even_slabs(queries, 4 * (padded + workspace_size(length, tile_for(topk))), SLAB_BYTES):
             slab = some_queries(x, rows)
             logits = x.q.new_empty(slab.q.shape[0], padded, dtype=torch.float32)
             score(slab, logits, fill=False)
@@ -122,10 +122,6 @@ def topk_op(*arguments: Any) -> Tensor:
 
 
 topk_op.register_fake(new_indices)
-
-
-def slabs(queries: int, bytes_each: int) -> list[slice]:
-    return even_slabs(queries, SLAB_BYTES // max(bytes_each, 1))
 
 
 def some_queries(x: Indexer, rows: slice) -> Indexer:

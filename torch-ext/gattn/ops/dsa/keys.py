@@ -14,7 +14,7 @@ from torch import Tensor
 from ..utils.tiles import power_of_two, to_operand
 from .arguments import MAX_MAIN_WIDTH
 from .cache import Cache, Choice, below, cache_of, count_slots, load_list, load_range, load_rows, rows_at
-from .heads import Heads, load_heads, product, side, store_heads
+from .heads import Heads, load_heads, side, store_heads
 
 
 class Keys(NamedTuple):
@@ -125,21 +125,3 @@ def transposed(tiles: tl.tuple) -> tl.tuple:
 @triton.jit
 def scaled(tiles: tl.tuple, factor: tl.tensor) -> tl.tuple:
     return [tile * factor for tile in tiles]
-
-
-@triton.jit
-def inner_products(x: tl.tuple, k_columns: tl.tuple, scale: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
-    """scale · x @ kᵀ, [heads, keys]. Scaling each tile's product keeps Triton from chaining them: see `always`."""
-    total = product(x[0], k_columns[0], None, TRANSPOSED) * scale
-    for tile in tl.static_range(1, len(x)):
-        total += product(x[tile], k_columns[tile], None, TRANSPOSED) * scale
-    return total
-
-
-@triton.jit
-def add_weighted_keys(total: tl.tuple, weights: tl.tensor, k: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.tuple:
-    """total + weights @ k, [heads, columns]."""
-    sums = ()
-    for tile in tl.static_range(len(total)):
-        sums += (product(weights, k[tile], total[tile], TRANSPOSED),)
-    return sums

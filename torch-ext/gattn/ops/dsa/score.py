@@ -13,32 +13,31 @@ from torch import Tensor
 
 from ..utils.launch import architecture
 from ..utils.tiles import power_of_two
-from .arguments import Indexer
+from .arguments import FP8, Indexer
 from .cache import Cache, Choice, below, cache_of, choice_of, load_range, load_rows, row_pointers, rows_at
 from .heads import Heads, heads_of, load_heads, load_scalars
 
 # Up to here a call is likely a decode step, whose queries have no keys in common.
 FEW_QUERIES = 128
+PROGRAMS = 8192  # to aim for: enough that the last few leave the card little idle
 FILL_TILE = tl.constexpr(512)
 
 
 class Config(NamedTuple):
     keys: int
     columns: int  # queries × heads
-    warps: int
     stages: int
-    programs: int  # to aim for
-    regs: int | None = None
-    relu: int = 0
-    pipe: bool = False
+    registers: int = 255
 
 
 def choose_config(x: Indexer) -> Config:
-    if torch.float32 in (x.q.dtype, x.k.dtype):
-        return Config(32, 32, 4, 2, 4096)
+    dtypes = (x.q.dtype, x.k.dtype)
+    if torch.float32 in dtypes:
+        return Config(32, 32, stages=2)
     if architecture() != 90 or x.q.shape[2] > 128:
-        return Config(32, 64, 4, 2, 4096)
-    return Config(64, 256, 4, 3, 8192)
+        return Config(32, 64, stages=2)
+    # In fp8 the sum over heads takes as long as the product. Four programs to a multiprocessor overlap them.
+    return Config(64, 128, stages=3, registers=128) if dtypes == (FP8, FP8) else Config(64, 256, stages=3)
 
 
 def score(x: Indexer, logits: Tensor, fill: bool) -> None:
@@ -49,7 +48,7 @@ def score(x: Indexer, logits: Tensor, fill: bool) -> None:
     heads = min(max(power_of_two(heads), 16), config.columns)
     together = config.columns // heads if share_keys else 1
     groups = triton.cdiv(queries, together)
-    splits = min(triton.cdiv(config.programs, max(groups, 1)), triton.cdiv(choice.length, 4 * config.keys))
+    splits = min(triton.cdiv(PROGRAMS, max(groups, 1)), triton.cdiv(choice.length, 4 * config.keys))
     k = cache_of(x.k)
     score_kernel[(groups * splits,)](
         heads_of(x.q),
@@ -66,11 +65,8 @@ def score(x: Indexer, logits: Tensor, fill: bool) -> None:
         HEADS=heads,
         KEYS=config.keys,
         WIDTH=max(power_of_two(width), 32),
-        RELU=config.relu,
-        PIPE=config.stages if config.pipe else None,
-        num_warps=config.warps,
         num_stages=config.stages,
-        maxnreg=config.regs,
+        maxnreg=config.registers,
     )
 
 
@@ -110,7 +106,6 @@ def score_tile(
     first_head: tl.tensor,
     H: tl.constexpr,
     KEYS: tl.constexpr,
-    RELU: tl.constexpr,
 ) -> None:
     """Add a block of heads to the logits of the keys from `first` on. With no `end`, all the queries see them all."""
     QUERIES: tl.constexpr = group.starts.shape[0]
@@ -121,7 +116,7 @@ def score_tile(
     if k_scale.WIDTH:
         scales = tl.load(row_pointers(k_scale, rows), mask=(rows >= 0) | ALL_FOUND).to(tl.float32)
     terms = head_scores(load_rows(k, rows, 0, q.shape[1], ALL_FOUND), q)
-    terms = tl.reshape((terms + tl.abs(terms) if RELU else relu(terms)) * weights[None, :], (KEYS, QUERIES, HEADS))
+    terms = tl.reshape(relu(terms) * weights[None, :], (KEYS, QUERIES, HEADS))
     if H % HEADS:  # an infinite key would make NaN of the padding
         terms = tl.where(first_head + tl.arange(0, HEADS)[None, None, :] < H, terms, 0.0)
     tile = tl.sum(terms, 2)
@@ -155,8 +150,6 @@ def score_kernel(
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
-    RELU: tl.constexpr,
-    PIPE: tl.constexpr,
 ) -> None:
     """A program takes a group of queries, and a share of the keys that any of them sees."""
     groups = tl.cdiv(count, QUERIES)
@@ -177,13 +170,11 @@ def score_kernel(
         columns = tl.arange(0, QUERIES * HEADS)
         owners, heads = tl.minimum(first_query + columns // HEADS, count - 1), first_head + columns % HEADS
         q_tile, head_weights = load_heads(q, owners, heads, 0, WIDTH, q.WIDTH), load_scalars(weights, owners, heads)
-        if RELU:
-            head_weights *= 0.5
-        for first in tl.range(inner_begin, inner_end, KEYS, num_stages=PIPE):
-            score_tile(q_tile, head_weights, k, k_scale, choice, group, first, None, first_head, q.H, KEYS, RELU)
+        for first in range(inner_begin, inner_end, KEYS):
+            score_tile(q_tile, head_weights, k, k_scale, choice, group, first, None, first_head, q.H, KEYS)
         for outer in tl.range(begin, end - (inner_end - inner_begin), KEYS, num_stages=1):
             first = tl.where(outer < inner_begin, outer, outer + (inner_end - inner_begin))
-            score_tile(q_tile, head_weights, k, k_scale, choice, group, first, end, first_head, q.H, KEYS, RELU)
+            score_tile(q_tile, head_weights, k, k_scale, choice, group, first, end, first_head, q.H, KEYS)
         tl.debug_barrier()  # the next heads add to these logits
 
     if FILL:

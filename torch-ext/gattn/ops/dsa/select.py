@@ -17,11 +17,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..utils.launch import MULTIPROCESSORS
 from ..utils.tiles import Buffer, dense, power_of_two
 from .cache import load_bound
 
 SMALLEST_TILE, LARGEST_TILE = 1024, 16384
-FEW_ROWS = 64
+FEW_ROWS = 2 * MULTIPROCESSORS
 LOWEST = tl.constexpr(-0x7F7FFFFF)  # the order of the lowest finite float: see `value_of`
 
 
@@ -29,7 +30,7 @@ class Config(NamedTuple):
     tile: int
     warps: int
     segments: int
-    regs: int | None = None
+    registers: int | None = None
 
 
 def tile_for(topk: int) -> int:
@@ -38,11 +39,12 @@ def tile_for(topk: int) -> int:
 
 def choose_config(rows: int, length: int, topk: int) -> Config:
     tile = tile_for(topk)
+    warps = max(min(tile // 512, 16), 4)
     if rows > FEW_ROWS:
-        return Config(tile, min(tile // 512, 16), 1)
+        return Config(tile, warps, 1, registers=80 if tile <= 8192 else None)
     # The segments' winners make a second row, and the two rounds take equally long.
-    segments = min(int((length / topk) ** 0.5), 256 // rows)
-    return Config(tile, min(tile // 256, 16), segments if segments >= 4 else 1)
+    segments = min(int((length / topk) ** 0.5), MULTIPROCESSORS // rows)
+    return Config(tile, warps, segments if segments >= 6 else 1)
 
 
 def workspace_size(length: int, tile: int) -> int:
@@ -72,7 +74,7 @@ def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: 
             **dict.fromkeys(("starts", "ends", "values_out", "names")) | optional,
             TILE=config.tile,
             num_warps=config.warps,
-            maxnreg=config.regs,
+            maxnreg=config.registers,
         )
 
     if config.segments == 1:

@@ -1,45 +1,26 @@
 """The indexer's target: the attention's probability of each picked key, summed over the heads."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.launch import architecture
 from ..utils.tiles import dense
 from .attend import NO_LOGIT
 from .cache import Choice, below, choice_of, count_slots
 from .heads import LOG2_E, Heads, heads_of, side
-from .keys import (
-    Keys,
-    fetch_picks,
-    inner_products,
-    keys_of,
-    load_keys,
-    load_tiles,
-    transposed,
-)
+from .keys import Keys, fetch_picks, keys_of, load_keys, load_tiles, transposed
+from .tiling import Tiling, always, has_fp32, inner_products, steerable
 
 
-class Config(NamedTuple):
-    heads: int
-    keys: int
-    warps: int
-    stages: int
-    transposed: bool = False
-    unchain: bool = False
-    late: bool = False
-    chunk: int = 512
-
-
-def choose_config(q: Tensor, keys: Keys) -> Config:
-    if torch.float32 in (q.dtype, keys.main.data.dtype, keys.rest.data.dtype):
-        return Config(16, 16, 4, 1)
-    if architecture() != 90 or keys.CHUNK.value + keys.REST.value > 576:
-        return Config(16, 32, 4, 2)
-    return Config(min(side(q.shape[1]), 64), 64, 4, 2, True)
+def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
+    if has_fp32(q, keys):
+        return Tiling(16, 16, warps=4, stages=1)
+    if not steerable(q, keys):
+        return Tiling(16, 32, warps=4)
+    if q.shape[1] <= 16:
+        return Tiling(16, 64, warps=4)
+    return Tiling(min(side(q.shape[1]), 64), 64, warps=4, steered=True, transposed=True)
 
 
 def attention_mass(
@@ -47,31 +28,17 @@ def attention_mass(
 ) -> Tensor:
     """fp32, in indices' shape [Q, slots]. Without `lse`, each head's softmax is over these keys."""
     keys = keys_of(kv, k_rope)
-    config, mass = choose_config(q, keys), q.new_zeros(indices.shape, dtype=torch.float32)
+    tiling, mass = choose_tiling(q, keys), q.new_zeros(indices.shape, dtype=torch.float32)
     target_kernel[(q.shape[0],)](
         heads_of(q),
-        keys.in_chunks(config.chunk),
+        keys.in_chunks(tiling.chunk),
         choice_of(kv, indices),
         dense(lse),
         scale,
         mass,
-        config.heads,
-        config.keys,
-        config.transposed,
-        config.late,
-        config.stages,
-        num_warps=config.warps,
-        num_stages=config.stages,
+        **tiling.options(),
     )
     return mass
-
-
-@triton.jit
-def logits_at(
-    q: tl.tuple, k_columns: tl.tuple, rows: tl.tensor, scale: tl.tensor, TRANSPOSED: tl.constexpr
-) -> tl.tensor:
-    """[heads, keys], in base 2."""
-    return tl.where((rows >= 0)[None, :], inner_products(q, k_columns, scale * LOG2_E, TRANSPOSED), -float("inf"))
 
 
 @triton.jit
@@ -85,7 +52,7 @@ def target_kernel(
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    LATE: tl.constexpr,
+    STEERED: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     query = tl.program_id(0).to(tl.int64)
@@ -94,14 +61,16 @@ def target_kernel(
     for first_head in range(0, q.H, HEADS):
         heads = first_head + tl.arange(0, HEADS)
         q_tiles = load_tiles(q, keys, query, heads, dtype)
+        # The log of each head's denominator, in base 2.
         if lse is None:
             largest, total = tl.full((HEADS,), NO_LOGIT, tl.float32), tl.zeros((HEADS,), tl.float32)
             picks = fetch_picks(choice, query, 0, KEYS)
             for step in tl.range(steps, num_stages=STAGES):
                 rows, picks = below(picks, choice.length), fetch_picks(choice, query, step + 1, KEYS)
                 k_columns = transposed(load_keys(keys, rows, dtype))
-                if step < steps if LATE else True:
-                    logits = logits_at(q_tiles, k_columns, rows, scale, TRANSPOSED)
+                if always(step < steps, STEERED):
+                    logits = inner_products(q_tiles, k_columns, True, False, TRANSPOSED) * (scale * LOG2_E)
+                    logits = tl.where((rows >= 0)[None, :], logits, -float("inf"))
                     previous, largest = largest, tl.maximum(largest, tl.max(logits, 1))
                     total = total * tl.exp2(previous - largest) + tl.sum(tl.exp2(logits - largest[:, None]), 1)
             shift = largest + tl.log2(total)
@@ -113,8 +82,9 @@ def target_kernel(
         for step in tl.range(steps, num_stages=STAGES):
             rows, picks = below(picks, choice.length), fetch_picks(choice, query, step + 1, KEYS)
             k_columns = transposed(load_keys(keys, rows, dtype))
-            if step < steps if LATE else True:
-                probabilities = tl.exp2(logits_at(q_tiles, k_columns, rows, scale, TRANSPOSED) - shift[:, None])
+            if always(step < steps, STEERED):
+                logits = inner_products(q_tiles, k_columns, True, False, TRANSPOSED) * (scale * LOG2_E)
+                probabilities = tl.exp2(logits - shift[:, None])
                 # Only this program adds here, a block of heads at a time, so the order is fixed.
                 pointers = mass + query * choice.indices.size + step * KEYS + tl.arange(0, KEYS)
                 tl.atomic_add(pointers, tl.sum(probabilities, 0), mask=rows >= 0, sem="relaxed")
