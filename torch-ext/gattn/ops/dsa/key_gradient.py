@@ -132,6 +132,8 @@ def range_gradient_kernel(
     for first in range(start, end, KEYS):
         positions = first + tl.arange(0, KEYS)
         rows = rows_at(choice, query, tl.where(positions < end, positions, -1))
+        if dtype == tl.float32:  # kept in shared memory for both products, they would not fit the smaller cards
+            q, d_out = load_tiles(slab.q, keys, query, heads, dtype), load_tiles(slab.d_out, keys, query, heads, dtype)
         k_columns = transposed(load_keys(keys, rows, dtype))
         logits, d_p = (
             inner_products(q, k_columns, True, False, False),
