@@ -69,7 +69,7 @@ def test_random_sizes_ranges_and_scores(seed):
     choose = random.Random(seed)
     N = 2 ** choose.randint(8, 12) + choose.choice([-1, 1, 300])
     topk = choose.choice([1, 2, 37, 585, 586, 1025, N - 1, N, N + 1])
-    Q = 200 if DEVICE == "cuda" else 3
+    Q = 300 if DEVICE == "cuda" else 3
     rows = [SCORES[choose.choice(list(SCORES))](row) for row in sampler(seed)(Q, 1, N)]
     starts = [choose.randint(-5, N // 2) for _ in rows]
     ends = [start + choose.choice([topk - 1, topk, topk + 1, N, choose.randint(0, N)]) for start in starts]
