@@ -145,7 +145,8 @@ def first_steps():
     packed_steps([[3, 4], [16, 16], [1]])
     hc_steps([7, 300, MANY, 8192])
     # Triton has a variant for the multiples of 16, and one for the rest.
-    dsa_steps(itertools.product([1, 40, 200, 1000], [4096, 4099, 65536, 65539], [2048, 2063]))
+    dsa_steps(itertools.product([1, 40, 200, 1000], [4096, 4099], [2048, 2063]))
+    dsa_steps(itertools.product([1], [2**18, 2**18 + 3], [2048, 2063]))
 
 
 def later_steps():
