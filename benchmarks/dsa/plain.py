@@ -65,7 +65,8 @@ def sparse_attention(
         indices = torch.cat([indices, starts[:, None] + torch.arange(int(ends[0] - starts[0]), device=q.device)], 1)
     if block_table is not None:
         page = kv.shape[1]
-        indices, kv = block_table.gather(1, indices.long() // page) * page + indices % page, kv.flatten(0, 1)
+        blocks = block_table.long().gather(1, indices.long() // page)  # the cache has over 2^31 elements
+        indices, kv = blocks * page + indices % page, kv.flatten(0, 1)
     keys = embedding(indices, kv).to(q.dtype)
     scores = attention_scores(q, keys)
     if sink is not None:
