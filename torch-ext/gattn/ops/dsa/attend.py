@@ -28,6 +28,8 @@ from .keys import (
 from .tiling import Tiling, add_weighted_keys, always, has_fp32, inner_products, steerable
 
 MOST_SPLITS = 64
+FEWEST_KEYS = 128  # in a split. With fewer, writing and merging its result costs more than it saves.
+MERGE_TILE = 2048
 # A finite start for the running maximum, so that a step with no key subtracts no infinities.
 NO_LOGIT = tl.constexpr(-3e38)
 
@@ -50,7 +52,7 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
     jobs = queries * triton.cdiv(heads, tiling.heads)
     most_keys = choice.indices.size + (0 if x.starts is None else choice.length)
     slots = MULTIPROCESSORS * 8 // tiling.warps
-    splits = max(min(slots // max(jobs, 1), triton.cdiv(most_keys, tiling.keys), MOST_SPLITS), 1)
+    splits = max(min(slots // max(jobs, 1), triton.cdiv(most_keys, FEWEST_KEYS), MOST_SPLITS), 1)
     split_out, split_lse = out, lse
     if splits > 1:
         split_out, split_lse = (
@@ -70,8 +72,8 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
         **tiling.options(),
     )
     if splits > 1:
-        most = 8 if splits <= 8 else MOST_SPLITS
-        columns = min(power_of_two(x.value_dim), 8192 // most)
+        most = next(size for size in (4, 16, MOST_SPLITS) if splits <= size)
+        columns = min(power_of_two(x.value_dim), MERGE_TILE // most)
         merge_kernel[(queries * heads, triton.cdiv(x.value_dim, columns))](
             split_out, split_lse, out, lse, splits, heads, x.value_dim, most, columns
         )

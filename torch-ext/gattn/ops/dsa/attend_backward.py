@@ -10,15 +10,14 @@ on the host, so its P and dS can't be stored: a third kernel computes them again
 import functools
 import math
 
-import triton.language as tl
 from torch import Tensor
 
 from .arguments import Attention
 from .cache import Choice, choice_of
-from .heads import even_slabs, heads_of
+from .heads import even_slabs
 from .key_gradient import add_pick_gradients, add_range_gradients
 from .keys import Keys, keys_of
-from .query_gradient import Slab, query_gradient
+from .query_gradient import Slab, query_gradient, slab_of
 from .sums import Sums, accumulate
 
 SLAB_BYTES = 2**30
@@ -35,7 +34,7 @@ def attend_backward(x: Attention, out: Tensor, lse: Tensor, d_out: Tensor) -> tu
         choice = choice_of(
             x.kv, *(None if y is None else y[rows] for y in (x.indices, x.starts, x.ends, x.block_table))
         )
-        slab = Slab(*(heads_of(y[rows]) for y in (x.q, d_out, lse, delta)), x.scale, tl.constexpr(heads))
+        slab = slab_of(x.q[rows], d_out[rows], lse[rows], delta[rows], x.scale)
         stored = x.q.new_empty(slab.q.data.shape[0], *stored_shape)
         query_gradient(slab, choice, keys, out[rows], dq[rows], stored)
         accumulate(d_keys.view(-1, width), functools.partial(add_key_gradients, slab, choice, keys, stored))

@@ -35,6 +35,10 @@ class Slab(NamedTuple):
     H: tl.constexpr  # Triton 3.6 forgets the constants in nested records unless the outer one ends in a constant
 
 
+def slab_of(q: Tensor, d_out: Tensor, lse: Tensor, delta: Tensor, scale: float) -> Slab:
+    return Slab(heads_of(q), heads_of(d_out), heads_of(lse), heads_of(delta), scale, tl.constexpr(q.shape[1]))
+
+
 def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
     if has_fp32(q, keys):
         return Tiling(16, 16, warps=8, stages=1)
