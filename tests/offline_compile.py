@@ -6,10 +6,10 @@ The ops run on CPU tensors. Each launch is specialised and compiled as it would 
 """
 
 import argparse
+import functools
 import itertools
 import json
 import os
-import re
 from types import SimpleNamespace
 
 os.environ |= {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
@@ -23,6 +23,8 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
 import dsa_cases as dsa
+import sass
+import ttgir
 from cases import conv_case, kda_case, results, with_tensors
 from hc_cases import MANY, OPS, WITHOUT_COMB, with_tokens
 from promises import step
@@ -141,12 +143,20 @@ def with_lengths(case, Q, N):
     return with_tensors(case, lambda x: x.new_empty(N, *x.shape[1:]), dsa.KEY_INPUTS)
 
 
+def dsa_pages(lengths):
+    """A cache [B, T, D] taken as one page a query, so that the page grows at each step."""
+    for T in lengths:
+        for form in (dsa.INDEXER_TOPK, dsa.ATTENTION):
+            dsa_step(form, 2, backward=False, N=T, page=T)
+
+
 def first_steps():
     packed_steps([[3, 4], [16, 16], [1]])
     hc_steps([7, 300, MANY, 8192])
     # Triton has a variant for the multiples of 16, and one for the rest.
-    dsa_steps(itertools.product([1, 40, 200, 1000], [4096, 4099], [2048, 2063]))
+    dsa_steps(itertools.product([1, 40, 100, 200, 1000], [4096, 4099], [2048, 2063]))
     dsa_steps(itertools.product([1], [2**18, 2**18 + 3], [2048, 2063]))
+    dsa_pages([1000, 1008])
 
 
 def later_steps():
@@ -157,6 +167,7 @@ def later_steps():
     dsa_steps(
         [(64, 50000, 2048), (65, 5, 2048), (128, 1000, 2064), (129, 8191, 2000), (512, 512, 2048), (999, 999, 2063)]
     )
+    dsa_pages([1001, 1002, 1024])
 
 
 WORKLOADS = {
@@ -172,7 +183,7 @@ WORKLOADS = {
 
 def skip_code_generation(source, **options):
     """In place of `triton.compile`. Whether a launch needs a new variant is decided before this is called."""
-    return SimpleNamespace(metadata=SimpleNamespace(shared=None), asm={"ttgir": ""})
+    return SimpleNamespace(metadata=SimpleNamespace(shared=None), asm={"ttgir": "", "cubin": b""})
 
 
 def stop_once_shared_memory_is_allocated():
@@ -198,6 +209,27 @@ def stop_once_shared_memory_is_allocated():
     CUDABackend.hash = lambda backend: backend_hash(backend) + "-no-code"  # apart from real kernels in the cache
 
 
+@functools.cache
+def inspect_code(ir, cubin):
+    """`unsound_wgmmas` is None where there are wgmmas but no machine code."""
+    unsound = []
+    if "warp_group_dot" in ir:
+        unsound = sass.unsound_wgmmas(sass.disassemble(cubin)) if cubin else None
+    return {
+        "overlaps_steps": ttgir.overlaps_steps(ir),
+        "buffers_in_branches": ttgir.buffers_read_in_branches(ir),
+        "unsound_wgmmas": unsound,
+    }
+
+
+def count_steered_tiles(arguments, options):
+    """How many tiles of keys a step of a steered kernel loads."""
+    if not options.get("STEERED"):
+        return 0
+    (keys,) = (x for x in arguments if isinstance(x, gattn.ops.dsa.keys.Keys))
+    return triton.cdiv(keys.main.WIDTH.value, keys.CHUNK.value) + (keys.REST.value > 0)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arch", type=int, help="a compute capability, such as 90")
@@ -221,9 +253,9 @@ def main():
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
         if not warmup:  # a rehearsal's launches come again
             new = len(function.device_caches[0][0]) > known
-            overlaps = bool(re.search(r"warp_group_dot_wait .*pendings = [1-9]", kernel.asm["ttgir"]))
-            facts = {"shared": kernel.metadata.shared, "compiled_in_turn": new, "overlaps_steps": overlaps}
-            launches.append({"name": function.__name__} | facts)
+            facts = {"name": function.__name__, "shared": kernel.metadata.shared, "compiled_in_turn": new}
+            facts["steered_tiles"] = count_steered_tiles(arguments, options)
+            launches.append(facts | inspect_code(kernel.asm["ttgir"], kernel.asm["cubin"]))
 
     JITFunction.run = compile_only
     torch.Tensor.is_cuda = True  # sends CPU tensors down the kernels' path

@@ -29,6 +29,10 @@ def assert_all_fit(launches, arch):
     assert [launch for launch in launches if launch["shared"] > SHARED_MEMORY[arch] * 1024] == []
     # A product that runs on into a loop's next step can race with that step's loads: see `opaque`.
     assert [launch for launch in launches if launch["overlaps_steps"]] == []
+    assert [launch for launch in launches if launch["unsound_wgmmas"]] == []
+    for launch in launches:
+        assert len(launch["buffers_in_branches"]) >= launch["steered_tiles"], launch
+        assert 1 not in launch["buffers_in_branches"], launch
 
 
 def compiled_in_turn(launches):
@@ -58,7 +62,9 @@ def test_the_widest_cases_fit_the_smallest_shared_memory(workload):
 
 
 def test_the_attention_of_every_model_fits_hopper():
-    assert_all_fit(compile_offline(90, "DSA's models")["DSA's models"], 90)
+    launches = compile_offline(90, "DSA's models")["DSA's models"]
+    assert_all_fit(launches, 90)
+    assert any(launch["steered_tiles"] for launch in launches)
 
 
 def test_changing_lengths_compile_nothing_after_the_first_steps():

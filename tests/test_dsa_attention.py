@@ -116,6 +116,12 @@ def test_one_input_alone_may_need_a_gradient(name):
     assert_accurate({"d": alone}, {"d": expected}, torch.bfloat16)
 
 
+def test_frozen_keys_cost_no_gradient(monkeypatch):
+    monkeypatch.setattr(gattn.ops.dsa.attend_backward, "accumulate", lambda *_: pytest.fail("it was summed"))
+    case = PAGED.case(1)
+    assert results(lambda q: PAGED(**case | {"q": q}), {"q": case["q"]})["dq"].any()
+
+
 @pytest.mark.parametrize("scale", [0.0, -0.2])
 def test_scales_that_are_not_positive(scale):
     check_dsa(ATTENTION, ATTENTION.case(scale=scale))

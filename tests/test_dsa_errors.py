@@ -1,8 +1,10 @@
 """Bad arguments to the DSA ops are refused before any launch, by name."""
 
+import numpy
 import pytest
 import torch
 
+from cases import assert_same_bits
 from dsa_cases import FORMS, FP8, each
 from promises import check_refusal
 from support import DEVICE, gattn
@@ -110,7 +112,8 @@ ATTENTION_FAULTS = [
     ({"indices": ints(2, 48)}, ValueError, r"indices must have shape .*\[3, 48\], got \[2, 48\]"),
     ({"indices": ints(3, 48, device="meta")}, ValueError, "indices must be on .* got meta"),
     ({"scale": "1"}, TypeError, "scale must be a number, got str"),
-    ({"scale": torch.nan}, ValueError, "scale must be finite, got nan"),
+    ({"scale": torch.nan}, ValueError, "scale must be finite in fp32, got nan"),
+    ({"scale": 1e39}, ValueError, r"scale must be finite in fp32, got 1e\+39"),
     ({"sm_scale": 1.0}, TypeError, "sm_scale"),
 ]
 OUTPUT_FAULTS = [
@@ -163,12 +166,18 @@ def test_bad_arguments(form, fault, error, message, monkeypatch):
     check_refusal(form, form.case(3) | fault, error, message, monkeypatch)
 
 
+@pytest.mark.parametrize(("form", "name"), [("topk", "topk"), ("indexer_topk", "topk"), ("attention", "value_dim")])
+def test_numpy_integers_are_counts(form, name):
+    case = FORMS[form].case(1)
+    assert_same_bits(FORMS[form](**case | {name: numpy.int64(16)}), FORMS[form](**case | {name: 16}))
+
+
 @each("paged logits", "paged indexer_topk", "quantize")
 def test_fp8_is_refused_by_an_interpreter_that_is_not_mended(form, monkeypatch):
     monkeypatch.setattr(gattn.ops.utils.launch, "INTERPRETED", True)
     monkeypatch.setattr(gattn.ops.utils.launch, "interpreter_is_mended", lambda: False)
     case = form.case(dtype=torch.float32) if form.op == "quantize_fp8" else form.case()
-    check_refusal(form, case, TypeError, f"{form.op} got float8_e4m3fn, which Triton's interpreter", monkeypatch)
+    check_refusal(form, case, TypeError, "^(q in fp8|quantize_fp8) can't run in Triton's interpreter", monkeypatch)
 
 
 @pytest.mark.gpu

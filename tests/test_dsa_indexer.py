@@ -39,6 +39,20 @@ def test_groups_of_queries_with_unlike_ranges(H, dtype):
     check_dsa(LOGITS, case)
 
 
+def test_neighbours_with_caches_of_their_own():
+    """A decode step on a cache [B, L] viewed as [B · L]: most tiles between a group's ranges are nobody's."""
+    starts = integers(range(MANY)) % 8 * 200
+    check_indexer_topk(INDEXER_TOPK.case(MANY, N=1600, dtype=FP8, starts=starts, ends=starts + 9, topk=4))
+
+
+@pytest.mark.gpu
+def test_a_nan_in_an_fp8_key_shows_in_its_logits_alone():
+    """The interpreter reads that NaN as 480."""
+    case = LOGITS.case(dtype=FP8)
+    case["k"][80] = torch.nan
+    assert torch.equal(gattn.indexer_logits(**case).isnan(), (integers(range(160)) == 80).expand(FEW, -1))
+
+
 @pytest.mark.parametrize(("H", "D"), [(1, 1), (5, 72), (65, 17), (300, 8), (2, 256)])
 @few_and_many
 def test_any_head_count_and_width(Q, H, D):
@@ -106,8 +120,8 @@ def test_an_expanded_table_gives_the_logits_of_the_flat_cache(Q):
 
 @pytest.mark.parametrize(
     ("Q", "rows", "options"),
-    [(5, 2, {}), (3, 0, {"page": 16, "dtype": FP8}), on_gpu(1000, 300, {})],
-    ids=["ragged", "a row is over the budget", "many"],
+    [(5, 2, {}), (3, 0, {"page": 16, "dtype": FP8}), on_gpu(1000, 300, {}), on_gpu(300, 100, {})],
+    ids=["ragged", "a row is over the budget", "many", "many in slabs of few"],
 )
 def test_slabs_change_no_pick(Q, rows, options, monkeypatch):
     monkeypatch.setattr(gattn.ops.dsa.indexer, "SLAB_BYTES", rows * 160 * 4 + 1)
@@ -123,9 +137,10 @@ def test_picks_from_long_rows_with_short_ranges_among_them(Q):
     check_indexer_topk(case)
 
 
-def test_scores_that_all_tie_at_zero_give_the_first_keys():
-    case = INDEXER_TOPK.case()
-    case["q"], case["k"] = case["q"].abs(), -case["k"].abs()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
+def test_scores_that_all_tie_at_zero_give_the_first_keys(dtype):
+    case = INDEXER_TOPK.case(dtype=dtype)
+    case["q"], case["k"] = case["q"].float().abs().to(dtype), (-case["k"].float().abs()).to(dtype)
     assert torch.equal(check_indexer_topk(case)["indices"], case["starts"][:, None] + integers(range(48)))
 
 

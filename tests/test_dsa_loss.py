@@ -4,7 +4,16 @@ import pytest
 import torch
 
 import oracle
-from cases import DTYPES, assert_close, assert_same_bits, converted, exact_in_every_type, guarded_results, sampler
+from cases import (
+    DTYPES,
+    assert_close,
+    assert_same_bits,
+    converted,
+    exact_in_every_type,
+    guarded_results,
+    results,
+    sampler,
+)
 from dsa_cases import FEW, FORMS, LOSS, LOSSES, MANY, check_dsa, few_and_many, integers, on_gpu, windows
 from support import DEVICE, gattn
 
@@ -91,6 +100,22 @@ def test_logits_far_apart_in_the_indexer_and_in_the_attention():
     """Most probabilities underflow on both sides."""
     case = LOSS.case()
     check_dsa(LOSS, case | {"weights": 300 * case["weights"], "q": 50 * case["q"]})
+
+
+def test_a_padding_query_may_hold_nan(deterministic):
+    case = LOSS.case(3)
+    case["indices"][1] = -1
+    clean = results(LOSS, case)
+    for name in ("index_q", "weights", "q"):
+        case[name][1] = torch.nan
+    assert_same_bits(results(LOSS, case), clean)
+
+
+def test_the_backward_keeps_nothing_of_the_attention():
+    case, saved = converted(POOLED.case(1), torch.Tensor.requires_grad_), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        gattn.indexer_kl_loss(**case)
+    assert [name for name, x in case.items() if any(x is y for y in saved)] == [*TRAINED, "indices"]
 
 
 def test_the_attentions_inputs_get_no_gradient():

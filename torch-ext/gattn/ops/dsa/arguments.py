@@ -1,6 +1,7 @@
 """What the DSA ops take, and its checks."""
 
 import math
+import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -67,10 +68,12 @@ def count_positions(keys: Tensor, block_table: Tensor | None) -> int:
     return keys.shape[0] if block_table is None else block_table.shape[1] * keys.shape[1]
 
 
-def check_count(name: str, value: Any, low: int, high: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+def checked_count(name: str, value: Any, low: int, high: int) -> Any:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    check_range(name, value, low, high)  # type: ignore[arg-type]
+    count: Any = value if isinstance(value, int | torch.SymInt) else int(value)
+    check_range(name, count, low, high)
+    return count
 
 
 def check_queries(name: str, q: Any, device: torch.device | None, width: int, *dtypes: torch.dtype) -> None:
@@ -138,6 +141,6 @@ def checked_scale(scale: Any, q: Tensor) -> float:
     if scale is None:
         return q.shape[2] ** -0.5
     scale = check_number("scale", scale)
-    if not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be finite, got {scale}")
+    if not abs(scale) < 2.0**127:
+        raise ValueError(f"scale must be finite in fp32, got {scale}")
     return scale

@@ -11,7 +11,7 @@ from ..utils.launch import MULTIPROCESSORS
 from ..utils.tiles import dense, power_of_two, to_operand
 from .arguments import Attention
 from .cache import Choice, choice_of
-from .heads import LOG2_E, Heads, heads_of
+from .heads import Heads, heads_of
 from .keys import (
     Keys,
     fetch_picks,
@@ -25,13 +25,12 @@ from .keys import (
     transposed,
     zero_tiles,
 )
+from .softmax import LOG2_E, NO_LOGIT, softmax_step
 from .tiling import Tiling, add_weighted_keys, always, has_fp32, inner_products, steerable
 
 MOST_SPLITS = 64
 FEWEST_KEYS = 128  # in a split. With fewer, writing and merging its result costs more than it saves.
-MERGE_TILE = 2048
-# A finite start for the running maximum, so that a step with no key subtracts no infinities.
-NO_LOGIT = tl.constexpr(-3e38)
+MERGE_TILE = 8192
 
 
 def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
@@ -104,31 +103,28 @@ def attend_kernel(
     walk = plan_walk(choice, query, KEYS, TRIM=not SPLIT)
 
     # In base 2: the largest logit so far, and Σ exp2(logit − largest) without and with the values.
-    largest, mass = tl.full((HEADS,), NO_LOGIT, tl.float32), tl.zeros((HEADS,), tl.float32)
+    largest, denominator = tl.full((HEADS,), NO_LOGIT, tl.float32), tl.zeros((HEADS,), tl.float32)
     total = zero_tiles(out, keys, HEADS)
     if sink is not None:
         sinks = tl.load(sink + heads, mask=(heads < q.H) & (split == 0), other=-float("inf")).to(tl.float32) * LOG2_E
         largest = tl.maximum(largest, sinks)
-        mass = tl.exp2(sinks - largest)
+        denominator = tl.exp2(sinks - largest)
 
     share = tl.cdiv(walk.steps, splits)
-    stop = tl.minimum((split + 1) * share, walk.steps)
-    picks = fetch_picks(choice, query, split * share, KEYS)
-    for step in tl.range(split * share, stop, num_stages=STAGES):
+    begin, stop = (split * share, tl.minimum((split + 1) * share, walk.steps)) if SPLIT else (0, walk.steps)
+    picks = fetch_picks(choice, query, begin, KEYS)
+    for step in tl.range(begin, stop, num_stages=STAGES):
         rows, picks = step_rows(choice, query, walk, step, picks), fetch_picks(choice, query, step + 1, KEYS)
         k = load_keys(keys, rows, dtype)
         k_columns = transposed(k)
         if always(step < stop, STEERED):
             logits = inner_products(q_tiles, k_columns, step != stop, STEERED, TRANSPOSED) * (scale * LOG2_E)
-            logits = tl.where((rows >= 0)[None, :], logits, -float("inf"))
-            previous, largest = largest, tl.maximum(largest, tl.max(logits, 1))
-            weights, decay = tl.exp2(logits - largest[:, None]), tl.exp2(previous - largest)
-            mass = mass * decay + tl.sum(weights, 1)
+            largest, denominator, weights, decay = softmax_step(logits, rows, largest, denominator)
             total = scaled(total, decay[:, None])
             total = add_weighted_keys(total, to_operand(weights, dtype), k, TRANSPOSED)
 
-    store_tiles(out, keys, job, heads, scaled(total, tl.where(mass == 0, 0.0, 1 / mass)[:, None]))
-    tl.store(lse + job.to(tl.int64) * q.H + heads, (largest + tl.log2(mass)) / LOG2_E, mask=heads < q.H)
+    store_tiles(out, keys, job, heads, scaled(total, tl.where(denominator == 0, 0.0, 1 / denominator)[:, None]))
+    tl.store(lse + job.to(tl.int64) * q.H + heads, (largest + tl.log2(denominator)) / LOG2_E, mask=heads < q.H)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -152,7 +148,7 @@ def merge_kernel(
     tile = tl.load(split_out + rows[:, None] * V + columns[None, :], mask=mask, other=0.0)
     largest = tl.maximum(tl.max(logits), NO_LOGIT)
     weights = tl.exp(logits - largest)
-    mass = tl.sum(weights)
-    merged = tl.sum(tile * weights[:, None], 0) * tl.where(mass == 0, 0.0, 1 / mass)
+    denominator = tl.sum(weights)
+    merged = tl.sum(tile * weights[:, None], 0) * tl.where(denominator == 0, 0.0, 1 / denominator)
     tl.store(out + row * V + columns, merged.to(out.dtype.element_ty), mask=columns < V)
-    tl.store(lse + row, largest + tl.log(mass), mask=tl.program_id(1) == 0)
+    tl.store(lse + row, largest + tl.log(denominator), mask=tl.program_id(1) == 0)

@@ -14,36 +14,37 @@ from torch import Tensor
 
 from .arguments import Attention
 from .cache import Choice, choice_of
-from .heads import even_slabs
 from .key_gradient import add_pick_gradients, add_range_gradients
 from .keys import Keys, keys_of
 from .query_gradient import Slab, query_gradient, slab_of
+from .slabs import even_slabs
 from .sums import Sums, accumulate
 
 SLAB_BYTES = 2**30
 
 
-def attend_backward(x: Attention, out: Tensor, lse: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """dq, the keys' gradient in fp32 with k_rope's columns last, and Σ dO ⊙ O."""
-    queries, heads, width = x.q.shape
-    dq, delta, d_keys = x.q.new_empty(x.q.shape), lse.new_empty(lse.shape), lse.new_zeros(*x.kv.shape[:-1], width)
-    keys = keys_of(x.kv, x.k_rope)
-    stored_shape = (0 if x.indices is None else x.indices.shape[1], 2, -(-heads // 16) * 16)  # each pick's dS and P
+def attend_backward(
+    x: Attention, out: Tensor, lse: Tensor, d_out: Tensor, d_keys: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """dq and Σ dO ⊙ O. The keys' gradient is added to any d_keys: fp32 [rows, D], with k_rope's columns last."""
+    queries, heads, _ = x.q.shape
+    dq, delta, keys = x.q.new_empty(x.q.shape), lse.new_empty(lse.shape), keys_of(x.kv, x.k_rope)
+    picks = 0 if x.indices is None or d_keys is None else x.indices.shape[1]
+    stored_shape = (picks, 2, -(-heads // 16) * 16)  # each pick's dS and P
 
-    for rows in even_slabs(queries, math.prod(stored_shape) * x.q.itemsize, SLAB_BYTES):
-        choice = choice_of(
-            x.kv, *(None if y is None else y[rows] for y in (x.indices, x.starts, x.ends, x.block_table))
-        )
-        slab = slab_of(x.q[rows], d_out[rows], lse[rows], delta[rows], x.scale)
-        stored = x.q.new_empty(slab.q.data.shape[0], *stored_shape)
-        query_gradient(slab, choice, keys, out[rows], dq[rows], stored)
-        accumulate(d_keys.view(-1, width), functools.partial(add_key_gradients, slab, choice, keys, stored))
+    for run in even_slabs(queries, math.prod(stored_shape) * x.q.itemsize, SLAB_BYTES):
+        choice = choice_of(x.kv, *(None if y is None else y[run] for y in (x.indices, x.starts, x.ends, x.block_table)))
+        slab = slab_of(x.q[run], d_out[run], lse[run], delta[run], x.scale)
+        stored = x.q.new_empty(slab.q.data.shape[0], *stored_shape) if picks else None
+        query_gradient(slab, choice, keys, out[run], dq[run], stored)
+        if d_keys is not None:
+            accumulate(d_keys, functools.partial(add_key_gradients, slab, choice, keys, stored))
         del stored
-    return dq, d_keys, delta
+    return dq, delta
 
 
-def add_key_gradients(slab: Slab, choice: Choice, keys: Keys, stored: Tensor, sums: Sums) -> None:
-    if choice.indices.size:
+def add_key_gradients(slab: Slab, choice: Choice, keys: Keys, stored: Tensor | None, sums: Sums) -> None:
+    if stored is not None:
         add_pick_gradients(slab, choice, keys, stored, sums)
     if choice.starts is not None:
         add_range_gradients(slab, choice, keys, sums)

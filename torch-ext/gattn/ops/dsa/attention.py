@@ -14,9 +14,9 @@ from .arguments import (
     ATTENTION_SCHEMA,
     Attention,
     check_attention,
-    check_count,
     check_indices,
     check_per_query,
+    checked_count,
     checked_scale,
 )
 from .attend import attend
@@ -71,7 +71,7 @@ def sparse_attention(
         check_tensor("sink", sink, q.device)
         check_shape("sink", sink, "[H]", q.shape[1:2])
     value_dim = q.shape[2] if value_dim is None else value_dim
-    check_count("value_dim", value_dim, 1, q.shape[2])
+    value_dim = checked_count("value_dim", value_dim, 1, q.shape[2])
     out, lse = attention_op(q, kv, k_rope, sink, indices, starts, ends, block_table, checked_scale(scale, q), value_dim)
     return (out, lse) if return_lse else out
 
@@ -105,20 +105,24 @@ attention_op.register_fake(new_results)
 @torch.library.custom_op(
     add_op_namespace_prefix("sparse_attention_backward"),
     mutates_args=(),
-    schema=f"(Tensor d_out, Tensor out, Tensor lse, {ATTENTION_SCHEMA}) -> Tensor[]",
+    schema=f"(Tensor d_out, Tensor out, Tensor lse, bool with_keys, {ATTENTION_SCHEMA}) -> Tensor[]",
 )
-def attention_backward_op(d_out: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> list[Tensor]:
-    """The gradients of q and kv, and of k_rope and sink where they are given."""
+def attention_backward_op(d_out: Tensor, out: Tensor, lse: Tensor, with_keys: bool, *arguments: Any) -> list[Tensor]:
+    """The gradients of those `differentiated` that are not None."""
     x = Attention(*arguments)
     if not runs_kernels(x.q):
-        return reference_gradients(lambda *leaves: reference(*leaves, *x[4:]), x[:4], (d_out, None))
+        found = reference_gradients(lambda *leaves: reference(*leaves, *x[4:]), x[:4], (d_out, None))
+        pairs = zip(in_input_order(found, x[:4]), differentiated(with_keys, *x), strict=True)
+        return [dy for dy, y in pairs if dy is not None and y is not None]
+    d_keys = lse.new_zeros(*x.kv.shape[:-1], x.q.shape[2]) if with_keys else None
     with torch.cuda.device_of(x.q):
-        dq, d_keys, delta = attend_backward(x, out, lse, d_out)
-    if x.k_rope is None:
-        gradients = [dq, d_keys.to(x.kv.dtype)]
-    else:
+        dq, delta = attend_backward(x, out, lse, d_out, None if d_keys is None else d_keys.flatten(0, -2))
+    gradients = [dq]
+    if d_keys is not None and x.k_rope is None:
+        gradients.append(d_keys.to(x.kv.dtype))
+    elif d_keys is not None and x.k_rope is not None:
         parts = zip((x.kv, x.k_rope), d_keys.split([x.kv.shape[-1], x.k_rope.shape[-1]], -1), strict=True)
-        gradients = [dq, *(part.new_empty(part.shape).copy_(d_part) for part, d_part in parts)]
+        gradients += [part.new_empty(part.shape).copy_(d_part) for part, d_part in parts]
     if x.sink is not None:
         # The sink's dS, with no value. Where it and the lse are −inf, it has no probability.
         probability = (x.sink - lse).exp().masked_fill(lse == -torch.inf, 0)
@@ -128,7 +132,13 @@ def attention_backward_op(d_out: Tensor, out: Tensor, lse: Tensor, *arguments: A
 
 @attention_backward_op.register_fake
 def _(d_out: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in arguments[:4] if x is not None]
+    return [x.new_empty(x.shape) for x in differentiated(*arguments) if x is not None]
+
+
+def differentiated(with_keys: bool, *arguments: Any) -> tuple[Tensor | None, ...]:
+    """q, kv, k_rope and sink, but for frozen keys: their gradient is half the work, and as large as the whole cache."""
+    x = Attention(*arguments)
+    return x[:4] if with_keys else (x.q, None, None, x.sink)
 
 
 def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -141,7 +151,8 @@ def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tenso
 def backward(ctx: Any, d_out: Tensor | None, d_lse: None) -> tuple[Tensor | None, ...]:
     out, lse, *inputs = ctx.saved_tensors
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    return *in_input_order(attention_backward_op(d_out, out, lse, *inputs, *ctx.options), inputs[:4]), *[None] * 6
+    arguments = any(ctx.needs_input_grad[1:3]), *inputs, *ctx.options
+    return *in_input_order(attention_backward_op(d_out, out, lse, *arguments), differentiated(*arguments)), *[None] * 6
 
 
 attention_op.register_autograd(backward, setup_context=setup_context)

@@ -15,12 +15,13 @@ from .arguments import count_positions
 
 
 class Cache(NamedTuple):
-    """[N, WIDTH] or [blocks, page, WIDTH], as a kernel takes it. PAGE is 0 where the rows are evenly spaced."""
+    """[N, WIDTH] or [blocks, page, WIDTH], as a kernel takes it. The page matters only if the rows are UNEVEN."""
 
     data: Buffer
     block_stride: int
+    page: int | tl.constexpr
     row_stride: tl.constexpr
-    PAGE: tl.constexpr
+    UNEVEN: tl.constexpr
     WIDTH: tl.constexpr
 
 
@@ -42,7 +43,13 @@ class Choice(NamedTuple):
     length: int  # N
     block_table: Lists
     blocks: int
-    PAGE: tl.constexpr
+    page: int | tl.constexpr
+    PAGED: tl.constexpr
+
+
+def page_size(size: int) -> int | tl.constexpr:
+    """A constant divides faster. But in a cache [B, T, D] taken as one page a query, the size changes at each step."""
+    return tl.constexpr(size) if size in (16, 32, 64, 128, 256) else size
 
 
 def cache_of(keys: Tensor) -> Cache:
@@ -50,7 +57,7 @@ def cache_of(keys: Tensor) -> Cache:
     keys = keys if keys.stride(-1) == 1 or keys.shape[-1] == 1 else keys.contiguous()
     uneven = keys.ndim == 3 and keys.stride(0) != keys.shape[1] * keys.stride(1)
     block_stride, page = (keys.stride(0), keys.shape[1]) if uneven else (0, 0)
-    return Cache(keys, block_stride, tl.constexpr(keys.stride(-2)), tl.constexpr(page), tl.constexpr(keys.shape[-1]))
+    return Cache(keys, block_stride, page_size(page), *map(tl.constexpr, (keys.stride(-2), uneven, keys.shape[-1])))
 
 
 def lists_of(x: Tensor | None) -> Lists:
@@ -66,9 +73,8 @@ def choice_of(
 ) -> Choice:
     blocks, page = (0, 0) if block_table is None else keys.shape[:2]
     length = count_positions(keys, block_table)
-    return Choice(
-        lists_of(indices), dense(starts), dense(ends), length, lists_of(block_table), blocks, tl.constexpr(page)
-    )
+    table, paged = lists_of(block_table)._replace(size=0), tl.constexpr(block_table is not None)
+    return Choice(lists_of(indices), dense(starts), dense(ends), length, table, blocks, page_size(page), paged)
 
 
 @triton.jit
@@ -113,17 +119,17 @@ def count_slots(choice: Choice, query: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rows_at(choice: Choice, query: tl.tensor, positions: tl.tensor) -> tl.tensor:
-    if choice.PAGE:
-        blocks = below(load_list(choice.block_table, query, positions // choice.PAGE, positions >= 0), choice.blocks)
-        positions = tl.where(blocks >= 0, blocks * choice.PAGE + positions % choice.PAGE, -1)
+    if choice.PAGED:
+        blocks = below(load_list(choice.block_table, query, positions // choice.page, positions >= 0), choice.blocks)
+        positions = tl.where(blocks >= 0, blocks * choice.page + positions % choice.page, -1)
     return positions
 
 
 @triton.jit
 def row_pointers(cache: Cache, rows: tl.tensor) -> tl.tensor:
-    if cache.PAGE:
-        offsets = (rows // cache.PAGE).to(tl.int64) * cache.block_stride
-        offsets += (rows % cache.PAGE).to(tl.int64) * cache.row_stride
+    if cache.UNEVEN:
+        offsets = (rows // cache.page).to(tl.int64) * cache.block_stride
+        offsets += (rows % cache.page).to(tl.int64) * cache.row_stride
     else:
         offsets = rows.to(tl.int64) * cache.row_stride
     return cache.data + offsets

@@ -13,10 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..utils.launch import architecture
-from ..utils.tiles import to_operand
+from ..utils.tiles import side, to_operand
 from .cache import Cache, Choice, cache_of, choice_of, count_slots, load_picks, load_rows
-from .heads import Heads, heads_of, load_heads, load_scalars, side, store_heads
+from .heads import Heads, heads_of, load_heads, load_scalars, store_heads
 from .score import head_scores, relu
+from .softmax import NO_LOGIT
 from .sums import Sums, accumulate, add_rows
 from .tiling import product
 
@@ -57,7 +58,7 @@ def divergence(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, mass: Ten
         num_stages=config.stages,
     )
     divergence_kernel[(q.shape[0],)](choice, mass, logits, loss)
-    return loss, logits
+    return loss, logits  # which now hold G
 
 
 def divergence_backward(
@@ -125,7 +126,7 @@ def divergence_kernel(choice: Choice, mass: tl.tensor, logits: tl.tensor, loss: 
     query, topk = tl.program_id(0).to(tl.int64), choice.indices.size
     mass += query * topk
     logits += query * topk
-    largest, predicted, total = -3e38, 0.0, 0.0
+    largest, predicted, total = tl.full((), NO_LOGIT, tl.float32), 0.0, 0.0
     for first in range(0, topk, SLOTS):
         masses, tile = load_slots(choice, query, first + tl.arange(0, SLOTS), mass, logits)
         previous, largest = largest, tl.maximum(largest, tl.max(tile))
@@ -163,7 +164,7 @@ def divergence_backward_kernel(
     heads = tl.program_id(0) % tl.cdiv(q.H, HEADS) * HEADS + tl.arange(0, HEADS)
     q_tile, head_weights = load_heads(q, query, heads, 0, WIDTH, q.WIDTH), load_scalars(weights, query, heads)
     factor = tl.load(d_loss + query * d_loss_stride)
-    # The weights enter a so they too are brought into fp16's range.
+    # The weights enter a product too, and in fp16 small ones would vanish.
     largest = tl.maximum(tl.max(tl.abs(head_weights)), 1e-30)
     unit_weights = head_weights / largest
 
@@ -180,6 +181,7 @@ def divergence_backward_kernel(
         add_rows(sums, rows, 0, dk * (g * (largest * factor))[:, None], q.WIDTH)
 
     u *= factor / GRADIENT_SCALE
-    store_heads(dq, query, heads, 0, u * head_weights[:, None], q.WIDTH)
-    d_heads = tl.sum(u * q_tile.to(tl.float32), 1).to(d_weights.dtype.element_ty)
+    # The selects are for a padding query, which has no picks and may hold NaN.
+    store_heads(dq, query, heads, 0, tl.where(u == 0, 0.0, u * head_weights[:, None]), q.WIDTH)
+    d_heads = tl.sum(tl.where(u == 0, 0.0, u * q_tile.to(tl.float32)), 1).to(d_weights.dtype.element_ty)
     tl.store(d_weights + query * q.H + heads, d_heads, mask=heads < q.H)

@@ -1,4 +1,4 @@
-"""How the kernels address tensors with a row for each query and head, and multiply their tiles."""
+"""How the kernels address tensors with a row for each query and head."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.tiles import Buffer, power_of_two
-
-LOG2_E = tl.constexpr(1.4426950408889634)
+from ..utils.tiles import Buffer
 
 
 class Heads(NamedTuple):
@@ -26,20 +24,6 @@ def heads_of(x: Tensor) -> Heads:
     width = x.shape[2] if x.ndim == 3 else 1
     x = x if width == 1 or x.stride(2) == 1 else x.contiguous()
     return Heads(x, x.stride(0), x.stride(1), tl.constexpr(x.shape[1]), tl.constexpr(width))
-
-
-def side(size: int) -> int:
-    """The side of a product's tile that holds `size`."""
-    return max(power_of_two(size), 16)
-
-
-def even_slabs(queries: int, bytes_each: int, most_bytes: int) -> list[slice]:
-    """Cut the queries into runs that fit `most_bytes`, or of one. Multiples of 16 keep every run's pointers aligned."""
-    most = most_bytes // max(bytes_each, 1)
-    most = most // 16 * 16 or max(most, 1)
-    even = -(-queries // max(-(-queries // most), 1))
-    size = min(-(-even // 16) * 16, most) or 1
-    return [slice(first, first + size) for first in range(0, queries, size)]
 
 
 @triton.jit

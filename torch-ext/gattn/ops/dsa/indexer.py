@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix
-from ..utils.launch import choose_kernels
+from ..utils.launch import check_fp8_support, choose_kernels
 from . import naive
-from .arguments import INDEXER_SCHEMA, MAX_KEYS, Indexer, check_count, check_indexer, count_positions
-from .heads import even_slabs
-from .score import score
+from .arguments import FP8, INDEXER_SCHEMA, MAX_KEYS, Indexer, check_indexer, checked_count, count_positions
+from .score import may_share_keys, score
 from .select import select, tile_for, workspace_size
+from .slabs import even_slabs
 
 SLAB_BYTES = 768 * 2**20
 
@@ -30,7 +30,8 @@ def indexer_logits(
 
     Args:
         q: [Q, H, D], which may be fp8 e4m3. Multiply its scale into `weights`.
-        k: [N, D], or with `block_table` a paged cache [blocks, page, D]. It may be fp8 e4m3.
+        k: [N, D], or with `block_table` a paged cache [blocks, page, D]. It may be fp8 e4m3. Unless q is, it is
+            rounded to q's type.
         weights: [Q, H].
         starts, ends: [Q]. Query i sees the keys starts[i] <= j < ends[i].
         k_scale: [N], or [blocks, page].
@@ -62,8 +63,14 @@ def indexer_topk(
     """
     inputs = Indexer(q, k, weights, starts, ends, k_scale, block_table)
     check_indexer(*inputs)
-    check_count("topk", topk, 0, MAX_KEYS)
-    return topk_op(*inputs, topk)
+    return indexer_topk_op(*inputs, checked_count("topk", topk, 0, MAX_KEYS))
+
+
+def choose_indexer_kernels(op: str, x: Indexer) -> bool:
+    for name, tensor in (("q", x.q), ("k", x.k)):
+        if tensor.dtype == FP8:
+            check_fp8_support(f"{name} in fp8", tensor)
+    return choose_kernels(op, x.q, x.k, x.weights, x.k_scale)
 
 
 def reference_logits(x: Indexer) -> Tensor:
@@ -80,12 +87,12 @@ def new_logits(*arguments: Any) -> Tensor:
 )
 def logits_op(*arguments: Any) -> Tensor:
     x = Indexer(*arguments)
-    if not choose_kernels("indexer_logits", x.q, x.k, x.weights, x.k_scale):
+    if not choose_indexer_kernels("indexer_logits", x):
         with torch.autocast("cpu", enabled=False):
             return reference_logits(x)
     logits = new_logits(*x)
     with torch.cuda.device_of(x.q):
-        score(x, logits, fill=True)
+        score(x, logits, may_share_keys(x), fill=True)
     return logits
 
 
@@ -99,31 +106,31 @@ def new_indices(q: Tensor, *arguments: Any) -> Tensor:
 @torch.library.custom_op(
     add_op_namespace_prefix("indexer_topk"), mutates_args=(), schema=f"({INDEXER_SCHEMA}, SymInt topk) -> Tensor"
 )
-def topk_op(*arguments: Any) -> Tensor:
+def indexer_topk_op(*arguments: Any) -> Tensor:
     x, topk, indices = Indexer(*arguments[:-1]), arguments[-1], new_indices(*arguments)
     queries, heads, width = x.q.shape
     length = count_positions(x.k, x.block_table)
-    if not choose_kernels("indexer_topk", x.q, x.k, x.weights, x.k_scale):
+    if not choose_indexer_kernels("indexer_topk", x):
         with torch.autocast("cpu", enabled=False):
-            for rows in even_slabs(queries, 4 * length * (2 * heads + width + 8), SLAB_BYTES):
-                indices[rows] = naive.topk_indices(reference_logits(some_queries(x, rows)), topk)
+            for slab in even_slabs(queries, 4 * length * (2 * heads + width + 8), SLAB_BYTES):
+                indices[slab] = naive.topk_indices(reference_logits(some_queries(x, slab)), topk)
         return indices
 
     padded = -(-length // 16) * 16  # for wide loads
     x = x._replace(k=x.k if x.k.stride(-1) == 1 else x.k.contiguous())
     with torch.cuda.device_of(x.q):
-        for rows in even_slabs(queries, 4 * (padded + workspace_size(length, tile_for(topk))), SLAB_BYTES):
-            slab = some_queries(x, rows)
-            logits = x.q.new_empty(slab.q.shape[0], padded, dtype=torch.float32)
-            score(slab, logits, fill=False)
-            select(logits, slab.starts, slab.ends, indices[rows], length)
+        for slab in even_slabs(queries, 4 * (padded + workspace_size(length, tile_for(topk))), SLAB_BYTES):
+            part = some_queries(x, slab)
+            logits = x.q.new_empty(part.q.shape[0], padded, dtype=torch.float32)
+            score(part, logits, may_share_keys(x), fill=False)
+            select(logits, part.starts, part.ends, indices[slab], length)
             del logits
     return indices
 
 
-topk_op.register_fake(new_indices)
+indexer_topk_op.register_fake(new_indices)
 
 
-def some_queries(x: Indexer, rows: slice) -> Indexer:
-    block_table = None if x.block_table is None else x.block_table[rows]
-    return Indexer(x.q[rows], x.k, x.weights[rows], x.starts[rows], x.ends[rows], x.k_scale, block_table)
+def some_queries(x: Indexer, slab: slice) -> Indexer:
+    block_table = None if x.block_table is None else x.block_table[slab]
+    return Indexer(x.q[slab], x.k, x.weights[slab], x.starts[slab], x.ends[slab], x.k_scale, block_table)

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..utils.launch import architecture
-from ..utils.tiles import to_operand
+from ..utils.tiles import side, to_operand
 from .cache import Choice, count_slots, load_picks, load_range, rows_at
-from .heads import load_heads, load_scalars, side
+from .heads import load_heads, load_scalars
 from .keys import (
     Keys,
     load_keys,
@@ -22,7 +22,7 @@ from .sums import Sums, add_rows
 from .tiling import Tiling, has_fp32, inner_products, steerable
 
 
-def choose_pick_tiling(q: Tensor, keys: Keys) -> Tiling:
+def choose_pick_tiling(q: Tensor) -> Tiling:
     heads = side(q.shape[1])
     if q.dtype == torch.float32:
         return Tiling(min(heads, 32), 32, warps=4, chunk=64)
@@ -40,7 +40,7 @@ def choose_range_tiling(q: Tensor, keys: Keys) -> Tiling:
 
 
 def add_pick_gradients(slab: Slab, choice: Choice, keys: Keys, stored: Tensor, sums: Sums) -> None:
-    tiling, (queries, heads, width) = choose_pick_tiling(slab.q.data, keys), slab.q.data.shape
+    tiling, (queries, heads, width) = choose_pick_tiling(slab.q.data), slab.q.data.shape
     for first, end in itertools.pairwise(sorted({0, keys.main.WIDTH.value, width})):
         columns = min(side(end - first), tiling.chunk)
         pick_gradient_kernel[(queries * triton.cdiv(heads, tiling.heads) * triton.cdiv(end - first, columns),)](

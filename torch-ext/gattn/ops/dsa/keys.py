@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.tiles import power_of_two, to_operand
+from ..utils.tiles import power_of_two, side, to_operand
 from .arguments import MAX_MAIN_WIDTH
 from .cache import Cache, Choice, below, cache_of, count_slots, load_list, load_range, load_rows, rows_at
-from .heads import Heads, load_heads, side, store_heads
+from .heads import Heads, load_heads, store_heads
 
 
 class Keys(NamedTuple):
@@ -70,8 +70,8 @@ def fetch_picks(choice: Choice, query: tl.tensor, step: tl.tensor, KEYS: tl.cons
 def step_rows(choice: Choice, query: tl.tensor, walk: Walk, step: tl.tensor, picks: tl.tensor) -> tl.tensor:
     positions = below(picks, choice.length)
     if choice.starts is not None:
-        dense = walk.start + (step - walk.pick_steps) * picks.shape[0] + tl.arange(0, picks.shape[0])
-        positions = tl.where(step < walk.pick_steps, positions, below(dense, walk.end))
+        ranged = walk.start + (step - walk.pick_steps) * picks.shape[0] + tl.arange(0, picks.shape[0])
+        positions = tl.where(step < walk.pick_steps, positions, below(ranged, walk.end))
     return rows_at(choice, query, positions)
 
 

@@ -46,7 +46,8 @@ def indexer_kl_loss(
     `weights` get gradients.
 
     Args:
-        index_q, index_k, weights: the q, k and weights of `indexer_logits`, not in fp8.
+        index_q, index_k, weights: the q, k and weights of `indexer_logits`, not in fp8. index_k is rounded to
+            index_q's type.
         indices: [Q, topk], rows of index_k. One outside them is skipped.
         q, kv, scale, k_rope: those of `sparse_attention`.
         lse: [Q, H] from `sparse_attention`. It is needed if the attention also covered a sink or other keys, and
@@ -73,11 +74,6 @@ def indexer_kl_loss(
     return loss_op(index_q, index_k, weights, indices, *attention, kv_indices, checked_scale(scale, q))[0]
 
 
-def reference(*arguments: Any) -> tuple[Tensor]:
-    with torch.autocast("cpu", enabled=False):
-        return (naive.indexer_kl_loss(**Loss(*arguments)._asdict()),)
-
-
 def target_mass(x: Loss) -> Tensor:
     length = x.index_k.shape[0]
     if x.kv_indices is None:
@@ -91,10 +87,12 @@ def target_mass(x: Loss) -> Tensor:
     add_op_namespace_prefix("indexer_kl_loss"), mutates_args=(), schema=f"({LOSS_SCHEMA}) -> (Tensor, Tensor)"
 )
 def loss_op(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """The loss, and the gradient of each pick's logit. The reference's backward has no use for that."""
+    """The loss, and the gradient of each pick's logit."""
     x = Loss(*arguments)
     if not choose_kernels("indexer_kl_loss", *x[:-1]):
-        return *reference(*x), x.q.new_zeros(x.indices.shape, dtype=torch.float32)
+        with torch.autocast("cpu", enabled=False):
+            loss, d_logits = naive.divergence(**x._asdict())
+        return loss, d_logits.contiguous()
     with torch.cuda.device_of(x.q):
         return divergence(*x[:4], target_mass(x))
 
@@ -105,17 +103,18 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor]:
     return x.q.new_empty(x.q.shape[0], dtype=torch.float32), x.q.new_empty(x.indices.shape, dtype=torch.float32)
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("indexer_kl_loss_backward"),
-    mutates_args=(),
-    schema=f"(Tensor d_loss, Tensor d_logits, {LOSS_SCHEMA}) -> Tensor[]",
-)
-def loss_backward_op(d_loss: Tensor, d_logits: Tensor, *arguments: Any) -> list[Tensor]:
-    x = Loss(*arguments)
-    if not runs_kernels(x.q):
-        return reference_gradients(lambda *leaves: reference(*leaves, *x[3:]), x[:3], (d_loss,))
-    with torch.cuda.device_of(x.q):
-        return divergence_backward(d_loss, d_logits, *x[:4])
+@torch.library.custom_op(add_op_namespace_prefix("indexer_kl_loss_backward"), mutates_args=())
+def loss_backward_op(
+    d_loss: Tensor, d_logits: Tensor, index_q: Tensor, index_k: Tensor, weights: Tensor, indices: Tensor
+) -> list[Tensor]:
+    if not runs_kernels(index_q):
+        return reference_gradients(
+            lambda *leaves: naive.picked_logits(leaves[0], leaves[1], leaves[2], indices),
+            (index_q, index_k, weights),
+            (d_loss[:, None] * d_logits, None),
+        )
+    with torch.cuda.device_of(index_q):
+        return divergence_backward(d_loss, d_logits, index_q, index_k, weights, indices)
 
 
 @loss_backward_op.register_fake
@@ -124,8 +123,7 @@ def _(d_loss: Tensor, d_logits: Tensor, *arguments: Any) -> list[Tensor]:
 
 
 def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *inputs[:-1])
-    ctx.scale = inputs[-1]
+    ctx.save_for_backward(output[1], *inputs[:4])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
@@ -133,7 +131,7 @@ def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tenso
 def backward(ctx: Any, d_loss: Tensor | None, unused: None) -> tuple[Tensor | None, ...]:
     if d_loss is None:
         return (None,) * 10
-    return *loss_backward_op(d_loss, *ctx.saved_tensors, ctx.scale), *[None] * 7
+    return *loss_backward_op(d_loss, *ctx.saved_tensors), *[None] * 7
 
 
 loss_op.register_autograd(backward, setup_context=setup_context)

@@ -1,5 +1,7 @@
 """DSA in plain PyTorch, in fp32 or wider. CPU tensors run it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -131,7 +133,15 @@ def sparse_attention(
     return (out, lse.detach().contiguous()) if return_lse else out
 
 
-def indexer_kl_loss(
+def picked_logits(index_q: Tensor, index_k: Tensor, weights: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """The indexer's logits [Q, topk], and which picks were found."""
+    keys, found = gather(wide(index_k), indices)
+    used = found.any(1)[:, None, None]  # a padding query may hold anything
+    index_q, weights = wide(index_q).where(used, 0), weights[:, None].where(used, 0)
+    return (weights.to(index_q.dtype) @ (index_q @ keys.to(index_q.dtype).mT).relu())[:, 0], found
+
+
+def divergence(
     index_q: Tensor,
     index_k: Tensor,
     weights: Tensor,
@@ -143,16 +153,19 @@ def indexer_kl_loss(
     lse: Tensor | None = None,
     k_rope: Tensor | None = None,
     kv_indices: Tensor | None = None,
-) -> Tensor:
-    index_q = wide(index_q)
-    keys, found = gather(index_k.to(index_q.dtype), indices)
-    logits = (weights[:, None].to(index_q.dtype) @ (index_q @ keys.mT).relu())[:, 0]
-    log_predicted = logits - softmax(logits.masked_fill(~found, -INF))[1][:, None]
-
+) -> tuple[Tensor, Tensor]:
+    """The loss, and its gradient for the picks' logits."""
+    logits, found = picked_logits(index_q, index_k, weights, indices)
+    predicted, normaliser = softmax(logits.masked_fill(~found, -INF))
     with torch.no_grad():
         groups = (indices[..., None] if kv_indices is None else kv_indices).where(found[..., None], -1)
         scores = attention_logits(q, kv, k_rope, groups.flatten(1), None, scale)[0]
         probabilities = softmax(scores)[0] if lse is None else (scores - lse[..., None]).exp().where(scores != -INF, 0)
         mass = probabilities.sum(1).view(groups.shape).sum(2)
         target = (mass / mass.sum(1, keepdim=True)).where(mass != 0, 0)
-    return (target.xlogy(target) - target * log_predicted.where(target != 0, 0)).sum(1)
+    loss = (target.xlogy(target) - target * (logits - normaliser[:, None]).where(target != 0, 0)).sum(1)
+    return loss, predicted * target.sum(1, keepdim=True) - target
+
+
+def indexer_kl_loss(*arguments: Any, **options: Any) -> Tensor:
+    return divergence(*arguments, **options)[0]

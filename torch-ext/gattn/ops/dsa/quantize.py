@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix
 from ..utils.checks import check_range, check_tensor
-from ..utils.launch import choose_kernels
+from ..utils.launch import check_fp8_support, choose_kernels
 from ..utils.tiles import power_of_two
 from . import naive
 from .arguments import FP8, MAX_KEYS
@@ -35,9 +35,10 @@ def new_results(x: Tensor) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op(add_op_namespace_prefix("quantize_fp8"), mutates_args=())
 def quantize_op(x: Tensor) -> tuple[Tensor, Tensor]:
-    values, scale = new_results(x)
-    if not choose_kernels("quantize_fp8", x, values):
+    check_fp8_support("quantize_fp8", x)
+    if not choose_kernels("quantize_fp8", x):
         return naive.quantize_fp8(x)
+    values, scale = new_results(x)
     # Two leading dimensions, so that a slice [Q, H, D] of a fused projection needs no copy.
     inner, width = (1, *x.shape)[-2:]
     x = x.reshape(x.shape[:-2].numel(), inner, width)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..utils.tiles import to_operand
 from .cache import Choice
-from .heads import LOG2_E, Heads, heads_of, load_scalars
+from .heads import Heads, heads_of, load_scalars
 from .keys import (
     Keys,
     fetch_picks,
@@ -21,6 +21,7 @@ from .keys import (
     transposed,
     zero_tiles,
 )
+from .softmax import LOG2_E
 from .tiling import Tiling, add_weighted_keys, always, has_fp32, inner_products, steerable
 
 
@@ -49,8 +50,8 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
     return Tiling(32, 64, warps=8, steered=True, transposed=True)
 
 
-def query_gradient(slab: Slab, choice: Choice, keys: Keys, out: Tensor, dq: Tensor, stored: Tensor) -> None:
-    """Write dq, the slab's delta, and each pick's dS and P to stored [Q, topk, 2, H rounded up to 16]."""
+def query_gradient(slab: Slab, choice: Choice, keys: Keys, out: Tensor, dq: Tensor, stored: Tensor | None) -> None:
+    """Write dq and the slab's delta, and each pick's dS and P to any stored [Q, topk, 2, H rounded up to 16]."""
     tiling = choose_tiling(slab.q.data, keys)
     query_gradient_kernel[(dq.shape[0] * triton.cdiv(dq.shape[1], tiling.heads),)](
         slab,
@@ -59,7 +60,7 @@ def query_gradient(slab: Slab, choice: Choice, keys: Keys, out: Tensor, dq: Tens
         heads_of(out),
         heads_of(dq),
         stored,
-        stored.shape[3],
+        0 if stored is None else stored.shape[3],
         **tiling.options(),
     )
 
@@ -74,7 +75,7 @@ def score_gradients(
     rows: tl.tensor,
     dtype: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """P and dS, [heads, keys], rounded for the next product. dS leaves out the scale, to stay within fp16's range."""
+    """P and dS, [heads, keys], rounded for the next product. With the scale, dS would underflow sooner in fp16."""
     p = tl.where((rows >= 0)[None, :], tl.exp2(logits * (scale * LOG2_E) - (lse * LOG2_E)[:, None]), 0.0)
     return to_operand(p, dtype), to_operand(p * (d_p - delta[:, None]), dtype)
 
@@ -105,7 +106,8 @@ def query_gradient_kernel(
     tl.store(slab.delta.data + query.to(tl.int64) * dq.H + heads, delta, mask=heads < dq.H)
     q, lse = load_tiles(slab.q, keys, query, heads, dtype), load_scalars(slab.lse, query, heads)
     topk = choice.indices.size
-    stored += query.to(tl.int64) * topk * (2 * STORED_HEADS) + heads[:, None]
+    if stored is not None:
+        stored += query.to(tl.int64) * topk * (2 * STORED_HEADS) + heads[:, None]
 
     total = zero_tiles(dq, keys, HEADS)
     picks = fetch_picks(choice, query, 0, KEYS)
@@ -117,7 +119,7 @@ def query_gradient_kernel(
             logits = inner_products(q, k_columns, step != walk.steps, STEERED, TRANSPOSED)
             d_p = inner_products(d_out, k_columns, step != walk.steps, STEERED, TRANSPOSED)
             p, d_scores = score_gradients(logits, d_p, slab.scale, lse, delta, rows, dtype)
-            if choice.indices.data is not None:
+            if stored is not None:
                 slots = step * KEYS + tl.arange(0, KEYS)[None, :]
                 mask = (heads < STORED_HEADS)[:, None] & (slots < topk)
                 tl.store(stored + slots.to(tl.int64) * (2 * STORED_HEADS), d_scores, mask=mask)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..utils.launch import architecture
-from ..utils.tiles import power_of_two
+from ..utils.tiles import power_of_two, side
 from .arguments import FP8, Indexer
 from .cache import Cache, Choice, below, cache_of, choice_of, load_range, load_rows, row_pointers, rows_at
 from .heads import Heads, heads_of, load_heads, load_scalars
@@ -40,13 +40,17 @@ def choose_config(x: Indexer) -> Config:
     return Config(64, 128, stages=3, registers=128) if dtypes == (FP8, FP8) else Config(64, 256, stages=3)
 
 
-def score(x: Indexer, logits: Tensor, fill: bool) -> None:
+def may_share_keys(x: Indexer) -> bool:
+    """Whether to score neighbouring queries together."""
+    return x.q.shape[0] > FEW_QUERIES and (x.block_table is None or x.block_table.stride(0) == 0)
+
+
+def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
     """Write logits [Q, at least N]. Without `fill`, what lies outside the ranges is undefined."""
     config, choice = choose_config(x), choice_of(x.k, None, x.starts, x.ends, x.block_table)
     queries, heads, width = x.q.shape
-    share_keys = queries > FEW_QUERIES and (x.block_table is None or x.block_table.stride(0) == 0)
-    heads = min(max(power_of_two(heads), 16), config.columns)
-    together = config.columns // heads if share_keys else 1
+    heads = min(side(heads), config.columns)
+    together = config.columns // heads if grouped else 1
     groups = triton.cdiv(queries, together)
     splits = min(triton.cdiv(PROGRAMS, max(groups, 1)), triton.cdiv(choice.length, 4 * config.keys))
     k = cache_of(x.k)
@@ -84,13 +88,71 @@ def relu(x: tl.tensor) -> tl.tensor:
 
 
 class Group(NamedTuple):
-    """The queries of one program."""
+    """A program's queries, and the first one's logits. Where too few are left, the last stands in for the rest."""
 
     first: tl.tensor
-    starts: tl.tensor
-    ends: tl.tensor
-    logits: tl.tensor  # pointers [1, queries] to their rows
-    present: tl.tensor
+    last: tl.tensor
+    logits: tl.tensor
+    stride: tl.tensor
+    members: tl.tensor  # [1, queries]: 0, 1, ...
+
+
+@triton.jit
+def survey(choice: Choice, group: Group, position: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """From `position` on, the bounds of the keys that any query sees, and those of the keys that all see.
+
+    Taken one query at a time they are plain scalars, and a loop over them counts in the uniform registers.
+    """
+    any_start, any_end, all_start, all_end = choice.length, 0, position, choice.length
+    for member in tl.static_range(group.members.shape[1]):
+        start, end = load_range(choice, tl.minimum(group.first + member, group.last))
+        start = tl.maximum(start, position)
+        any_start = tl.where(start < end, tl.minimum(any_start, start), any_start)
+        any_end = tl.where(start < end, tl.maximum(any_end, end), any_end)
+        all_start, all_end = tl.maximum(all_start, start), tl.minimum(all_end, end)
+    return any_start, any_end, all_start, all_end
+
+
+@triton.jit
+def store_logits(group: Group, positions: tl.tensor, tile: tl.tensor, mask: tl.tensor, add: tl.tensor | None) -> None:
+    pointers = group.logits + group.members.to(tl.int64) * group.stride + positions[:, None]
+    mask = (group.members <= group.last - group.first) & mask
+    if add is not None:
+        tile += tl.load(pointers, mask=mask & add, other=0.0)
+    tl.store(pointers, tile, mask=mask)
+
+
+@triton.jit
+def fill_unseen(group: Group, begin: tl.tensor, end: tl.tensor, step: tl.tensor) -> None:
+    for first in range(begin, end, step):
+        positions = first + tl.arange(0, FILL_TILE)
+        store_logits(group, positions, -float("inf"), (positions < end)[:, None], None)
+
+
+@triton.jit
+def weighted_scores(k: tl.tensor, q: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """weights · relu(k @ qᵀ). Adds issue at twice the rate of maxima, and in fp8 no score is infinite."""
+    scores = head_scores(k, q)
+    if q.dtype == tl.float8e4nv and k.dtype == tl.float8e4nv:
+        terms = (scores + tl.abs(scores)) * (0.5 * weights)[None, :]
+    else:
+        terms = relu(scores) * weights[None, :]
+    return terms
+
+
+@triton.jit
+def sum_heads(terms: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
+    """[keys, QUERIES · heads] to [keys, QUERIES].
+
+    Four threads share a row, each with two of every eight columns. Each sums its own, and the four parts meet in the
+    change of layout that the store needs anyway. One `tl.sum` would shuffle them among the threads first.
+    """
+    KEYS: tl.constexpr = terms.shape[0]
+    HEADS: tl.constexpr = terms.shape[1] // QUERIES
+    by_thread = tl.permute(tl.reshape(terms, (KEYS, QUERIES, HEADS // 8, 4, 2)), (0, 1, 3, 2, 4))
+    left, right = tl.split(tl.sum(tl.reshape(by_thread, (KEYS, QUERIES, 2, 2, HEADS // 4)), 4))
+    left, right = tl.split(left + right)
+    return left + right
 
 
 @triton.jit
@@ -108,30 +170,26 @@ def score_tile(
     KEYS: tl.constexpr,
 ) -> None:
     """Add a block of heads to the logits of the keys from `first` on. With no `end`, all the queries see them all."""
-    QUERIES: tl.constexpr = group.starts.shape[0]
-    HEADS: tl.constexpr = q.shape[0] // QUERIES
-    ALL_FOUND: tl.constexpr = end is None and choice.PAGE == 0
+    HEADS: tl.constexpr = q.shape[0] // group.members.shape[1]
+    ALL_FOUND: tl.constexpr = end is None and not choice.PAGED
     positions = first + tl.arange(0, KEYS)
     rows = rows_at(choice, group.first, positions if end is None else below(positions, end))
     if k_scale.WIDTH:
         scales = tl.load(row_pointers(k_scale, rows), mask=(rows >= 0) | ALL_FOUND).to(tl.float32)
-    terms = head_scores(load_rows(k, rows, 0, q.shape[1], ALL_FOUND), q)
-    terms = tl.reshape(relu(terms) * weights[None, :], (KEYS, QUERIES, HEADS))
+    terms = weighted_scores(load_rows(k, rows, 0, q.shape[1], ALL_FOUND), q, weights)
     if H % HEADS:  # an infinite key would make NaN of the padding
-        terms = tl.where(first_head + tl.arange(0, HEADS)[None, None, :] < H, terms, 0.0)
-    tile = tl.sum(terms, 2)
+        terms = tl.where(first_head + tl.arange(0, q.shape[0])[None, :] % HEADS < H, terms, 0.0)
+    tile = sum_heads(terms, group.members.shape[1])
     if k_scale.WIDTH:
         tile *= scales[:, None]
 
-    positions = positions[:, None]
-    mask = group.present[None, :] if end is None else group.present[None, :] & (positions < end)
-    if H > HEADS:
-        tile += tl.load(group.logits + positions, mask=mask & (first_head > 0), other=0.0)
     if end is not None:
-        tile = tl.where((positions >= group.starts[None, :]) & (positions < group.ends[None, :]), tile, -float("inf"))
-    if choice.PAGE:
+        starts, ends = load_range(choice, tl.minimum(group.first + group.members, group.last))
+        tile = tl.where((positions[:, None] >= starts) & (positions[:, None] < ends), tile, -float("inf"))
+    if choice.PAGED:
         tile = tl.where((rows >= 0)[:, None], tile, -float("inf"))
-    tl.store(group.logits + positions, tile, mask=mask)
+    mask = True if end is None else (positions < end)[:, None]
+    store_logits(group, positions, tile, mask, first_head > 0 if H > HEADS else None)
 
 
 @triton.jit(do_not_specialize=["count", "splits"])
@@ -153,37 +211,35 @@ def score_kernel(
 ) -> None:
     """A program takes a group of queries, and a share of the keys that any of them sees."""
     groups = tl.cdiv(count, QUERIES)
-    first_query, split = tl.program_id(0) % groups * QUERIES, tl.program_id(0) // groups
-    queries = first_query + tl.arange(0, QUERIES)
-    starts, ends = load_range(choice, tl.minimum(queries, count - 1))
-    high = tl.max(tl.where(starts < ends, ends, 0))
-    low = tl.min(tl.where(starts < ends, starts, high)) // KEYS * KEYS
+    # Causal queries with the most keys go first, so that the card's last programs are short.
+    query, split = (groups - 1 - tl.program_id(0) % groups) * QUERIES, tl.program_id(0) // groups
+    group = Group(
+        query, count - 1, logits + query.to(tl.int64) * logits_stride, logits_stride, tl.arange(0, QUERIES)[None, :]
+    )
+    low, high, all_start, all_end = survey(choice, group, 0)
+    low = tl.minimum(low, high) // KEYS * KEYS
+    if FILL:
+        fill_unseen(group, split * FILL_TILE, low, splits * FILL_TILE)
+        fill_unseen(group, high + split * FILL_TILE, choice.length, splits * FILL_TILE)
     share = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
     begin, end = low + split * share, tl.minimum(low + (split + 1) * share, high)
-    group = Group(first_query, starts, ends, logits + queries.to(tl.int64)[None, :] * logits_stride, queries < count)
     # The whole tiles that every query of the group sees need no masks.
-    inner_begin = tl.minimum(tl.cdiv(tl.max(starts), KEYS), end // KEYS) * KEYS
-    inner_begin = tl.maximum(inner_begin, begin)
-    inner_end = tl.maximum(tl.minimum(tl.min(ends), end) // KEYS * KEYS, inner_begin)
+    inner_begin = tl.maximum(tl.minimum(tl.cdiv(all_start, KEYS), end // KEYS) * KEYS, begin)
+    inner_end = tl.maximum(tl.minimum(all_end, end) // KEYS * KEYS, inner_begin)
 
     for first_head in range(0, q.H, HEADS):
         columns = tl.arange(0, QUERIES * HEADS)
-        owners, heads = tl.minimum(first_query + columns // HEADS, count - 1), first_head + columns % HEADS
+        owners, heads = tl.minimum(query + columns // HEADS, count - 1), first_head + columns % HEADS
         q_tile, head_weights = load_heads(q, owners, heads, 0, WIDTH, q.WIDTH), load_scalars(weights, owners, heads)
+        first = begin
+        while first < end:
+            first = tl.where(first == inner_begin, inner_end, first)
+            seen = tl.minimum(survey(choice, group, first)[0] // KEYS * KEYS, end)
+            if FILL:
+                fill_unseen(group, first, seen, FILL_TILE)
+            if seen < end:
+                score_tile(q_tile, head_weights, k, k_scale, choice, group, seen, end, first_head, q.H, KEYS)
+            first = seen + KEYS
         for first in range(inner_begin, inner_end, KEYS):
             score_tile(q_tile, head_weights, k, k_scale, choice, group, first, None, first_head, q.H, KEYS)
-        for outer in tl.range(begin, end - (inner_end - inner_begin), KEYS, num_stages=1):
-            first = tl.where(outer < inner_begin, outer, outer + (inner_end - inner_begin))
-            score_tile(q_tile, head_weights, k, k_scale, choice, group, first, end, first_head, q.H, KEYS)
         tl.debug_barrier()  # the next heads add to these logits
-
-    if FILL:
-        fill_unseen(group, split * FILL_TILE, low, splits)
-        fill_unseen(group, high + split * FILL_TILE, choice.length, splits)
-
-
-@triton.jit
-def fill_unseen(group: Group, begin: tl.tensor, end: tl.tensor, splits: tl.tensor) -> None:
-    for first in range(begin, end, splits * FILL_TILE):
-        positions = first + tl.arange(0, FILL_TILE)[:, None]
-        tl.store(group.logits + positions, -float("inf"), mask=group.present[None, :] & (positions < end))

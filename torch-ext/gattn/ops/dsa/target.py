@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.tiles import dense
-from .attend import NO_LOGIT
+from ..utils.tiles import dense, side
 from .cache import Choice, below, choice_of, count_slots
-from .heads import LOG2_E, Heads, heads_of, side
+from .heads import Heads, heads_of
 from .keys import Keys, fetch_picks, keys_of, load_keys, load_tiles, transposed
+from .softmax import LOG2_E, NO_LOGIT, softmax_step
 from .tiling import Tiling, always, has_fp32, inner_products, steerable
 
 
@@ -70,9 +70,7 @@ def target_kernel(
                 k_columns = transposed(load_keys(keys, rows, dtype))
                 if always(step < steps, STEERED):
                     logits = inner_products(q_tiles, k_columns, True, False, TRANSPOSED) * (scale * LOG2_E)
-                    logits = tl.where((rows >= 0)[None, :], logits, -float("inf"))
-                    previous, largest = largest, tl.maximum(largest, tl.max(logits, 1))
-                    total = total * tl.exp2(previous - largest) + tl.sum(tl.exp2(logits - largest[:, None]), 1)
+                    largest, total, _, _ = softmax_step(logits, rows, largest, total)
             shift = largest + tl.log2(total)
         else:
             shift = tl.load(lse + query * q.H + heads, mask=heads < q.H).to(tl.float32) * LOG2_E

@@ -57,7 +57,7 @@ def steerable(q: Tensor, keys: Keys) -> bool:
 
 @triton.jit
 def always(truth: tl.tensor, STEERED: tl.constexpr) -> tl.tensor:
-    """The condition of a branch that only a steered kernel keeps."""
+    """The condition of a branch that only a steered kernel keeps. Spell nested ones differently, or they merge."""
     return truth if STEERED else True
 
 

@@ -7,7 +7,7 @@ from ..._ops import add_op_namespace_prefix
 from ..utils.checks import check_range, check_rank, check_tensor
 from ..utils.launch import choose_kernels
 from . import naive
-from .arguments import MAX_KEYS, check_count, check_per_query
+from .arguments import MAX_KEYS, check_per_query, checked_count
 from .select import select
 
 
@@ -24,7 +24,7 @@ def topk_indices(logits: Tensor, topk: int, starts: Tensor | None = None, ends: 
     check_tensor("logits", logits, None)
     check_rank("logits", logits, "[Q, N]", 2)
     check_range("logits' length N", logits.shape[1], 0, MAX_KEYS)
-    check_count("topk", topk, 0, MAX_KEYS)
+    topk = checked_count("topk", topk, 0, MAX_KEYS)
     for name, bounds in (("starts", starts), ("ends", ends)):
         if bounds is not None:
             check_per_query(name, bounds, logits, "[Q]", 1)

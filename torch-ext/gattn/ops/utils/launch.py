@@ -11,7 +11,7 @@ logger = logging.getLogger("gattn")
 
 # Triton chose between its compiler and its interpreter when it decorated the kernels, at this same import.
 INTERPRETED: bool = triton.knobs.runtime.interpret
-# An H100's or H200's. Being fixed, it gives every card the same order of sums.
+# An H100's or H200's. It is fixed, so that the order of sums does not depend on the card's size.
 MULTIPROCESSORS = 132
 
 
@@ -23,22 +23,28 @@ def runs_kernels(x: torch.Tensor) -> bool:
 def choose_kernels(op: str, *inputs: torch.Tensor | None) -> bool:
     """`runs_kernels` for a call that is about to run. It logs the choice, and refuses one that would give garbage."""
     assert inputs[0] is not None
-    dtypes = {x.dtype for x in inputs if x is not None}
     if INTERPRETED:
-        for name in ("bfloat16", "float8_e4m3fn"):
-            if getattr(torch, name) in dtypes and not interpreter_is_mended():
-                raise TypeError(f"{op} got {name}, which Triton's interpreter computes wrongly: use float16 or float32")
+        if any(x is not None and x.dtype == torch.bfloat16 for x in inputs) and not interpreter_is_mended():
+            raise TypeError(f"{op} got bfloat16, which Triton's interpreter computes wrongly: use float16 or float32")
         log_path(op, "the Triton kernels in the interpreter, because TRITON_INTERPRET=1")
     elif inputs[0].is_cuda:
         with torch.cuda.device_of(inputs[0]):
             if (found := architecture()) < 80:
                 raise ValueError(f"{op} needs a GPU of compute capability 8.0 or more, got {found / 10}")
-        if found < 89 and torch.float8_e4m3fn in dtypes:
-            raise ValueError(f"{op} in fp8 needs a GPU of compute capability 8.9 or more, got {found / 10}")
         log_path(op, "the Triton kernels")
     else:
         log_path(op, "the PyTorch reference, because the Triton kernels need CUDA tensors")
     return runs_kernels(inputs[0])
+
+
+def check_fp8_support(subject: str, x: torch.Tensor) -> None:
+    if INTERPRETED:
+        if not interpreter_is_mended():
+            raise TypeError(f"{subject} can't run in Triton's interpreter, which rounds to fp8 wrongly")
+    elif x.is_cuda:
+        with torch.cuda.device_of(x):
+            if (found := architecture()) < 89:
+                raise ValueError(f"{subject} needs a GPU of compute capability 8.9 or more, got {found / 10}")
 
 
 @functools.cache

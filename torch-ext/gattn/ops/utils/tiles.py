@@ -34,6 +34,11 @@ def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def side(size: int) -> int:
+    """The side of a product's tile that holds `size`."""
+    return max(power_of_two(size), 16)
+
+
 def dense(x: torch.Tensor | None) -> torch.Tensor | None:
     return None if x is None else x.contiguous()
 
