@@ -19,6 +19,7 @@ FAMILIES = {
     "kda": ("transformers", "fla-core", "nvidia-cudnn-frontend"),
     "hc": ("liger-kernel", "flag-gems"),
     "dsa": ("sgl-deep-gemm", "flash-mla"),
+    "models": ("transformers",),
 }
 
 
@@ -81,10 +82,13 @@ def main() -> None:
             parser.error(f"--only {options.only!r} matches no job")
         results = measure(jobs, options.json)
     for family in filter(results.__contains__, families):
-        markdown = importlib.import_module(f"{family}.tables").markdown(results[family])
+        tables = importlib.import_module(f"{family}.tables")
+        markdown = tables.markdown(results[family])
         print(markdown, end="\n\n")
         if options.write_docs:
             write_document(family, markdown)
+            if hasattr(tables, "draw"):
+                tables.draw(results[family])
 
 
 if __name__ == "__main__":

@@ -30,7 +30,8 @@ def disassemble(cubin):
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
         file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
+        return subprocess.run(command, capture_output=True, check=True, text=True).stdout
 
 
 def parse(sass):

@@ -44,6 +44,8 @@ COMMON = {
     "eos_token_id": None,
 }
 INDEXER = {"q_lora_rank": 32, "index_topk": 128, "index_head_dim": 32, "index_n_heads": 4}
+INDEXED = COMMON | INDEXER | {"layer_types": ["indexed_attention"] * 2}
+SHARED_PICKS = {"indexer_types": ["full", "shared"]}
 CONFIGS = {
     "kimi_linear": COMMON,
     "bailing_hybrid": COMMON | {"head_dim": 16, "num_nextn_predict_layers": 0},
@@ -55,7 +57,11 @@ CONFIGS = {
         "qk_rope_head_dim": 0,
         "index_kpool": 4,
     },
-    "hy_v4": COMMON | INDEXER | {"layer_types": ["indexed_attention"] * 2, "indexer_types": ["full", "shared"]},
+    "deepseek_v32": INDEXED,
+    "axk2": INDEXED,
+    "glm_moe_dsa": INDEXED | SHARED_PICKS,
+    "hy_v4": INDEXED | SHARED_PICKS,
+    "mistral_large4": INDEXED | SHARED_PICKS,
     # It has no dense MLP, so each token goes to both experts. Of their implementations, this one compiles anywhere.
     "deepseek_v4": COMMON
     | INDEXER
@@ -72,13 +78,11 @@ CONFIGS = {
         "sliding_window": 4,
     },
 }
+TOWER = {"hidden_size": 32, "intermediate_size": 32}
 VISION = {
-    "depth": 1,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_heads": 2,
-    "out_hidden_size": COMMON["hidden_size"],
-    "projection_intermediate_size": 32,
+    "glm5_next": TOWER
+    | {"depth": 1, "num_heads": 2, "out_hidden_size": COMMON["hidden_size"], "projection_intermediate_size": 32},
+    "mistral_large4": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14},
 }
 KDA_MODELS = ["kimi_linear", "bailing_hybrid", "glm5_next"]
 HC_MODELS = ["deepseek_v4", "glm5_next", "hy_v4"]
@@ -87,8 +91,8 @@ HC_MODELS = ["deepseek_v4", "glm5_next", "hy_v4"]
 def tiny_model(name="kimi_linear", dtype=torch.float32, device=DEVICE, **overrides):
     torch.manual_seed(0)
     settings = copy.deepcopy(CONFIGS[name] | overrides)
-    if name == "glm5_next":  # It has only a multimodal head.
-        config = AutoConfig.for_model(name, text_config=settings, vision_config=dict(VISION))
+    if name in VISION:  # They have only a multimodal head.
+        config = AutoConfig.for_model(name, text_config=settings, vision_config=dict(VISION[name]))
         model = AutoModelForImageTextToText.from_config(config, dtype=dtype)
     else:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **settings), dtype=dtype)
@@ -168,6 +172,9 @@ def count_op_calls(monkeypatch):
     watch(gattn.ops.kda.conv, "causal_conv1d_update")
     for name in ("hc_pre", "hc_post", "hc_post_pre", "hc_head"):
         watch(gattn.layers.hc, name)
+    watch(gattn.layers.dsa.picks, "indexer_topk")
+    watch(gattn.layers.dsa.attend, "sparse_attention")
+    watch(gattn.layers.dsa.attend, "indexer_kl_loss")
     return calls
 
 

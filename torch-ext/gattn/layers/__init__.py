@@ -5,11 +5,45 @@ A layer's `forward` is bound to the module it replaces, so it has that module's 
 
 from .conv import causal_conv1d_fn, causal_conv1d_forward, causal_conv1d_update
 from .decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
+from .dsa.compressed import DeepseekV4Attention, DeepseekV4Compressor, DeepseekV4Indexer
+from .dsa.indexers import (
+    DeepseekV32Indexer,
+    Glm5NextTextIndexer,
+    GlmMoeDsaIndexer,
+    HYV4Indexer,
+    MistralLarge4TextIndexer,
+)
+from .dsa.latent import (
+    AXK2Attention,
+    DeepseekV32Attention,
+    Glm5NextTextAttention,
+    GlmMoeDsaAttention,
+    HYV4Attention,
+    MistralLarge4TextAttention,
+)
+from .dsa.losses import indexer_losses
+from .dsa.window import DeepseekV4Model
 from .hc import HyperHead, IndependentHyperConnection, ManifoldHyperConnection
 from .install import kernelize, unkernelize
 from .kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
 
 __all__ = [
+    "DeepseekV4Attention",
+    "DeepseekV4Compressor",
+    "DeepseekV4Indexer",
+    "DeepseekV32Indexer",
+    "Glm5NextTextIndexer",
+    "GlmMoeDsaIndexer",
+    "HYV4Indexer",
+    "MistralLarge4TextIndexer",
+    "AXK2Attention",
+    "DeepseekV32Attention",
+    "Glm5NextTextAttention",
+    "GlmMoeDsaAttention",
+    "HYV4Attention",
+    "MistralLarge4TextAttention",
+    "indexer_losses",
+    "DeepseekV4Model",
     "DeepseekV4DecoderLayer",
     "Glm5NextTextDecoderLayer",
     "HYV4DecoderLayer",

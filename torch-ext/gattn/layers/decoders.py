@@ -3,41 +3,32 @@
 They call the norms, the attention, the MLP and `attn_hc` just as the stock layers do.
 """
 
-import warnings
-from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from .calls import Forward, accepts_past_key_values, is_checkpointed, warn
 from .hc import Mix, mix_and_collapse
 
 
-def _decoder_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """transformers wraps checkpointing and the cache's old name around the class's `forward`, so a swap loses both."""
+def _decoder_forward(forward: Forward) -> Forward:
+    """transformers wraps checkpointing around the class's `forward`, so a swap loses it."""
 
+    @accepts_past_key_values
     @wraps(forward)
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if "past_key_values" in kwargs:
-            _warn("`past_key_values` is deprecated in transformers: pass `cache`", FutureWarning)
-            kwargs.setdefault("cache", kwargs.pop("past_key_values"))
-        if not (self.gradient_checkpointing and self.training and torch.is_grad_enabled()):
+        if not is_checkpointed(self):
             return forward(self, *args, **kwargs)
 
         if kwargs.get("use_cache"):
             kwargs["use_cache"] = False
         if kwargs.get("cache") is not None:
-            _warn("a checkpointed layer ignores the cache, which its second run would update again", UserWarning)
+            warn("a checkpointed layer ignores the cache, which its second run would update again")
             kwargs["cache"] = None
         return self._gradient_checkpointing_func(partial(forward, self, **kwargs), *args)
 
     return wrapped
-
-
-def _warn(message: str, category: type[Warning]) -> None:
-    if not torch.compiler.is_compiling():
-        warnings.warn(message, category, stacklevel=3)
 
 
 def _after_attention(layer: Any, attention: Mix, **mlp_arguments: Any) -> Tensor:

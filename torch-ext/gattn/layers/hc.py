@@ -3,20 +3,15 @@
 Streams are [..., n, D]. The layers read the parameters and settings of the transformers modules by their names there.
 """
 
-from functools import partial
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from ..ops.hc import hc_head, hc_post, hc_post_pre, hc_pre
 from ..ops.hc.arguments import FEWEST_STREAMS, MOST_STREAMS
+from .hooks import is_watched
 from .swaps import forward_slot
-
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-# These packages' hooks bring in a module's weights, and take arguments and results of any structure.
-WEIGHT_MOVERS = ("accelerate.", "torch.distributed.fsdp.")
 
 
 class Mix:
@@ -98,7 +93,7 @@ def mix_and_collapse(connection: nn.Module, mix: Mix) -> tuple[Tensor, ...]:
     The fused op runs inside the call of `connection`, as only there are its weights sure to be whole and on the device.
     That call then has other arguments and results than the stock one, so it is made only if nothing else can see it.
     """
-    if _runs_our_forward(connection) and not _is_watched(connection):
+    if _runs_our_forward(connection) and not is_watched(connection):
         residual, *results = connection((mix.streams, mix))
         return residual.streams, *results
     mixed = mix.run()
@@ -111,17 +106,3 @@ def _runs_our_forward(module: nn.Module) -> bool:
     if not isinstance(forward, MethodType) or forward.__self__ is not module:
         return False
     return forward.__func__ is ManifoldHyperConnection.forward or forward.__func__ is IndependentHyperConnection.forward
-
-
-def _is_watched(module: nn.Module) -> bool:
-    hooks: list[Any] = []
-    if hasattr(module, "_hf_hook"):
-        # accelerate's wrapper is a partial, and each appended hook nests the earlier ones.
-        hooks += [module.forward.func if isinstance(module.forward, partial) else None, *_chained(module._hf_hook)]
-    for table in HOOK_TABLES:
-        hooks += [*getattr(module, table).values(), *getattr(torch_module, f"_global{table}").values()]
-    return any(not str(getattr(hook, "__module__", None)).startswith(WEIGHT_MOVERS) for hook in hooks)
-
-
-def _chained(hook: Any) -> list[Any]:
-    return [hook, *(inner for part in getattr(hook, "hooks", ()) for inner in _chained(part))]

@@ -5,8 +5,9 @@ from typing import get_args
 
 from torch import nn
 
+from .dsa.refusals import OPTIONAL
 from .models import RULES, TRANSFORMERS_RELEASES, Rule
-from .swaps import Swap
+from .swaps import SetAttribute, Swap, check_model
 
 
 def kernelize(model: nn.Module, *, families: Iterable[str] | None = None) -> dict[str, tuple[str, ...]]:
@@ -21,7 +22,7 @@ def kernelize(model: nn.Module, *, families: Iterable[str] | None = None) -> dic
     Returns:
         The names of the layers now in each module, by the module's path.
     """
-    _check_model(model)
+    check_model(model)
     rules = _rules_of(families)
     _check_transformers()
 
@@ -31,14 +32,18 @@ def kernelize(model: nn.Module, *, families: Iterable[str] | None = None) -> dic
         classes = ", ".join(dict.fromkeys(rule.class_name for rule in rules if rule.swap.layers))
         raise ValueError(
             f"no gattn layer fits {type(model).__name__}: it holds none of transformers' own {classes} "
-            "(not counting those with trust_remote_code=True, a patched forward, or an hc_mult outside 2 to 8)"
+            "(not counting those with trust_remote_code=True, a patched forward, or sizes past the ops' limits)"
         )
 
+    # A call that the other families serve must not start to fail because DSA came along unasked.
+    optional = SetAttribute(OPTIONAL, families is None and fitting != {"dsa"})
     changes = []
     swapped: dict[str, tuple[str, ...]] = {}
     for path, module, rule in matches:
         if rule.family in fitting:
             changes.append(rule.swap.prepare(module))
+            if rule.family == "dsa" and rule.class_name.endswith("Attention"):
+                changes.append(optional.prepare(module))
             for layer in rule.swap.layers:
                 swapped[path] = (*swapped.get(path, ()), layer.__name__)
     for apply in changes:
@@ -48,15 +53,10 @@ def kernelize(model: nn.Module, *, families: Iterable[str] | None = None) -> dic
 
 def unkernelize(model: nn.Module) -> None:
     """Undo `kernelize`. A model that has none of gattn's layers is left as it is."""
-    _check_model(model)
+    check_model(model)
     for module in model.modules():
         for kind in get_args(Swap):
             kind.undo(module)
-
-
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
 
 
 def _rules_of(families: Iterable[str] | None) -> list[Rule]:

@@ -1,16 +1,17 @@
 """Which class of which transformers model takes which layers."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from .conv import causal_conv1d_fn, causal_conv1d_forward, causal_conv1d_update
 from .decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
+from .dsa import compressed, indexers, latent, window
 from .hc import HyperHead, IndependentHyperConnection, ManifoldHyperConnection, has_servable_streams
 from .kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
 from .packing import add_document_offsets
-from .swaps import AddPreHook, ReplaceForward, ReplaceHooks, Swap
+from .swaps import AddPreHook, ReplaceForward, ReplaceHooks, SetAttribute, Swap
 
 # The layers rely on how these releases call them and keep their caches.
 TRANSFORMERS_RELEASES = ("5.27",)
@@ -26,7 +27,7 @@ class Rule(NamedTuple):
         """Subclasses count, as FSDP2 makes one. A class of the same name from a checkpoint's own code does not."""
         source = f"transformers.models.{self.model_type}.modeling_{self.model_type}"
         is_one = any(cls.__name__ == self.class_name and cls.__module__ == source for cls in type(module).__mro__)
-        return is_one and (not isinstance(self.swap, ReplaceForward) or self.swap.fits(module))
+        return is_one and (not isinstance(self.swap, ReplaceForward | SetAttribute) or self.swap.fits(module))
 
 
 KDA = ReplaceHooks(
@@ -40,6 +41,29 @@ KDA = ReplaceHooks(
 )
 PACKING = AddPreHook(add_document_offsets)
 hc = partial(ReplaceForward, serves=has_servable_streams)
+indexer = partial(ReplaceForward, serves=indexers.has_servable_heads)
+mla = partial(ReplaceForward, serves=latent.has_servable_latents)
+
+# DeepSeek V4's parts agree on forms of their own, so each is swapped only if those that it calls are.
+V4_COMPRESSOR = ReplaceForward(compressed.DeepseekV4Compressor)
+
+
+def serves_v4_attention(attention: Any) -> bool:
+    compressor = attention.compressor
+    return compressed.has_servable_keys(attention) and (compressor is None or V4_COMPRESSOR.fits(compressor))
+
+
+def serves_v4_model(model: Any) -> bool:
+    return all(V4_ATTENTION.fits(layer.self_attn) for layer in model.layers)
+
+
+def serves_v4_generation(causal_lm: Any) -> bool:
+    return V4_MODEL.fits(causal_lm.model)
+
+
+V4_ATTENTION = ReplaceForward(compressed.DeepseekV4Attention, serves_v4_attention)
+V4_MODEL = ReplaceForward(window.DeepseekV4Model, serves_v4_model)
+V4_GENERATE = SetAttribute("create_masks_for_generate", window.MasksForGenerate(), serves_v4_generation)
 
 RULES = (
     Rule("kda", "kimi_linear", "KimiLinearDeltaAttention", KDA),
@@ -56,4 +80,21 @@ RULES = (
     Rule("hc", "hy_v4", "HYV4DecoderLayer", hc(HYV4DecoderLayer)),
     Rule("hc", "hy_v4", "HYV4HyperConnection", hc(IndependentHyperConnection)),
     Rule("hc", "hy_v4", "HYV4HyperHead", hc(HyperHead)),
+    Rule("dsa", "deepseek_v32", "DeepseekV32Attention", mla(latent.DeepseekV32Attention)),
+    Rule("dsa", "deepseek_v32", "DeepseekV32Indexer", indexer(indexers.DeepseekV32Indexer)),
+    Rule("dsa", "glm_moe_dsa", "GlmMoeDsaAttention", mla(latent.GlmMoeDsaAttention)),
+    Rule("dsa", "glm_moe_dsa", "GlmMoeDsaIndexer", indexer(indexers.GlmMoeDsaIndexer)),
+    Rule("dsa", "hy_v4", "HYV4Attention", mla(latent.HYV4Attention)),
+    Rule("dsa", "hy_v4", "HYV4Indexer", indexer(indexers.HYV4Indexer)),
+    Rule("dsa", "glm5_next", "Glm5NextTextAttention", mla(latent.Glm5NextTextAttention)),
+    Rule("dsa", "glm5_next", "Glm5NextTextIndexer", indexer(indexers.Glm5NextTextIndexer)),
+    Rule("dsa", "axk2", "AXK2Attention", mla(latent.AXK2Attention)),
+    Rule("dsa", "axk2", "AXK2Indexer", indexer(indexers.DeepseekV32Indexer)),
+    Rule("dsa", "mistral_large4", "MistralLarge4TextAttention", mla(latent.MistralLarge4TextAttention)),
+    Rule("dsa", "mistral_large4", "MistralLarge4TextIndexer", indexer(indexers.MistralLarge4TextIndexer)),
+    Rule("dsa", "deepseek_v4", "DeepseekV4ForCausalLM", V4_GENERATE),
+    Rule("dsa", "deepseek_v4", "DeepseekV4Model", V4_MODEL),
+    Rule("dsa", "deepseek_v4", "DeepseekV4Attention", V4_ATTENTION),
+    Rule("dsa", "deepseek_v4", "DeepseekV4Compressor", V4_COMPRESSOR),
+    Rule("dsa", "deepseek_v4", "DeepseekV4Indexer", indexer(compressed.DeepseekV4Indexer)),
 )

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .calls import in_graph
+
 
 def document_offsets(kwargs: dict[str, Any], device: torch.device) -> Tensor | None:
     """The offsets among the keywords that a model passes down, or None for a batch that is not packed."""
@@ -63,13 +65,12 @@ def add_document_offsets(
     if tokens is None:
         return args, kwargs
     rows, row_length = tokens.shape[:2]
-    in_graph = torch.compiler.is_compiling() or (tokens.is_cuda and torch.cuda.is_current_stream_capturing())
 
     given = kwargs.get("cu_seq_lens_q") if kwargs.get("cu_seqlens") is None else kwargs["cu_seqlens"]
     if given is not None:
         # Beside a mask, flash attention's offsets skip the padding. The model syncs on a mask in any case.
         masked = inputs.get("attention_mask") is not None and rows > 1 and row_length > 1
-        if masked and not in_graph and (covered := int(given[-1])) != rows * row_length:
+        if masked and not in_graph(tokens) and (covered := int(given[-1])) != rows * row_length:
             raise ValueError(
                 f"the packed offsets end at {covered}, expected {rows} rows × {row_length} tokens, padding included"
             )
@@ -87,7 +88,7 @@ def add_document_offsets(
         return args, kwargs
 
     # The number of documents is a shape, so reading it takes a host sync, which a graph can't hold.
-    if in_graph:
+    if in_graph(tokens):
         torch._assert_async(~restarts.any(), "gattn: a compiled or captured model needs cu_seq_lens_q for packing")
         return args, kwargs
     if not restarts.any():

@@ -12,6 +12,13 @@ from typing import Any
 from torch import nn
 
 Layer = type[nn.Module]
+# The modules that a stock forward and its decorators come from. The second has `torch.no_grad`'s.
+STOCK_SOURCES = ("transformers.", "torch.utils._contextlib")
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
 
 
 @dataclass(frozen=True)
@@ -105,7 +112,7 @@ class ReplaceForward:
         """A forward that someone wrote for a subclass, or patched onto the class or the module, is not ours to drop."""
         function: Any = type(module).forward
         while function is not None:
-            if not getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers."):
+            if not getattr(function, "__globals__", {}).get("__name__", "").startswith(STOCK_SOURCES):
                 return False
             function = getattr(function, "__wrapped__", None)
         bound = getattr(getattr(module, forward_slot(module)), "__func__", None)
@@ -177,5 +184,27 @@ class AddPreHook:
             handle.remove()
 
 
+@dataclass(frozen=True)
+class SetAttribute:
+    name: str
+    value: Any
+    serves: Callable[[nn.Module], bool] = lambda module: True
+    layers = ()
+
+    def fits(self, module: nn.Module) -> bool:
+        """A value that someone else gave it is not ours to drop."""
+        is_ours = self.name in vars(module).get("_gattn_attributes", ())
+        return (is_ours or not hasattr(module, self.name)) and self.serves(module)
+
+    def prepare(self, module: nn.Module) -> Callable[[], None]:
+        names = {*vars(module).get("_gattn_attributes", ()), self.name}
+        return lambda: vars(module).update({self.name: self.value, "_gattn_attributes": names})
+
+    @staticmethod
+    def undo(module: nn.Module) -> None:
+        for name in vars(module).pop("_gattn_attributes", ()):
+            vars(module).pop(name, None)
+
+
 # `prepare` makes every check and changes nothing; what it returns makes the change and can't fail.
-Swap = ReplaceHooks | ReplaceForward | AddPreHook
+Swap = ReplaceHooks | ReplaceForward | AddPreHook | SetAttribute

@@ -1,0 +1,1 @@
+"""One-layer DSA models in transformers, stock against kernelized."""

@@ -1,0 +1,85 @@
+"""Every measurement of the models. Each kernelized one is first held to the stock one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from package import load_gattn
+from report import Jobs, Row, checked_error
+from timing import Call, kernel_times, peak_memory, wall_time
+
+from .workloads import CONTENDERS, DECODE, LONG, Case, stock_model, tokens
+
+CHECKED_TOKENS = 4096  # so that picks are a real choice
+# Two bf16 models are about a third of this apart, and a wrong kernel is many times further.
+AGREEMENT = 3e-2
+DECODE_STEPS = 256  # at most
+
+
+def all_jobs() -> Jobs:
+    return {(case.name, name): partial(model_row, name, case) for case in (*LONG, *DECODE) for name in CONTENDERS}
+
+
+@contextmanager
+def kernelized(model: Any) -> Iterator[None]:
+    load_gattn().kernelize(model)
+    yield
+    load_gattn().unkernelize(model)
+
+
+def forward(model: Any, ids: Tensor) -> Tensor:
+    return model(ids, use_cache=False).last_hidden_state
+
+
+@cache
+@torch.no_grad()
+def error_against_stock(name: str) -> float:
+    model, ids = stock_model(name), tokens(CHECKED_TOKENS)
+    with kernelized(model):
+        actual = forward(model, ids).float()
+    return checked_error("gattn", [(actual, forward(model, ids).float())], AGREEMENT)
+
+
+def decode_step(model: Any, case: Case) -> Call:
+    """The stock model can't prefill this much, so it too continues gattn's cache. Each step adds a token."""
+    from transformers import DynamicCache, StaticCache
+
+    static = case.timed == "graph decode"
+    cache = StaticCache(model.config, case.tokens + DECODE_STEPS) if static else DynamicCache(config=model.config)
+    with kernelized(model):
+        model(tokens(case.tokens), cache=cache)
+    return partial(model, tokens(1), cache=cache)
+
+
+def captured(call: Call) -> Call:
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def model_row(name: str, case: Case) -> Row:
+    row: Row = {"error": error_against_stock(case.model)} if name == "gattn" else {}
+    model = stock_model(case.model).train(case.timed == "training")
+    with torch.set_grad_enabled(model.training):
+        call = decode_step(model, case) if case in DECODE else partial(forward, model, tokens(case.tokens))
+        if name == "gattn":
+            load_gattn().kernelize(model)
+        if case in DECODE:
+            call = captured(call) if case.timed == "graph decode" else call
+            return row | {"ms": wall_time(call, 8, rounds=5), "gpu_ms": sum(kernel_times(call).values())}
+        call = partial(training_step, model, call) if model.training else call
+        try:
+            return row | {"ms": wall_time(call, 1, rounds=3), "gib": peak_memory(call)[0] / 1024}
+        except torch.OutOfMemoryError:
+            return row | {"ms": "out of memory"}
+
+
+def training_step(model: Any, run: Any) -> None:
+    model.zero_grad()
+    run().float().square().mean().backward()

@@ -1,0 +1,156 @@
+"""Layers for DeepSeek V4's attention: a window of recent keys, and compressed keys, either picked or all of them."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...ops.dsa.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
+from ..calls import accepts_past_key_values
+from .attend import attend, checked_picks, indices_of
+from .indexers import Scored, indexer_forward
+from .picks import pick, query_counts
+from .refusals import Unservable, attention_forward
+from .window import with_dense_window
+
+# With this keyword a compressor returns its indexer's picks, or None, in place of the stock attention's dense mask.
+AS_PICKS = "gattn_as_picks"
+
+
+def has_servable_keys(attention: Any) -> bool:
+    return attention.head_dim <= MAX_MAIN_WIDTH + MAX_REST_WIDTH
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """x is [B, S, H, D]."""
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
+
+    return apply_rotary_pos_emb(x, cos, sin, unsqueeze_dim=2)
+
+
+def _compressed_keys(module: Any, name: str, overlap: int, hidden_states: Tensor, mask: Tensor, cache: Any) -> Tensor:
+    """A compressor's or an indexer's [B, N, D], with what the cache holds under `name`."""
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import compress_kv
+
+    tail = None if cache is None else cache.get_compression_tail(module.layer_idx, name=name)
+    projected = module.kv_proj(hidden_states), module.gate_proj(hidden_states)
+    keys, positions, tail, groups = compress_kv(*projected, module.position_bias, mask, tail, overlap)
+    keys = module.kv_norm(keys)
+    cos, sin = module.rotary_emb(keys, position_ids=positions, layer_type="compress")
+    keys = _rotated(keys[:, :, None], cos, sin).squeeze(2)
+    if cache is None:
+        return keys
+    options = {"group_size": module.compress_rate, "name": name, "tail": tail, "groups": groups}
+    return cache.update_compressed_states(keys, module.layer_idx, mask, hidden_states.shape[1], **options)
+
+
+class DeepseekV4Indexer(nn.Module):
+    """Returns int32 [B, S, topk]: compressed keys in ascending order, then −1."""
+
+    has_backward = True
+    can_torch_compile = True
+
+    @indexer_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        q_residual: Tensor,
+        position_ids: Tensor,
+        attention_mask: Tensor,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> Scored:
+        k = _compressed_keys(self, "indexer", 1, hidden_states, attention_mask, cache)
+        q = self.q_b_proj(q_residual).unflatten(2, (-1, self.head_dim))
+        q = _rotated(q, *self.rotary_emb(hidden_states, position_ids=position_ids, layer_type="compress"))
+        weights = self.scorer.weights_proj(hidden_states).float()
+        weights = weights * (self.scorer.weights_scaling * self.scorer.softmax_scale)
+        scoring = pick(q, k, weights, attention_mask, self.index_topk, self.compress_rate)
+        return Scored(scoring.picks, scoring, scoring.picks[..., None])
+
+
+class DeepseekV4Compressor(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    @accepts_past_key_values
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        q_residual: Tensor,
+        position_ids: Tensor,
+        attention_mask: Tensor,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Any]:
+        inputs = hidden_states, q_residual, position_ids, attention_mask, cache
+        if not kwargs.pop(AS_PICKS, False):
+            return type(self).forward(self, *inputs, **kwargs)
+        keys = _compressed_keys(self, "compressor", self.overlap_groups, hidden_states, attention_mask, cache)
+        return keys[:, None], None if self.indexer is None else checked_picks(self.indexer(*inputs, **kwargs), kwargs)
+
+
+def _stock_forward(
+    self: Any,
+    hidden_states: Tensor,
+    position_embeddings: Any,
+    position_ids: Tensor,
+    attention_mask: dict[str, Tensor],
+    cache: Any = None,
+    **kwargs: Any,
+) -> Any:
+    masks = with_dense_window(attention_mask, hidden_states, cache, self.layer_idx)
+    return type(self).forward(self, hidden_states, position_embeddings, position_ids, masks, cache, **kwargs)
+
+
+class DeepseekV4Attention(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    @partial(attention_forward, stock=_stock_forward)
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        position_embeddings: dict[str, tuple[Tensor, Tensor]],
+        position_ids: Tensor,
+        attention_mask: dict[str, Tensor],
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None]:
+        if "window" not in attention_mask:
+            raise Unservable(
+                "gattn's sparse attention takes no dense mask: it needs the whole DeepseekV4Model kernelized and "
+                "causal, and an attention_mask that is 2-D or None"
+            )
+        cos, sin = position_embeddings[self.rope_layer_type]
+        q_residual = self.q_a_norm(self.q_a_proj(hidden_states))
+        q = _rotated(self.q_b_norm(self.q_b_proj(q_residual).unflatten(2, (-1, self.head_dim))), cos, sin)
+        kv = _rotated(self.kv_norm(self.kv_proj(hidden_states))[:, :, None], cos, sin).transpose(1, 2)
+        if cache is not None:
+            kv = cache.update(kv, kv, self.layer_idx, kwargs=kwargs)[0]
+
+        queries, picked = {"q": q, "indices": attention_mask["window"]}, None
+        if self.compressor is not None:
+            mask, first = attention_mask["compression"], kv.shape[2]
+            compressed, picked = self.compressor(
+                hidden_states, q_residual, position_ids, mask, cache, **kwargs, **{AS_PICKS: True}
+            )
+            kv = torch.cat([kv, compressed], 2)
+            if picked is None:
+                ends = first + query_counts(mask, q.shape[1])[1] // self.compressor.compress_rate
+                queries |= {"starts": torch.full_like(ends, first), "ends": ends}
+            else:
+                picks = _after(first, indices_of(picked))
+                queries["indices"] = torch.cat([queries["indices"], picks], 2)
+                picked = picked._replace(members=picks[..., None]) if isinstance(picked, Scored) else picked
+
+        out = attend(self, queries, {"kv": kv.squeeze(1).to(q.dtype)}, picked, kwargs)
+        out = _rotated(out, cos, -sin)  # the values are the keys, and so were rotated too
+        return self.o_b_proj(self.o_a_proj(out.reshape(*q.shape[:2], self.config.o_groups, -1)).flatten(2)), None
+
+
+def _after(first: int, picks: Tensor) -> Tensor:
+    if picks.dtype == torch.bool:
+        raise RuntimeError("gattn's DeepseekV4Attention needs gattn's compressor, but this layer's has another forward")
+    return picks.where(picks < 0, picks + first)

@@ -1,0 +1,193 @@
+"""Layers for the indexers that pick tokens. They return int32 [B, S, topk]: positions in the cache, or −1.
+
+The picks are the stock ones, but in ascending order, and with ties going to the earlier token.
+"""
+
+from functools import wraps
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from ...ops.dsa.arguments import MAX_INDEXER_WIDTH
+from ..calls import Forward, accepts_past_key_values
+from .losses import KEYWORD
+from .picks import Scoring, pick, token_positions
+from .rope import Rope, partly_rotated, rope_of
+
+
+class Scored(NamedTuple):
+    """What an indexer returns inside `indexer_losses`."""
+
+    indices: Tensor
+    scoring: Scoring
+    members: Tensor  # [B, S, topk, group]: the indices that each pick stands for
+
+
+Picked: TypeAlias = Tensor | Scored
+
+
+def has_servable_heads(indexer: Any) -> bool:
+    return indexer.head_dim <= MAX_INDEXER_WIDTH
+
+
+def indexer_forward(forward: Forward) -> Forward:
+    """An indexer has gradients only for its loss, and they stop at its inputs, as in DeepSeek V3.2's training."""
+
+    @accepts_past_key_values
+    @wraps(forward)
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Picked:
+        if KEYWORD in kwargs:
+            return forward(self, *map(_detached, args), **{name: _detached(x) for name, x in kwargs.items()})
+        with torch.no_grad():
+            return forward(self, *args, **kwargs).indices
+
+    return wrapped
+
+
+def _detached(x: Any) -> Any:
+    return x.detach() if isinstance(x, Tensor) else tuple(map(_detached, x)) if type(x) is tuple else x
+
+
+def _head_weights(indexer: Any, hidden_states: Tensor) -> Tensor:
+    weights = indexer.weights_proj(hidden_states.to(indexer.weights_proj.weight.dtype))
+    return weights.float() * (indexer.n_heads**-0.5 * indexer.softmax_scale)
+
+
+def _pick_tokens(
+    indexer: Any,
+    hidden_states: Tensor,
+    q: Tensor,
+    k: Tensor,
+    rope: Rope | None,
+    mask: Tensor,
+    cache: Any,
+    rope_last: bool = False,
+) -> Scored:
+    """q [B, S, H · D] and k [B, S, D] come before their rotation."""
+    from transformers.models.deepseek_v32.modeling_deepseek_v32 import prepare_indexer_keys
+
+    q = q.unflatten(2, (-1, indexer.head_dim))
+    if rope is not None:
+        q, k = partly_rotated(q, rope, rope_last).to(q.dtype), partly_rotated(k[:, :, None], rope, rope_last).squeeze(2)
+    k = prepare_indexer_keys(k, mask)
+    if cache is not None:
+        k = cache.update_compressed_states(k, indexer.layer_idx, mask, q.shape[1])
+    scoring = pick(q, k, _head_weights(indexer, hidden_states), mask, indexer.index_topk)
+    indices = token_positions(scoring.picks, mask)
+    return Scored(indices, scoring, indices[..., None])
+
+
+class DeepseekV32Indexer(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    @indexer_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        q_resid: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> Scored:
+        q, k = self.wq_b(q_resid), self.k_norm(self.wk(hidden_states))
+        return _pick_tokens(self, hidden_states, q, k, rope_of(position_embeddings, "halves"), attention_mask, cache)
+
+
+class GlmMoeDsaIndexer(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    @indexer_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        q_resid: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> Scored:
+        q, k = self.wq_b(q_resid), self.k_norm(self.wk(hidden_states))
+        rope = rope_of(position_embeddings, "interleaved")
+        return _pick_tokens(self, hidden_states, q, k, rope, attention_mask, cache)
+
+
+class HYV4Indexer(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    @indexer_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        q_resid: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> Scored:
+        k = self.k_norm(self.wk(hidden_states).to(self.k_norm.weight.dtype)).to(hidden_states.dtype)
+        rope = rope_of(position_embeddings, "interleaved")
+        return _pick_tokens(self, hidden_states, self.wq_b(q_resid), k, rope, attention_mask, cache, rope_last=True)
+
+
+class MistralLarge4TextIndexer(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    @indexer_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        position_ids: Tensor,
+        attention_mask: Tensor,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> Scored:
+        q = self.wq_b(self.q_input_norm(hidden_states)).unflatten(2, (-1, self.head_dim))
+        q = self.softmax_scaling(q, position_ids, head_dim_first=False).flatten(2)
+        rope = rope_of(position_embeddings, "interleaved") if self.use_rope else None
+        return _pick_tokens(self, hidden_states, q, self.k_norm(self.wk(hidden_states)), rope, attention_mask, cache)
+
+
+class Glm5NextTextIndexer(nn.Module):
+    """It picks pools of tokens. The tokens of an unfinished pool come first, so that a list ends with its padding."""
+
+    has_backward = True
+    can_torch_compile = True
+
+    @indexer_forward
+    def forward(
+        self: Any, hidden_states: Tensor, q_resid: Tensor, attention_mask: Tensor, cache: Any = None, **kwargs: Any
+    ) -> Scored:
+        size, q = self.index_kpool, self.wq_b(q_resid).unflatten(2, (-1, self.head_dim))
+        k, pools = _pooled_keys(self, hidden_states, attention_mask, cache), self.index_topk // size
+        scoring = pick(q, k, _head_weights(self, hidden_states), attention_mask, pools, size)
+
+        offsets, counts = torch.arange(size, dtype=torch.int32, device=q.device), scoring.counts[..., None].int()
+        tail = counts // size * size + offsets[: size - 1 if self.index_kpool_always_select_tail else 0]
+        pooled = (scoring.picks[..., None] * size + offsets).flatten(2).clamp_min_(-1)
+        spare = pooled.new_full((*q.shape[:2], self.index_topk % size), -1)
+        indices = token_positions(torch.cat([tail.where(tail < counts, -1), pooled, spare], 2), attention_mask)
+        return Scored(indices, scoring, indices.narrow(2, tail.shape[2], pools * size).unflatten(2, (pools, size)))
+
+
+def _pooled_keys(indexer: Any, hidden_states: Tensor, mask: Tensor, cache: Any) -> Tensor:
+    """A pool's key is its tokens' keys, weighted by a softmax of their gates."""
+    from transformers.models.glm5_next.modeling_glm5_next import prepare_compression_groups
+
+    gates = nn.functional.linear(hidden_states, indexer.index_kpool_compress_gate)
+    states = torch.cat([indexer.k_norm(indexer.wk(hidden_states)), gates], 2)
+    tail = None if cache is None else cache.get_compression_tail(indexer.layer_idx)
+    groups, tail = prepare_compression_groups(states, mask, indexer.index_kpool, tail)
+    keys, gates = groups.chunk(2, 3)
+    k = ((gates.float() + indexer.index_kpool_compress_ape.float()).softmax(2).to(keys.dtype) * keys).sum(2)
+    if cache is None:
+        return k
+    return cache.update_compressed_states(
+        k, indexer.layer_idx, mask, states.shape[1], group_size=indexer.index_kpool, tail=tail, groups=groups
+    )

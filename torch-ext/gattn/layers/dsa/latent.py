@@ -1,0 +1,237 @@
+"""Layers for multi-head latent attention (MLA) with an indexer. They attend on the latent cache.
+
+With kv_b_proj's matrices W_k and W_v for a head, and a token's latent c:
+
+    q · (W_k c) = (W_kᵀ q) · c;    Σ p W_v c = W_v Σ p c
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...ops.dsa.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
+from .absorb import matrix_of
+from .attend import attend, checked_picks, indices_of
+from .indexers import Picked
+from .refusals import attention_forward
+from .rope import Rope, rope_of, rotated
+
+
+class Latents(NamedTuple):
+    """As the cache holds them."""
+
+    kv: Tensor  # [B, 1, N, kv_lora_rank]
+    k_rope: Tensor  # [B, 1, N, R]
+
+
+def has_servable_latents(attention: Any) -> bool:
+    rest = attention.qk_rope_head_dim
+    return rest <= MAX_REST_WIDTH and attention.kv_lora_rank <= MAX_MAIN_WIDTH + (0 if rest else MAX_REST_WIDTH)
+
+
+def _up_projection(attention: Any, hidden_states: Tensor) -> Tensor:
+    """[H, nope + v, kv_lora_rank]. It may refuse the call, so it comes first."""
+    matrix = matrix_of(attention.kv_b_proj, attention.kv_lora_rank, hidden_states)
+    return matrix.unflatten(0, (-1, attention.qk_nope_head_dim + attention.v_head_dim))
+
+
+def _latents(attention: Any, hidden_states: Tensor, rope: Rope | None, cache: Any, kwargs: dict[str, Any]) -> Latents:
+    sizes = [attention.kv_lora_rank, attention.qk_rope_head_dim]
+    kv, k_rope = attention.kv_a_proj_with_mqa(hidden_states).split(sizes, 2)
+    kv, k_rope = attention.kv_a_layernorm(kv)[:, None], k_rope[:, :, None]
+    k_rope = (k_rope if rope is None else torch.cat(rotated(k_rope, rope), 3)).transpose(1, 2)
+    return Latents(*((kv, k_rope) if cache is None else cache.update(kv, k_rope, attention.layer_idx, kwargs=kwargs)))
+
+
+def _picks(attention: Any, previous: Tensor | None, kwargs: dict[str, Any], **inputs: Any) -> Picked:
+    if attention.indexer is not None:
+        return checked_picks(attention.indexer(**inputs, **kwargs), kwargs)
+    if previous is None:
+        raise ValueError(f"layer {attention.layer_idx} shares an earlier layer's picks, but prev_topk_indices is None")
+    return previous
+
+
+def _attend(
+    attention: Any, up: Tensor, q: Tensor, rope: Rope | None, latents: Latents, picked: Picked, kwargs: dict[str, Any]
+) -> Tensor:
+    """From q [B, S, H, nope + R], before its rotation, to [B, S, H · v]."""
+    q, q_rope = q.split([attention.qk_nope_head_dim, attention.qk_rope_head_dim], 3)
+    up_k, up_v = up.split([attention.qk_nope_head_dim, attention.v_head_dim], 1)
+    queries, keys = {"q": q, "indices": indices_of(picked)}, {"kv": latents.kv.squeeze(1).to(q.dtype)}
+    if attention.qk_rope_head_dim:
+        queries["q_rope"] = q_rope if rope is None else torch.cat(rotated(q_rope, rope), 3).to(q.dtype)
+        keys["k_rope"] = latents.k_rope.squeeze(1).to(q.dtype)
+
+    def absorb(q: Tensor, q_rope: Tensor | None = None) -> Tensor:
+        by_head = torch.bmm(q.transpose(0, 1), up_k)
+        if q_rope is not None:  # a concatenation of strided tensors is much slower
+            by_head = torch.cat([by_head, q_rope.transpose(0, 1).contiguous()], 2)
+        return by_head.transpose(0, 1)
+
+    def expand(out: Tensor) -> Tensor:
+        return torch.bmm(out.transpose(0, 1), up_v.mT).transpose(0, 1).flatten(1)
+
+    return attend(attention, queries, keys, picked, kwargs, absorb, expand)
+
+
+def _latent_attention(
+    attention: Any,
+    hidden_states: Tensor,
+    position_embeddings: tuple[Tensor, Tensor] | None,
+    attention_mask: Tensor | None,
+    cache: Any,
+    previous: Tensor | None,
+    kwargs: dict[str, Any],
+    given_queries: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """DeepSeek V3.2's attention up to o_proj, and its picks. A model may bring its own q_resid and q."""
+    up = _up_projection(attention, hidden_states)
+    if given_queries is None:
+        q_resid = attention.q_a_layernorm(attention.q_a_proj(hidden_states))
+        q = attention.q_b_proj(q_resid).unflatten(2, (-1, attention.qk_head_dim))
+    else:
+        q_resid, q = given_queries
+    inputs = {"hidden_states": hidden_states, "q_resid": q_resid, "attention_mask": attention_mask, "cache": cache}
+    rope = None
+    if position_embeddings is not None:
+        rope = rope_of(position_embeddings, "interleaved")
+        inputs["position_embeddings"] = position_embeddings
+    latents = _latents(attention, hidden_states, rope, cache, kwargs)
+    picked = _picks(attention, previous, kwargs, **inputs)
+    return _attend(attention, up, q, rope, latents, picked, kwargs), indices_of(picked)
+
+
+class DeepseekV32Attention(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    @attention_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor,
+        cache: Any = None,
+        position_ids: Tensor | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None]:
+        out, _ = _latent_attention(self, hidden_states, position_embeddings, attention_mask, cache, None, kwargs)
+        return self.o_proj(out), None
+
+
+class GlmMoeDsaAttention(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    @attention_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor,
+        cache: Any = None,
+        position_ids: Tensor | None = None,
+        prev_topk_indices: Tensor | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None, Tensor]:
+        out, indices = _latent_attention(
+            self, hidden_states, position_embeddings, attention_mask, cache, prev_topk_indices, kwargs
+        )
+        return self.o_proj(out), None, indices
+
+
+class HYV4Attention(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    @attention_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor,
+        cache: Any = None,
+        position_ids: Tensor | None = None,
+        prev_topk_indices: Tensor | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None, Tensor]:
+        out, indices = _latent_attention(
+            self, hidden_states, position_embeddings, attention_mask, cache, prev_topk_indices, kwargs
+        )
+        return self.o_proj(out * self.gate_proj(hidden_states).sigmoid()), None, indices
+
+
+class Glm5NextTextAttention(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    @attention_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None,
+        cache: Any = None,
+        prev_topk_indices: Tensor | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None, Tensor | None]:
+        out, indices = _latent_attention(self, hidden_states, None, attention_mask, cache, prev_topk_indices, kwargs)
+        return self.o_proj(out), None, indices if self.next_skip_topk else None
+
+
+class AXK2Attention(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    @attention_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor,
+        cache: Any = None,
+        position_ids: Tensor | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None]:
+        q_resid = self.q_a_layernorm(compressed := self.q_a_proj(hidden_states))
+        sizes = [self.qk_head_dim, self.v_head_dim]
+        q, gate = self.q_gate_proj(torch.cat([q_resid, compressed], 2)).unflatten(2, (-1, sum(sizes))).split(sizes, 3)
+        out, _ = _latent_attention(
+            self, hidden_states, position_embeddings, attention_mask, cache, None, kwargs, (q_resid, q)
+        )
+        return self.o_proj((out * gate.flatten(2).float().sigmoid()).to(out.dtype)), None
+
+
+class MistralLarge4TextAttention(nn.Module):
+    """Its layers may share latents. Each query's scale commutes with the rotation, so here it comes before."""
+
+    has_backward = True
+    can_torch_compile = True
+
+    @attention_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor,
+        shared_kv_states: Any,
+        position_ids: Tensor,
+        cache: Any = None,
+        prev_topk_indices: Tensor | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None, Tensor]:
+        up = _up_projection(self, hidden_states)
+        rope, kind = (rope_of(position_embeddings, "interleaved"), "rope") if self.use_rope else (None, "nope")
+        q = self.q_proj(hidden_states).unflatten(2, (-1, self.qk_head_dim))
+        q = self.softmax_scaling(q, position_ids, head_dim_first=False)
+        if self.is_kv_shared_layer:
+            latents = Latents(*shared_kv_states[kind])
+        else:
+            latents = _latents(self, hidden_states, rope, cache, kwargs)
+        if self.store_full_length_kv:
+            shared_kv_states[kind] = tuple(latents)
+        inputs = {"position_embeddings": position_embeddings, "position_ids": position_ids, "cache": cache}
+        picked = _picks(
+            self, prev_topk_indices, kwargs, hidden_states=hidden_states, attention_mask=attention_mask, **inputs
+        )
+        return self.o_proj(_attend(self, up, q, rope, latents, picked, kwargs)), None, indices_of(picked)

@@ -1,0 +1,62 @@
+"""An indexer's picks, from its queries and keys and transformers' mask of counts.
+
+The mask [B, 1 + N] counts the real tokens up to each position, and its last 1 + S entries are about this call. Packed,
+it is 1-D, and the count jumps at each document. Indexer keys are stored by rank, with no padding, and one key may
+stand for a group of tokens.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._ops import add_op_namespace_prefix
+from ...ops.dsa import indexer_topk
+from .pieces import in_pieces
+
+
+class Scoring(NamedTuple):
+    """What an indexer scored and chose: all that its loss needs."""
+
+    q: Tensor  # [B, S, H, D]
+    k: Tensor  # [B, N, D]
+    weights: Tensor  # [B, S, H]
+    counts: Tensor  # [B, S]: each query's count, or 0 for padding
+    picks: Tensor  # [B, S, topk]: rows of k
+
+
+def query_counts(mask: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """For each query [B, S]: the count before its document, and its own, which is 0 for padding."""
+    mask = torch.atleast_2d(mask)
+    before, counts = mask[:, -length - 1 : -1], mask[:, -length:]
+    steps = counts - before
+    starts = (counts - 1) * (steps > 1)
+    return starts.cummax(1).values if length > 1 else starts, counts * (steps > 0)
+
+
+def pick(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor, topk: int, group: int = 1) -> Scoring:
+    """Each query's best keys, among its document's whole groups up to itself."""
+    starts, counts = query_counts(mask, q.shape[1])
+    ranges = {"starts": starts, "ends": counts}
+    if group > 1:
+        ranges = {name: bounds // group for name, bounds in ranges.items()}
+    k = k.to(q.dtype)
+    queries = {"q": q.detach(), "weights": weights.detach()} | ranges
+    (picks,) = in_pieces(lambda **piece: (indexer_topk(**piece, topk=topk),), queries, {"k": k.detach()})
+    return Scoring(q, k, weights, counts, picks)
+
+
+@torch.library.custom_op(add_op_namespace_prefix("token_positions"), mutates_args=())
+def token_positions(ranks: Tensor, mask: Tensor) -> Tensor:
+    """Where the tokens of ranks [B, S, K] are in the attention's cache. −1 stays.
+
+    It is an op so that inductor leaves it be: in torch 2.11 it fails on this search.
+    """
+    mask = torch.atleast_2d(mask).to(ranks.device, torch.int32).contiguous()
+    found = torch.searchsorted(mask, ranks.flatten(1).contiguous(), right=True, out_int32=True)
+    return found.add_(mask[:, :1] - 1).view(ranks.shape)  # a mask with room to spare starts below zero
+
+
+@token_positions.register_fake
+def _(ranks: Tensor, mask: Tensor) -> Tensor:
+    return ranks.new_empty(ranks.shape)

@@ -1,0 +1,36 @@
+"""The two rotary embeddings of the latent-attention models. Both leave the pairs' first halves before their second."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Rope(NamedTuple):
+    cos: Tensor  # [B, S, 1, R / 2]
+    sin: Tensor
+    interleaved: bool
+
+
+def rope_of(position_embeddings: tuple[Tensor, Tensor], pairs: Literal["interleaved", "halves"]) -> Rope:
+    cos, sin = (x[:, :, None, : x.shape[2] // 2] for x in position_embeddings)  # they hold each angle twice
+    return Rope(cos, sin, pairs == "interleaved")
+
+
+def rotated(x: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
+    """x [B, S, H, R] as two halves, which the caller joins along with whatever else it has."""
+    first, second = x.unflatten(3, (-1, 2)).unbind(4) if rope.interleaved else x.chunk(2, 3)
+    return (
+        torch.addcmul(first * rope.cos, second, rope.sin, value=-1),
+        torch.addcmul(second * rope.cos, first, rope.sin),
+    )
+
+
+def partly_rotated(x: Tensor, rope: Rope, last: bool) -> Tensor:
+    """x [B, S, H, D], with its first R columns rotated, or its last."""
+    width = 2 * rope.cos.shape[3]
+    if last:
+        rest, part = x.split([x.shape[3] - width, width], 3)
+        return torch.cat([rest, *rotated(part, rope)], 3)
+    part, rest = x.split([width, x.shape[3] - width], 3)
+    return torch.cat([*rotated(part, rope), rest], 3)

@@ -1,0 +1,100 @@
+"""DeepSeek V4's masks, with its sliding window as a list of keys for each query rather than a dense mask."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..calls import accepts_past_key_values, is_checkpointed
+
+
+def masks_of(
+    config: Any, tokens: Tensor, mask: Tensor | None, cache: Any, documents: Tensor | None
+) -> dict[str, Tensor]:
+    """The window is int32 [B, S, sliding_window]: places among the keys that the cache returns, or −1."""
+    from transformers.masking_utils import create_compression_mask, prepare_padding_mask
+
+    (rows, length), device = tokens.shape[:2], tokens.device
+    past, kept, first = 0, length, 0
+    if cache is not None:
+        past, (kept, first) = cache.get_query_offset(0), cache.get_mask_sizes(length, 0)
+    count = partial(torch.arange, dtype=torch.int32, device=device)
+    window = (count(length)[:, None] + (past - first) + count(1 - config.sliding_window, 1)).expand(rows, -1, -1)
+    visible = window >= 0
+    if mask is not None:
+        real: Any = prepare_padding_mask(mask.to(device, torch.bool), kept, first)
+        visible = visible & real[:, window[0].clamp_min(0) + first]
+    if documents is not None:
+        visible = visible & (documents[:, window[0].clamp_min(0)] == documents[..., None])
+    masks = {"window": window.where(visible, -1)}
+    if any(kind != "sliding_attention" for kind in config.layer_types):
+        masks["compression"] = create_compression_mask(config, tokens, mask, cache)
+    return masks
+
+
+def with_dense_window(masks: dict[str, Tensor], tokens: Tensor, cache: Any, layer_idx: int) -> dict[str, Tensor]:
+    """The masks as the stock attention takes them."""
+    from transformers.masking_utils import build_selection_mask
+
+    if "window" not in masks:
+        return masks
+    length = tokens.shape[1] if cache is None else cache.get_mask_sizes(tokens.shape[1], layer_idx)[0]
+    hidden = ~build_selection_mask(masks["window"], length)[:, None]
+    dense = tokens.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(tokens.dtype).min)
+    return masks | {"sliding_attention": dense}
+
+
+def _has_plain_window(config: Any, mask: Any, kwargs: dict[str, Any]) -> bool:
+    is_causal = kwargs.get("is_causal", getattr(config, "is_causal", None)) in (None, True)
+    return is_causal and (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
+
+
+class DeepseekV4Model(nn.Module):
+    """The stock forward, given masks that are already made."""
+
+    has_backward = True
+    can_torch_compile = True
+
+    @accepts_past_key_values
+    def forward(
+        self: Any,
+        input_ids: Tensor | None = None,
+        attention_mask: Any = None,
+        position_ids: Tensor | None = None,
+        cache: Any = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        from transformers.masking_utils import find_packed_sequence_indices
+
+        tokens = inputs_embeds if input_ids is None else input_ids
+        if tokens is not None and _has_plain_window(self.config, attention_mask, kwargs):
+            makes_cache = (self.config.use_cache if use_cache is None else use_cache) and not is_checkpointed(self)
+            documents = None
+            if position_ids is not None and attention_mask is None and cache is None and not makes_cache:
+                documents = find_packed_sequence_indices(position_ids.to(tokens.device))
+            attention_mask = masks_of(self.config, tokens, attention_mask, cache, documents)
+        inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "position_ids": position_ids}
+        return type(self).forward(
+            self, **inputs, attention_mask=attention_mask, cache=cache, use_cache=use_cache, **kwargs
+        )
+
+
+class MasksForGenerate:
+    """With a static cache, `generate` makes the masks itself, through the model's `create_masks_for_generate`."""
+
+    def __call__(self, config: Any, inputs_embeds: Tensor, attention_mask: Any, cache: Any, **kwargs: Any) -> Any:
+        if not _has_plain_window(config, attention_mask, kwargs):
+            return attention_mask
+        return masks_of(config, inputs_embeds, attention_mask, cache, None)
+
+    def __deepcopy__(self, memo: Any) -> "MasksForGenerate":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled model comes back with its stock forwards, which need the stock masks."""
+        from transformers.masking_utils import create_masks_for_generate
+
+        return partial, (create_masks_for_generate,)

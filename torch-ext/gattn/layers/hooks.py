@@ -1,0 +1,31 @@
+"""Whether other code can see, or change, the call of a module."""
+
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# These packages' hooks bring in a module's weights, and take arguments and results of any structure.
+WEIGHT_MOVERS = ("accelerate.", "torch.distributed.fsdp.")
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """torch's, the global ones included, and accelerate's."""
+    hooks: list[Any] = []
+    if hasattr(module, "_hf_hook"):
+        # accelerate's wrapper is a partial, and each appended hook nests the earlier ones.
+        hooks += [module.forward.func if isinstance(module.forward, partial) else None, *_chained(module._hf_hook)]
+    for table in HOOK_TABLES:
+        hooks += [*getattr(module, table).values(), *getattr(torch_module, f"_global{table}").values()]
+    return hooks
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether it has a hook that does more than move its weights."""
+    return any(not str(getattr(hook, "__module__", None)).startswith(WEIGHT_MOVERS) for hook in hooks_of(module))
+
+
+def _chained(hook: Any) -> list[Any]:
+    return [hook, *(inner for part in getattr(hook, "hooks", ()) for inner in _chained(part))]
