@@ -119,7 +119,9 @@ def train_step(model, inputs=None):
 
 def assert_same_step(actual, expected):
     assert error(actual[0], expected[0]) < TOLERANCE
-    assert_same_gradients(actual[1], expected[1])
+    # The queries' and the keys' parts of a learned frequency's gradient mostly cancel, so in tf32 it has no useful
+    # relative error. `test_the_cpu_runs_the_reference` holds it.
+    assert_same_gradients(*({k: x for k, x in step[1].items() if "rotary_emb" not in k} for step in (actual, expected)))
 
 
 def check_training(stock, model, inputs=None):

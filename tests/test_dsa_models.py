@@ -22,7 +22,6 @@ from dsa_models import (
     every_model,
     every_model_but_on_the_cpu_only,
     indexers,
-    real_logits,
     same_picks,
     stock_and_kernelized,
     train_step,
@@ -264,10 +263,12 @@ def test_copies_pickles_and_unkernelize(calls):
     assert torch.equal(twin.generate(**inputs, **options), expected) and calls["sparse_attention"] == 2
 
 
-def test_the_cpu_runs_the_reference(no_interpreter):
-    stock, model = stock_and_kernelized("deepseek_v4", device="cpu")
-    inputs = {name: x.cpu() for name, x in batch("left").items()}
-    assert error(*(real_logits(each(**inputs), inputs) for each in (model, stock))) < 1e-5
+@pytest.mark.skipif(DEVICE == "cuda", reason="its batches are on the GPU")
+@every_model
+def test_the_cpu_runs_the_reference(name, no_interpreter):
+    actual, expected = (train_step(each, batch("left", 24)) for each in reversed(stock_and_kernelized(name)))
+    assert error(actual[0], expected[0]) < 1e-5
+    assert all(error(actual[1][key], gradient) < 1e-4 for key, gradient in expected[1].items())
 
 
 def test_glm5_next_trains_on_all_three_families_as_the_stock_model_does(calls):
@@ -276,7 +277,7 @@ def test_glm5_next_trains_on_all_three_families_as_the_stock_model_does(calls):
     gattn.kernelize(model)
 
     def losses(each):
-        optimizer, ids = torch.optim.SGD(each.parameters(), 0.1), tokens(1, LENGTH if DEVICE == "cuda" else 7)
+        optimizer, ids = torch.optim.SGD(each.parameters(), 0.03), tokens(1, LENGTH if DEVICE == "cuda" else 7)
         for _ in range(20 if DEVICE == "cuda" else 3):
             loss = each(ids, labels=ids, use_cache=False).loss
             optimizer.zero_grad()

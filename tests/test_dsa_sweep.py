@@ -184,7 +184,7 @@ def ask_for_every_tiling(monkeypatch):
             dsa.key_gradient.choose_pick_tiling(q)
             dsa.divergence.choose_config(q, kv)
             for x in (q, kv.to(FP8).expand(Q, H, D)):
-                dsa.score.choose_config(dsa.arguments.Indexer(x, x[0], *[None] * 5))
+                dsa.score.choose_config(dsa.arguments.Indexer(x, x[0], *[None] * 5), Q == MANY)
     for Q, N, topk in itertools.product([1, FEW, MANY, 10**4], [10**3, 10**5, 10**7], [2**n for n in range(17)]):
         dsa.select.choose_config(Q, N, topk)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from transformers import DynamicCache, Trainer, TrainingArguments
+from transformers import AttentionInterface, DynamicCache, Trainer, TrainingArguments
 
 from dsa_models import (
     LENGTH,
@@ -111,11 +111,34 @@ def patch(attention):
 
 
 @pytest.mark.parametrize("change", [quantize, hook, patch])
-def test_whatever_kv_b_proj_does_is_in_the_result(change):
+def test_whatever_kv_b_proj_does_is_in_the_result(change, recwarn):
     stock, model = stock_and_kernelized()
     for each in (stock, model):
         change(first_attention(each))
     check_training(stock, model)
+    assert any("an identity matrix" in str(warning.message) for warning in recwarn) == (change is hook)
+
+
+@pytest.mark.filterwarnings("ignore:gattn's attention shows a hook")
+@torch.no_grad()
+def test_beside_other_families_a_batch_may_mix_adapters():
+    stock, model = dsa_model("hy_v4"), dsa_model("hy_v4")
+    gattn.kernelize(model)
+    stock, model = with_lora(stock).eval(), with_lora(model).eval()
+    check_logits(stock, model, batch("left", 5), adapter_names=["default", "__base__"])
+
+
+def test_a_rank_with_some_of_the_heads_only_infers():
+    """Tensor parallelism, for one rank: half of the heads' rows and columns."""
+    stock, model = stock_and_kernelized()
+    for attention in map(first_attention, (stock, model)):
+        for projection, dimension in [(attention.q_b_proj, 0), (attention.kv_b_proj, 0), (attention.o_proj, 1)]:
+            projection.weight = nn.Parameter(projection.weight.chunk(2, dimension)[0])
+    check_logits(stock, model)
+    with pytest.raises(ValueError, match=r"tensor parallelism .* needs torch\.no_grad"):
+        model(**batch())
+    with pytest.raises(ValueError, match="no indexer_losses"), torch.no_grad(), gattn.indexer_losses(model):
+        model(**batch())
 
 
 @torch.no_grad()
@@ -183,7 +206,16 @@ def bias(model):
 
 
 def nonlinear(model):
-    first_attention(model).kv_b_proj.register_forward_hook(lambda module, args, output: output.tanh())
+    first_attention(model).kv_b_proj = nn.Sequential(first_attention(model).kv_b_proj, nn.Tanh())
+    return {}
+
+
+def own_attention_function(model):
+    def values_alone(module, query, key, value, *_, **__):
+        return value[:, :, -query.shape[2] :].transpose(1, 2), None
+
+    AttentionInterface.register("values_alone", values_alone)
+    model.config._attn_implementation = "values_alone"
     return {}
 
 
@@ -202,6 +234,7 @@ UNSERVABLE = [
     *((name, dropout, "attention_dropout, got 0.5") for name in ("hy_v4", "deepseek_v4")),
     ("hy_v4", bias, "kv_b_proj that is linear and has no bias"),
     ("glm5_next", nonlinear, "kv_b_proj that is linear"),
+    ("hy_v4", own_attention_function, "registered as attention 'values_alone'"),
     ("deepseek_v4", not_causal, "no dense mask"),
     ("deepseek_v4", dense_mask, "no dense mask"),
 ]
@@ -274,13 +307,33 @@ def test_the_attention_works_with_a_stock_indexer(name, calls):
     assert calls["sparse_attention"] == 2
 
 
-def test_a_patched_compressor_keeps_deepseek_v4s_attention_and_masks_stock():
-    stock, model = dsa_model("deepseek_v4"), dsa_model("deepseek_v4")
-    for layer in model.model.layers:
-        compressor = layer.self_attn.compressor
-        compressor.forward = lambda *args, forward=compressor.forward, **kwargs: forward(*args, **kwargs)
-    assert list(gattn.kernelize(model, families=["dsa"]).values()) == [("DeepseekV4Indexer",)]
+def patch_compressor(attention):
+    compressor = attention.compressor
+    compressor.forward = lambda *args, forward=compressor.forward, **kwargs: forward(*args, **kwargs)
+
+
+def patch_expansion(attention):
+    attention.expand_kv = lambda *latents, expand=attention.expand_kv: [2 * x for x in expand(*latents)]
+
+
+@pytest.mark.parametrize(("name", "change"), [("deepseek_v4", patch_compressor), ("deepseek_v32", patch_expansion)])
+def test_an_attention_with_a_patched_part_stays_stock_and_says_so(name, change, calls, caplog):
+    stock, model = dsa_model(name), dsa_model(name)
+    for each in (stock, model):
+        change(first_attention(each))
+    gattn.kernelize(model, families=["dsa"])
+    assert "model.layers.0.self_attn and 0 more stay stock" in caplog.text
     check_logits(stock, model)
+    assert calls["sparse_attention"] == 1
+
+
+@torch.no_grad()
+def test_one_layer_of_deepseek_v4_may_go_back_to_stock(calls):
+    stock, model = stock_and_kernelized("deepseek_v4")
+    gattn.unkernelize(model.model.layers[1])
+    options = {"max_new_tokens": 2, "do_sample": False, "cache_implementation": "static", "disable_compile": True}
+    assert torch.equal(*(each.generate(**batch("left", 5), **options) for each in (model, stock)))
+    assert calls["sparse_attention"] == 2
 
 
 def test_widths_past_the_ops_limits_stay_stock():

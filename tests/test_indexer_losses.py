@@ -5,10 +5,12 @@ import copy
 import gc
 import importlib
 import weakref
+from functools import partial
 
 import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 from dsa_models import (
@@ -153,13 +155,29 @@ def test_a_backward_inside_the_block_adds_nothing_and_an_unused_loss_is_freed():
     assert unused() is None
 
 
-@process_group()
-def test_fsdp2():
-    _, model = stock_and_kernelized()
-    expected = step(copy.deepcopy(model))
+def fsdp2(model, **options):
     for part in (*model.model.layers, model):
-        fully_shard(part)
-    assert_same_losses(step(model), expected)
+        fully_shard(part, **options)
+    return model
+
+
+PARALLELISMS = {
+    "FSDP2": fsdp2,
+    "FSDP2, not resharding": partial(fsdp2, reshard_after_forward=False),
+    "DDP": partial(DistributedDataParallel, find_unused_parameters=True),  # as Trainer has it
+}
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["all train", "the indexers alone"])
+@pytest.mark.parametrize("way", PARALLELISMS)
+@process_group()
+def test_data_parallelism(way, frozen):
+    _, model = stock_and_kernelized("glm_moe_dsa")
+    for key, parameter in model.named_parameters():
+        parameter.requires_grad_(".indexer." in key or not frozen)
+    expected, wrapper = step(copy.deepcopy(model)), PARALLELISMS[way](model)
+    for _ in range(2):
+        assert_same_losses(step(model, wrapper=wrapper), expected)
 
 
 def test_a_model_compiled_outside_the_block_gives_them_and_then_compiles_no_more():

@@ -22,9 +22,9 @@ def hooks_of(module: nn.Module) -> list[Any]:
     return hooks
 
 
-def is_watched(module: nn.Module) -> bool:
-    """Whether it has a hook that does more than move its weights."""
-    return any(not str(getattr(hook, "__module__", None)).startswith(WEIGHT_MOVERS) for hook in hooks_of(module))
+def is_watched(module: nn.Module, trusted: tuple[str, ...] = WEIGHT_MOVERS) -> bool:
+    """Whether it has a hook from outside those packages."""
+    return any(not str(getattr(hook, "__module__", None)).startswith(trusted) for hook in hooks_of(module))
 
 
 def _chained(hook: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from typing import get_args
 
 from torch import nn
 
+from ..ops.utils.launch import logger
 from .dsa.refusals import OPTIONAL
 from .models import RULES, TRANSFORMERS_RELEASES, Rule
 from .swaps import SetAttribute, Swap, check_model
@@ -26,7 +27,8 @@ def kernelize(model: nn.Module, *, families: Iterable[str] | None = None) -> dic
     rules = _rules_of(families)
     _check_transformers()
 
-    matches = [(path, module, rule) for path, module in model.named_modules() for rule in rules if rule.matches(module)]
+    named = [(path, module, rule) for path, module in model.named_modules() for rule in rules if rule.names(module)]
+    matches = [(path, module, rule) for path, module, rule in named if rule.fits(module)]
     fitting = {rule.family for _, _, rule in matches if rule.swap.layers}
     if not fitting:
         classes = ", ".join(dict.fromkeys(rule.class_name for rule in rules if rule.swap.layers))
@@ -42,12 +44,19 @@ def kernelize(model: nn.Module, *, families: Iterable[str] | None = None) -> dic
     for path, module, rule in matches:
         if rule.family in fitting:
             changes.append(rule.swap.prepare(module))
-            if rule.family == "dsa" and rule.class_name.endswith("Attention"):
+            if rule.is_sparse_attention:
                 changes.append(optional.prepare(module))
             for layer in rule.swap.layers:
                 swapped[path] = (*swapped.get(path, ()), layer.__name__)
     for apply in changes:
         apply()
+    if left := [path for path, _, rule in named if rule.is_sparse_attention and path not in swapped]:
+        logger.warning(
+            "%s and %d more stay stock, in memory that grows as queries × keys: "
+            "they, or a part of them, are patched or wrapped, or too wide for the ops",
+            left[0],
+            len(left) - 1,
+        )
     return swapped
 
 

@@ -23,11 +23,17 @@ class Rule(NamedTuple):
     class_name: str
     swap: Swap
 
-    def matches(self, module: nn.Module) -> bool:
+    def names(self, module: nn.Module) -> bool:
         """Subclasses count, as FSDP2 makes one. A class of the same name from a checkpoint's own code does not."""
         source = f"transformers.models.{self.model_type}.modeling_{self.model_type}"
-        is_one = any(cls.__name__ == self.class_name and cls.__module__ == source for cls in type(module).__mro__)
-        return is_one and (not isinstance(self.swap, ReplaceForward | SetAttribute) or self.swap.fits(module))
+        return any(cls.__name__ == self.class_name and cls.__module__ == source for cls in type(module).__mro__)
+
+    def fits(self, module: nn.Module) -> bool:
+        return not isinstance(self.swap, ReplaceForward | SetAttribute) or self.swap.fits(module)
+
+    @property
+    def is_sparse_attention(self) -> bool:
+        return self.family == "dsa" and self.class_name.endswith("Attention")
 
 
 KDA = ReplaceHooks(
@@ -42,9 +48,9 @@ KDA = ReplaceHooks(
 PACKING = AddPreHook(add_document_offsets)
 hc = partial(ReplaceForward, serves=has_servable_streams)
 indexer = partial(ReplaceForward, serves=indexers.has_servable_heads)
-mla = partial(ReplaceForward, serves=latent.has_servable_latents)
+mla = partial(ReplaceForward, serves=latent.can_absorb)
 
-# DeepSeek V4's parts agree on forms of their own, so each is swapped only if those that it calls are.
+# DeepSeek V4's parts agree on forms of their own, so some are swapped only if those that they call are.
 V4_COMPRESSOR = ReplaceForward(compressed.DeepseekV4Compressor)
 
 
@@ -53,16 +59,12 @@ def serves_v4_attention(attention: Any) -> bool:
     return compressed.has_servable_keys(attention) and (compressor is None or V4_COMPRESSOR.fits(compressor))
 
 
-def serves_v4_model(model: Any) -> bool:
-    return all(V4_ATTENTION.fits(layer.self_attn) for layer in model.layers)
-
-
 def serves_v4_generation(causal_lm: Any) -> bool:
     return V4_MODEL.fits(causal_lm.model)
 
 
 V4_ATTENTION = ReplaceForward(compressed.DeepseekV4Attention, serves_v4_attention)
-V4_MODEL = ReplaceForward(window.DeepseekV4Model, serves_v4_model)
+V4_MODEL = ReplaceForward(window.DeepseekV4Model)
 V4_GENERATE = SetAttribute("create_masks_for_generate", window.MasksForGenerate(), serves_v4_generation)
 
 RULES = (

@@ -165,9 +165,10 @@ def forward_slot(module: nn.Module) -> str:
 
 @dataclass(frozen=True)
 class AddPreHook:
-    """Run `hook(module, args, kwargs)` before a module's forward."""
+    """Run `hook(module, args, kwargs)` before a module's forward, and any `after(module, args, kwargs, output)`."""
 
     hook: Callable[..., Any]
+    after: Callable[..., Any] | None = None
     layers = ()
 
     def prepare(self, module: nn.Module) -> Callable[[], None]:
@@ -175,6 +176,8 @@ class AddPreHook:
             handles = vars(module).setdefault("_gattn_pre_hooks", {})
             if self.hook.__name__ not in handles:
                 handles[self.hook.__name__] = module.register_forward_pre_hook(self.hook, with_kwargs=True)
+                if self.after is not None:
+                    handles[self.after.__name__] = module.register_forward_hook(self.after, with_kwargs=True)
 
         return apply
 

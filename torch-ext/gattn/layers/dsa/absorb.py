@@ -10,18 +10,29 @@ import torch
 from torch import Tensor, nn
 
 from ..calls import in_graph, warn
-from ..hooks import hooks_of
+from ..hooks import WEIGHT_MOVERS, hooks_of, is_watched
 from .refusals import Unservable
 
 # Of a result's norm. Rounding to bf16 comes to a tenth of this.
 NONLINEARITY = 0.03
+NOT_LINEAR = "gattn's attention needs a kv_b_proj that is linear and has no bias"
+# These hooks move, cast or build weights, and take no interest in the input's values.
+PLUMBING = (*WEIGHT_MOVERS, "torch.", "transformers.")
 
 
-def matrix_of(projection: Any, width: int, like: Tensor) -> Tensor:
-    """W [out, width], such that projection(x) = x @ Wᵀ."""
+def matrix_of(projection: Any, width: int, like: Tensor, optional: bool) -> Tensor:
+    """W [out, width], such that projection(x) = x @ Wᵀ. An optional layer leaves a hook its stock input."""
     if _is_plain(projection):
         return projection.weight
-    # Two more rows test that it is linear. Quantising them is exact, and the signs have the norm of a real input.
+    if any(name.rpartition(".")[2] == "bias" for name, _ in projection.named_parameters()):
+        raise Unservable(NOT_LINEAR)
+    if any(is_watched(part, PLUMBING) for part in projection.modules()):
+        message = "gattn's attention shows a hook on kv_b_proj an identity matrix in place of the tokens"
+        if optional:
+            raise Unservable(message)
+        warn(message)
+
+    # Two more rows test that it is linear. The signs have the norm of a real input, and quantise as the identity does.
     identity = torch.eye(width, dtype=like.dtype, device=like.device)
     signs = (1 - 2 * (torch.arange(width, device=like.device) % 2)).to(like.dtype)
     probe = torch.cat([identity, signs[None], torch.zeros_like(signs)[None]])
@@ -34,11 +45,10 @@ def matrix_of(projection: Any, width: int, like: Tensor) -> Tensor:
         else:
             missed = (signs[:, None] * transposed).sum(0, dtype=torch.float32) - of_signs
             faulty |= missed.norm() > NONLINEARITY * of_signs.float().norm()
-    message = "gattn's attention needs a kv_b_proj that is linear and has no bias"
     if in_graph(like):
-        torch._assert_async(~faulty, message)
+        torch._assert_async(~faulty, NOT_LINEAR)
     elif faulty:
-        raise Unservable(message)
+        raise Unservable(NOT_LINEAR)
     return transposed.T
 
 

@@ -100,7 +100,7 @@ def _stock_forward(
     cache: Any = None,
     **kwargs: Any,
 ) -> Any:
-    masks = with_dense_window(attention_mask, hidden_states, cache, self.layer_idx)
+    masks = with_dense_window(attention_mask, cache, self.layer_idx, hidden_states.dtype)
     return type(self).forward(self, hidden_states, position_embeddings, position_ids, masks, cache, **kwargs)
 
 

@@ -14,7 +14,8 @@ from ...ops.dsa.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
 from .absorb import matrix_of
 from .attend import attend, checked_picks, indices_of
 from .indexers import Picked
-from .refusals import attention_forward
+from .losses import KEYWORD
+from .refusals import OPTIONAL, Unservable, attention_forward
 from .rope import Rope, rope_of, rotated
 
 
@@ -25,15 +26,23 @@ class Latents(NamedTuple):
     k_rope: Tensor  # [B, 1, N, R]
 
 
-def has_servable_latents(attention: Any) -> bool:
+def can_absorb(attention: Any) -> bool:
+    """Whether the latents fit the op, and nobody has changed how they are expanded."""
     rest = attention.qk_rope_head_dim
-    return rest <= MAX_REST_WIDTH and attention.kv_lora_rank <= MAX_MAIN_WIDTH + (0 if rest else MAX_REST_WIDTH)
+    fits = rest <= MAX_REST_WIDTH and attention.kv_lora_rank <= MAX_MAIN_WIDTH + (0 if rest else MAX_REST_WIDTH)
+    return fits and str(getattr(attention.expand_kv, "__module__", None)).startswith("transformers.")
 
 
-def _up_projection(attention: Any, hidden_states: Tensor) -> Tensor:
+def _up_projection(attention: Any, hidden_states: Tensor, kwargs: dict[str, Any]) -> Tensor:
     """[H, nope + v, kv_lora_rank]. It may refuse the call, so it comes first."""
-    matrix = matrix_of(attention.kv_b_proj, attention.kv_lora_rank, hidden_states)
-    return matrix.unflatten(0, (-1, attention.qk_nope_head_dim + attention.v_head_dim))
+    matrix = matrix_of(attention.kv_b_proj, attention.kv_lora_rank, hidden_states, getattr(attention, OPTIONAL, False))
+    up = matrix.unflatten(0, (-1, attention.qk_nope_head_dim + attention.v_head_dim))
+    # The latents' gradient and the loss's target are sums over all heads, and this rank has only some.
+    if up.shape[0] != attention.num_heads and (torch.is_grad_enabled() or KEYWORD in kwargs):
+        raise Unservable(
+            "under tensor parallelism gattn's attention needs torch.no_grad(), and gives no indexer_losses"
+        )
+    return up
 
 
 def _latents(attention: Any, hidden_states: Tensor, rope: Rope | None, cache: Any, kwargs: dict[str, Any]) -> Latents:
@@ -86,7 +95,7 @@ def _latent_attention(
     given_queries: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """DeepSeek V3.2's attention up to o_proj, and its picks. A model may bring its own q_resid and q."""
-    up = _up_projection(attention, hidden_states)
+    up = _up_projection(attention, hidden_states, kwargs)
     if given_queries is None:
         q_resid = attention.q_a_layernorm(attention.q_a_proj(hidden_states))
         q = attention.q_b_proj(q_resid).unflatten(2, (-1, attention.qk_head_dim))
@@ -220,7 +229,7 @@ class MistralLarge4TextAttention(nn.Module):
         prev_topk_indices: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, None, Tensor]:
-        up = _up_projection(self, hidden_states)
+        up = _up_projection(self, hidden_states, kwargs)
         rope, kind = (rope_of(position_embeddings, "interleaved"), "rope") if self.use_rope else (None, "nope")
         q = self.q_proj(hidden_states).unflatten(2, (-1, self.qk_head_dim))
         q = self.softmax_scaling(q, position_ids, head_dim_first=False)

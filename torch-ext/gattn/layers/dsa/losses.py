@@ -6,7 +6,7 @@ even once the block has ended.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,24 +17,23 @@ KEYWORD = "gattn_indexer_losses"
 ATTRIBUTE = "_gattn_indexer_losses"
 
 
-class Block:
-    """One `with` block. It lets go of its list at the end, or a checkpointed loss would keep its own graph alive."""
+class Block(NamedTuple):
+    """One `with` block."""
 
-    def __init__(self) -> None:
-        self.losses: list[Tensor] | None = []
+    losses: list[Tensor]
+    sharded_units: dict[int, Any]  # by layer: the FSDP2 module that holds the indexer's weights among others
 
 
 class Request:
-    """One forward pass's."""
+    """One forward pass's. It lets go of its losses at the end, or a checkpointed one would keep its own graph alive."""
 
-    def __init__(self, block: Block) -> None:
-        self.block, self.wants_gradients = block, torch.is_grad_enabled()
-        self.answered: list[int] = []
+    def __init__(self) -> None:
+        self.wants_gradients = torch.is_grad_enabled()
+        self.losses: dict[int, Tensor] | None = {}
 
     def answer(self, layer_idx: int, loss: Tensor) -> None:
-        if self.block.losses is not None and layer_idx not in self.answered:
-            self.answered.append(layer_idx)
-            self.block.losses.append(loss)
+        if self.losses is not None:
+            self.losses[layer_idx] = loss
 
 
 @contextmanager
@@ -49,43 +48,82 @@ def indexer_losses(model: nn.Module) -> Iterator[list[Tensor]]:
         A list. In each forward pass, each layer that has an indexer adds an fp32 scalar to it: the mean over the tokens
         that are not padding. Its gradient reaches that indexer's parameters alone.
     """
+    from torch.distributed.fsdp import FSDPModule
     from transformers import PreTrainedModel
 
     check_model(model)
-    attentions = {path: module for path, module in model.named_modules() if _gives_losses(module)}
+    attentions: dict[str, Any] = {path: module for path, module in model.named_modules() if _gives_losses(module)}
     if not attentions:
         raise ValueError(f"{type(model).__name__} has no gattn attention with an indexer: call gattn.kernelize first")
-    # A model may be called through any of its wrappers, but its innermost part always is.
-    parts: dict[str, nn.Module] = {"": model}
-    parts |= {f"{path}.": part for path, part in model.named_modules() if isinstance(part, PreTrainedModel)}
-    callers = {parts[max(filter(path.startswith, parts), key=len)] for path in attentions}
+    callers, block = set(), Block([], {})
+    for path, attention in attentions.items():
+        # A model may be called through any of its wrappers, but its innermost part always is.
+        callers.add(_innermost(PreTrainedModel, model, path, model))
+        unit = _innermost(FSDPModule, model, path, None)
+        if unit is not None and not isinstance(_indexer_of(attention), FSDPModule):
+            block.sharded_units[attention.layer_idx] = unit
     for caller in callers:
-        AddPreHook(add_request).prepare(caller)()  # it stays, since each new hook would have to be compiled
+        AddPreHook(add_request, hand_over).prepare(caller)()  # they stay, since each new hook would have to be compiled
 
-    block, states = Block(), [vars(module) for module in {*callers, *attentions.values()}]
+    states = [vars(module) for module in {*callers, *attentions.values()}]
     outer = [state.get(ATTRIBUTE) for state in states]
     for state in states:
         state[ATTRIBUTE] = block
     try:
-        assert block.losses is not None
         yield block.losses
     finally:
-        block.losses = None
         for state, outer_block in zip(states, outer, strict=True):
             state[ATTRIBUTE] = outer_block
             if outer_block is None:
                 del state[ATTRIBUTE]
 
 
+def _indexer_of(attention: nn.Module) -> nn.Module | None:
+    return getattr(getattr(attention, "compressor", attention), "indexer", None)
+
+
 def _gives_losses(module: nn.Module) -> bool:
-    owner = getattr(module, "compressor", module)
-    forward = getattr(module, forward_slot(module))
-    return getattr(forward, "gives_indexer_losses", False) and getattr(owner, "indexer", None) is not None
+    return runs_our_attention(module) and _indexer_of(module) is not None
+
+
+def runs_our_attention(module: nn.Module) -> bool:
+    return getattr(getattr(module, forward_slot(module)), "is_gattn_attention", False)
+
+
+def _innermost(kind: type, model: nn.Module, path: str, default: Any) -> Any:
+    """Of the modules on the way down to `path`."""
+    names = path.split(".")
+    modules = (model.get_submodule(".".join(names[:depth])) for depth in range(len(names), -1, -1))
+    return next((module for module in modules if isinstance(module, kind)), default)
 
 
 def add_request(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    block = getattr(module, ATTRIBUTE, None)
-    return args, kwargs if block is None else kwargs | {KEYWORD: Request(block)}
+    return args, kwargs if getattr(module, ATTRIBUTE, None) is None else kwargs | {KEYWORD: Request()}
+
+
+def hand_over(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+    """FSDP2 and DDP learn what a backward will reach from a module's outputs, which the losses are not among."""
+    if KEYWORD not in kwargs:
+        return output
+    block, losses = getattr(module, ATTRIBUTE), kwargs[KEYWORD].losses
+    kwargs[KEYWORD].losses = None
+    for layer_idx, unit in block.sharded_units.items():
+        if layer_idx in losses:
+            unit._get_fsdp_state()._register_pre_backward_hook(losses[layer_idx])
+    hidden_states = output[0]
+    gathered = [loss.to(hidden_states.device) for loss in losses.values()]
+    block.losses.extend(gathered)
+    if torch.compiler.is_compiling() or not gathered or not _ddp_looks_for_unused_parameters():
+        return output
+    hidden_states = hidden_states + torch.stack(gathered)[:0].sum()
+    if isinstance(output, tuple):
+        return hidden_states, *output[1:]
+    output["last_hidden_state"] = hidden_states
+    return output
+
+
+def _ddp_looks_for_unused_parameters() -> bool:
+    return getattr(nn.parallel.DistributedDataParallel._get_active_ddp_module(), "find_unused_parameters", False)
 
 
 def check_request(attention: nn.Module, kwargs: dict[str, Any]) -> None:

@@ -14,6 +14,19 @@ class Unservable(ValueError):
     """Raised before the cache is touched."""
 
 
+def _check_call(attention: Any, kwargs: dict[str, Any]) -> None:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    if kwargs.get("output_attentions", attention.config.output_attentions):
+        raise Unservable("gattn's sparse attention has no attention weights to give for output_attentions")
+    if attention.training and attention.attention_dropout:
+        raise Unservable(f"gattn's sparse attention has no attention_dropout, got {attention.attention_dropout}")
+    name = attention.config._attn_implementation
+    function = ALL_ATTENTION_FUNCTIONS.get(name)
+    if function is not None and not getattr(function, "func", function).__module__.startswith("transformers."):
+        raise Unservable(f"gattn's sparse attention would pass over the function registered as attention {name!r}")
+
+
 def stock_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     return type(self).forward(self, *args, **kwargs)
 
@@ -26,10 +39,7 @@ def attention_forward(forward: Forward, stock: Forward = stock_forward) -> Forwa
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
         check_request(self, kwargs)
         try:
-            if kwargs.get("output_attentions", self.config.output_attentions):
-                raise Unservable("gattn's sparse attention has no attention weights to give for output_attentions")
-            if self.training and self.attention_dropout:
-                raise Unservable(f"gattn's sparse attention has no attention_dropout, got {self.attention_dropout}")
+            _check_call(self, kwargs)
             return forward(self, *args, **kwargs)
         except Unservable as refusal:
             if not getattr(self, OPTIONAL, False) or KEYWORD in kwargs:
@@ -37,5 +47,5 @@ def attention_forward(forward: Forward, stock: Forward = stock_forward) -> Forwa
             warn(f"{refusal.args[0]}. The stock attention runs instead, in memory that grows as queries × keys")
         return stock(self, *args, **kwargs)
 
-    vars(wrapped)["gives_indexer_losses"] = True
+    vars(wrapped)["is_gattn_attention"] = True
     return wrapped

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..calls import accepts_past_key_values, is_checkpointed
+from .losses import runs_our_attention
 
 
 def masks_of(
@@ -33,15 +34,16 @@ def masks_of(
     return masks
 
 
-def with_dense_window(masks: dict[str, Tensor], tokens: Tensor, cache: Any, layer_idx: int) -> dict[str, Tensor]:
-    """The masks as the stock attention takes them."""
+def with_dense_window(masks: Any, cache: Any, layer_idx: int, dtype: torch.dtype) -> Any:
+    """The masks, with the one that the stock attention takes."""
     from transformers.masking_utils import build_selection_mask
 
-    if "window" not in masks:
+    if not isinstance(masks, dict) or "sliding_attention" in masks:
         return masks
-    length = tokens.shape[1] if cache is None else cache.get_mask_sizes(tokens.shape[1], layer_idx)[0]
-    hidden = ~build_selection_mask(masks["window"], length)[:, None]
-    dense = tokens.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(tokens.dtype).min)
+    window = masks["window"]
+    length = window.shape[1] if cache is None else cache.get_mask_sizes(window.shape[1], layer_idx)[0]
+    hidden = ~build_selection_mask(window, length)[:, None]
+    dense = hidden.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
     return masks | {"sliding_attention": dense}
 
 
@@ -76,6 +78,9 @@ class DeepseekV4Model(nn.Module):
             if position_ids is not None and attention_mask is None and cache is None and not makes_cache:
                 documents = find_packed_sequence_indices(position_ids.to(tokens.device))
             attention_mask = masks_of(self.config, tokens, attention_mask, cache, documents)
+        if not all(runs_our_attention(layer.self_attn) for layer in self.layers):
+            dtype = self.embed_tokens.weight.dtype if inputs_embeds is None else inputs_embeds.dtype
+            attention_mask = with_dense_window(attention_mask, cache, 0, dtype)
         inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "position_ids": position_ids}
         return type(self).forward(
             self, **inputs, attention_mask=attention_mask, cache=cache, use_cache=use_cache, **kwargs

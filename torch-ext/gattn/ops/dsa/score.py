@@ -30,14 +30,16 @@ class Config(NamedTuple):
     registers: int = 255
 
 
-def choose_config(x: Indexer) -> Config:
+def choose_config(x: Indexer, grouped: bool) -> Config:
     dtypes = (x.q.dtype, x.k.dtype)
     if torch.float32 in dtypes:
         return Config(32, 32, stages=2)
     if architecture() != 90 or x.q.shape[2] > 128:
         return Config(32, 64, stages=2)
-    # In fp8 the sum over heads takes as long as the product. Four programs to a multiprocessor overlap them.
-    return Config(64, 128, stages=3, registers=128) if dtypes == (FP8, FP8) else Config(64, 256, stages=3)
+    if dtypes == (FP8, FP8):  # the sum over heads takes as long as the product, and four programs overlap them
+        return Config(64, 128, stages=3, registers=128)
+    # A group's queries and three tiles of keys would leave no room for a second program on a multiprocessor.
+    return Config(64, 256, stages=2, registers=255) if grouped else Config(64, 256, stages=3)
 
 
 def may_share_keys(x: Indexer) -> bool:
@@ -47,7 +49,7 @@ def may_share_keys(x: Indexer) -> bool:
 
 def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
     """Write logits [Q, at least N]. Without `fill`, what lies outside the ranges is undefined."""
-    config, choice = choose_config(x), choice_of(x.k, None, x.starts, x.ends, x.block_table)
+    config, choice = choose_config(x, grouped), choice_of(x.k, None, x.starts, x.ends, x.block_table)
     queries, heads, width = x.q.shape
     heads = min(side(heads), config.columns)
     together = config.columns // heads if grouped else 1
