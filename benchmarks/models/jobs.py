@@ -1,4 +1,4 @@
-"""Every measurement of the models. Each kernelized one is first held to the stock one."""
+"""Every measurement of the models. Each is first held to the stock model in fp32."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +15,7 @@ from timing import Call, kernel_times, peak_memory, wall_time
 from .workloads import CONTENDERS, DECODE, LONG, Case, stock_model, tokens
 
 CHECKED_TOKENS = 4096  # so that picks are a real choice
-# Two bf16 models are about a third of this apart, and a wrong kernel is many times further.
-AGREEMENT = 3e-2
+ERROR_OVER_STOCK = 1.5  # at most
 DECODE_STEPS = 256  # at most
 
 
@@ -37,11 +36,15 @@ def forward(model: Any, ids: Tensor) -> Tensor:
 
 @cache
 @torch.no_grad()
-def error_against_stock(name: str) -> float:
+def errors_against_fp32(name: str) -> dict[str, float]:
+    """By contender. Rounding changes some picks, so what bf16 costs is measured rather than assumed."""
     model, ids = stock_model(name), tokens(CHECKED_TOKENS)
     with kernelized(model):
-        actual = forward(model, ids).float()
-    return checked_error("gattn", [(actual, forward(model, ids).float())], AGREEMENT)
+        ours = forward(model, ids)
+    theirs = forward(model, ids)
+    expected = forward(model.float(), ids)
+    stock = checked_error("stock", [(theirs, expected)], torch.inf)
+    return {"stock": stock, "gattn": checked_error("gattn", [(ours, expected)], ERROR_OVER_STOCK * stock)}
 
 
 def decode_step(model: Any, case: Case) -> Call:
@@ -64,7 +67,7 @@ def captured(call: Call) -> Call:
 
 
 def model_row(name: str, case: Case) -> Row:
-    row: Row = {"error": error_against_stock(case.model)} if name == "gattn" else {}
+    row: Row = {"error": errors_against_fp32(case.model)[name]}
     model = stock_model(case.model).train(case.timed == "training")
     with torch.set_grad_enabled(model.training):
         call = decode_step(model, case) if case in DECODE else partial(forward, model, tokens(case.tokens))

@@ -15,15 +15,17 @@ def markdown(results: Results) -> str:
         ratio = f"{theirs / ours:.2f}×" if isinstance(ours, float) and isinstance(theirs, float) else ""
         return [figure(ours), figure(theirs), ratio]
 
-    def error(case: Case) -> str:
-        return figure(measured(results, case.name, "gattn", "error"), ".1e")
+    def errors(case: Case) -> list[str]:
+        return [figure(measured(results, case.name, name, "error"), ".1e") for name in CONTENDERS]
 
     others = ["stock", "Ratio"]
-    long = [[case.name, *pair(case, "ms"), *pair(case, "gib"), error(case)] for case in LONG]
+    long = [[case.name, *pair(case, "ms"), *pair(case, "gib")] for case in LONG]
     decode = [[case.name, *pair(case, "ms"), *pair(case, "gpu_ms")] for case in DECODE]
+    models = {case.model: case for case in LONG}
     tables = [
-        table(["Model, step, tokens", "ms: gattn", *others, "GiB: gattn", *others, "Difference"], long),
+        table(["Model, step, tokens", "ms: gattn", *others, "GiB: gattn", *others], long),
         table(["Model, step, context", "ms: gattn", *others, "GPU ms: gattn", *others], decode),
+        table(["Error against fp32", *CONTENDERS], [[model, *errors(case)] for model, case in models.items()]),
     ]
     return "\n\n".join([results["machine"], *tables])
 
