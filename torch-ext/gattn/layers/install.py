@@ -34,7 +34,8 @@ def kernelize(model: nn.Module, *, families: Iterable[str] | None = None) -> dic
         classes = ", ".join(dict.fromkeys(rule.class_name for rule in rules if rule.swap.layers))
         raise ValueError(
             f"no gattn layer fits {type(model).__name__}: it holds none of transformers' own {classes} "
-            "(not counting those with trust_remote_code=True, a patched forward, or sizes past the ops' limits)"
+            "(not counting those with trust_remote_code=True, a patched forward, an hc_mult outside 2 to 8, "
+            "or other sizes past the ops' limits)"
         )
 
     # A call that the other families serve must not start to fail because DSA came along unasked.
