@@ -272,12 +272,13 @@ def test_the_cpu_runs_the_reference(name, no_interpreter):
 
 
 def test_glm5_next_trains_on_all_three_families_as_the_stock_model_does(calls):
+    """With larger steps the loss oscillates, and one rounding error parts even two stock runs by a percent."""
     layers = {"layer_types": ["linear_attention", "indexed_attention"], "indexer_types": ["full"] * 2}
     stock, model = (dsa_model("glm5_next", **layers).train() for _ in range(2))
     gattn.kernelize(model)
 
     def losses(each):
-        optimizer, ids = torch.optim.SGD(each.parameters(), 0.03), tokens(1, LENGTH if DEVICE == "cuda" else 7)
+        optimizer, ids = torch.optim.SGD(each.parameters(), 2e-3), tokens(1, LENGTH if DEVICE == "cuda" else 7)
         for _ in range(20 if DEVICE == "cuda" else 3):
             loss = each(ids, labels=ids, use_cache=False).loss
             optimizer.zero_grad()
@@ -287,5 +288,5 @@ def test_glm5_next_trains_on_all_three_families_as_the_stock_model_does(calls):
 
     with same_picks(model, stock):
         actual, expected = list(losses(model)), list(losses(stock))
-    assert actual == pytest.approx(expected, rel=5e-3) and actual[-1] < 0.9 * actual[0]
+    assert actual == pytest.approx(expected, rel=TOLERANCE) and actual[-1] < 0.9 * actual[0]
     assert {"chunk_kda", "indexer_topk", "sparse_attention", "hc_post_pre"} <= calls.keys()

@@ -153,7 +153,7 @@ def test_a_changed_ffn_hc(change, expected_calls, kernelize_first, calls):
     stock, model = stock_and_kernelized() if kernelize_first else (hc_model(), hc_model())
     stock, model = change(stock), change(model)
     if not kernelize_first:
-        gattn.kernelize(model)
+        gattn.kernelize(model, families=["hc"])
     assert_same_step(train_step(model, 2), train_step(stock, 2))
     assert calls == expected_calls | HEAD
 
@@ -211,7 +211,7 @@ def test_a_patched_forward_stays(patched, monkeypatch, calls):
     owner = first_layer(model) if patched == "module" else type(first_layer(model))
     forward = owner.forward
     monkeypatch.setattr(owner, "forward", functools.wraps(forward)(lambda *a, **k: seen.append(1) or forward(*a, **k)))
-    gattn.kernelize(model)
+    gattn.kernelize(model, families=["hc"])
     model(tokens(1, 2))
     assert seen == [1]
     assert calls == {"hc_pre": 2} | HEAD
