@@ -18,8 +18,8 @@ from timing import kernel_times
 FAMILIES = {
     "kda": ("transformers", "fla-core", "nvidia-cudnn-frontend"),
     "hc": ("liger-kernel", "flag-gems"),
-    "dsa": ("sgl-deep-gemm", "flash-mla"),
     "models": ("transformers",),
+    "dsa": ("sgl-deep-gemm", "flash-mla"),  # last: the inputs that it keeps would count in a model's peak memory
 }
 
 

@@ -51,7 +51,7 @@ def decode_step(model: Any, case: Case) -> Call:
     """The stock model can't prefill this much, so it too continues gattn's cache. Each step adds a token."""
     from transformers import DynamicCache, StaticCache
 
-    static = case.timed == "graph decode"
+    static = case.timed != "decode"
     cache = StaticCache(model.config, case.tokens + DECODE_STEPS) if static else DynamicCache(config=model.config)
     with kernelized(model):
         model(tokens(case.tokens), cache=cache)

@@ -5,10 +5,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+Step = Literal["prefill", "training", "decode", "static decode", "graph decode"]
+
 
 class Case(NamedTuple):
     model: str
-    timed: Literal["prefill", "training", "decode", "graph decode"]
+    timed: Step
     tokens: int
 
     @property
@@ -27,7 +29,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "deepseek_v4": {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"], "n_routed_experts": 8},
 }
 CURVE = tuple(Case("deepseek_v32", "prefill", 2**power) for power in range(11, 18))
-DECODE = (Case("deepseek_v32", "decode", 32768), Case("deepseek_v32", "graph decode", 32768))
+DECODING: tuple[Step, ...] = ("decode", "static decode", "graph decode")
+DECODE = tuple(Case("deepseek_v32", step, tokens) for tokens in (2048, 32768) for step in DECODING)
 LONG = (
     *CURVE,
     *(Case("deepseek_v32", "training", tokens) for tokens in (4096, 32768)),

@@ -39,7 +39,7 @@ def choose_config(x: Indexer, grouped: bool) -> Config:
     if dtypes == (FP8, FP8):  # the sum over heads takes as long as the product, and four programs overlap them
         return Config(64, 128, stages=3, registers=128)
     # A group's queries and three tiles of keys would leave no room for a second program on a multiprocessor.
-    return Config(64, 256, stages=2, registers=255) if grouped else Config(64, 256, stages=3)
+    return Config(64, 256, stages=2 if grouped else 3)
 
 
 def may_share_keys(x: Indexer) -> bool:
