@@ -1,6 +1,7 @@
 """Check and time gattn and the installed peers on one GPU, in one run."""
 
 import argparse
+import gc
 import importlib
 import importlib.metadata
 import json
@@ -50,6 +51,7 @@ def measure(jobs: dict[str, Jobs], output: Path) -> dict[str, Results]:
             row = {"failure": repr(error)}
         results[family]["rows"].setdefault(case, {})[name] = row
         output.write_text(json.dumps(results, indent=1))
+        gc.collect()  # a kernelized model refers to itself, and would count in the next job's peak
         torch.cuda.empty_cache()
     return results
 

@@ -178,3 +178,16 @@ def test_dsa_tables_show_the_lead_and_the_rates():
     assert ["Attention H128", "8.04", "0.50×", "FlashMLA", "4.02", "291", "581"] in cells
     assert ["Backward H128", "50.0", "", "", "", "118", ""] in cells
     assert ["Decode Q1, attention", "10.0", "", "torch.compile", "failed"] in cells
+
+
+def test_model_tables_give_a_ratio_only_where_both_ran():
+    from models import tables
+
+    rows = {
+        "deepseek_v32, prefill, 8,192": {"gattn": {"ms": 30.0, "gib": 5.0}, "stock": {"ms": 90.0, "gib": 52.0}},
+        "deepseek_v32, prefill, 16,384": {"gattn": {"ms": 70.0, "gib": 7.0}, "stock": {"ms": "out of memory"}},
+    }
+    lines = tables.markdown({"machine": "A card.", "rows": rows}).splitlines()
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    assert ["deepseek_v32, prefill, 8,192", "30.0", "90.0", "3.00×", "5.00", "52.0", "10.40×"] in cells
+    assert ["deepseek_v32, prefill, 16,384", "70.0", "out of memory", "", "7.00", "", ""] in cells

@@ -44,7 +44,9 @@ def draw(results: Results) -> None:
             points = curve(name, measure)
             panel.loglog(list(points), list(points.values()), "o-", label=name)
             if len(points) < len(CURVE):
-                panel.annotate("then out of memory", max(points.items()), (8, -3), textcoords="offset points")
+                last = max(points.items())
+                panel.annotate("then out of memory", last, (0, 7), textcoords="offset points", ha="center")
+        panel.margins(y=0.12)
         panel.set(title=label, xlabel="Tokens")
         panel.set_xticks([case.tokens for case in CURVE], [f"{case.tokens // 1024}K" for case in CURVE])
         panel.minorticks_off()
