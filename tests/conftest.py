@@ -1,6 +1,7 @@
 """Markers and collection. They live here because the Nix build does not see pyproject.toml."""
 
 import contextlib
+import gc
 import os
 
 import kernels
@@ -15,6 +16,7 @@ from support import DEVICE, forget_plans, gattn
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
     config.addinivalue_line("markers", "large: needs most of an 80 GB GPU's memory, and so runs one at a time")
+    config.addinivalue_line("markers", "thorough: slow, and close to another test, so CI leaves it out")
     config.addinivalue_line("markers", "kernels_ci: the quick subset that kernel-builder runs")
     if DEVICE == "cpu" and os.environ["TRITON_INTERPRET"] != "1":
         raise pytest.UsageError("Without a GPU the kernels run only in the interpreter: unset TRITON_INTERPRET")
@@ -27,6 +29,12 @@ def pytest_ignore_collect(collection_path, config):
     if config.option.markexpr == "kernels_ci" and collection_path.match("test_*.py"):
         return "mark.kernels_ci" not in collection_path.read_text() or None
     return None
+
+
+def pytest_collection_finish():
+    """Otherwise the collector spends a tenth of the run on the libraries' objects and the interpreter's."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

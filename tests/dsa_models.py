@@ -34,9 +34,10 @@ LENGTH = 24 if DEVICE == "cuda" else 9
 every_model = pytest.mark.parametrize("name", SETTINGS)
 
 
-def every_model_but_on_the_cpu_only(*chosen):
-    models = [pytest.param(name, marks=() if name in chosen else pytest.mark.gpu) for name in SETTINGS]
-    return pytest.mark.parametrize("name", models)
+def every_model_but_on_the_cpu_only(*chosen, thorough=()):
+    marks = dict.fromkeys(SETTINGS, pytest.mark.gpu) | dict.fromkeys(chosen, ())
+    marks |= dict.fromkeys(thorough, pytest.mark.thorough)
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=mark) for name, mark in marks.items()])
 
 
 def dsa_model(name="deepseek_v32", **options):

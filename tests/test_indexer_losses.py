@@ -120,7 +120,7 @@ def test_queries_in_pieces(long_row, monkeypatch):
     assert_same_losses(step(model, inputs), expected)
 
 
-@every_model_but_on_the_cpu_only("hy_v4")
+@every_model_but_on_the_cpu_only(thorough=["hy_v4"])
 def test_gradient_checkpointing(name):
     model = dsa_model(name)
     gattn.kernelize(model)
