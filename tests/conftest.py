@@ -16,7 +16,7 @@ from support import DEVICE, forget_plans, gattn
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
     config.addinivalue_line("markers", "large: needs most of an 80 GB GPU's memory, and so runs one at a time")
-    config.addinivalue_line("markers", "thorough: slow, and close to another test, so CI leaves it out")
+    config.addinivalue_line("markers", "thorough: a slow variant of other tests, so CI leaves it out")
     config.addinivalue_line("markers", "kernels_ci: the quick subset that kernel-builder runs")
     if DEVICE == "cpu" and os.environ["TRITON_INTERPRET"] != "1":
         raise pytest.UsageError("Without a GPU the kernels run only in the interpreter: unset TRITON_INTERPRET")

@@ -36,7 +36,7 @@ def test_small_call():
     check_chunk(kda_case())
 
 
-@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("normalize", [True, pytest.param(False, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_types(dtype, normalize):
     case = kda_case(2, 140, 1, K=128, V=128, dtype=dtype, use_qk_l2norm_in_kernel=normalize)

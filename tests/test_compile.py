@@ -11,10 +11,6 @@ from support import ROOT
 
 # KiB that one block may have. sm_86, sm_89 and sm_120 all have the smallest.
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227}
-# sm_80 has the launch configs of sm_89, and more room.
-each_card = pytest.mark.parametrize(
-    "arch", [pytest.param(arch, marks=pytest.mark.thorough if arch == 80 else ()) for arch in SHARED_MEMORY]
-)
 
 
 def compile_offline(arch, *workloads, until="shared memory"):
@@ -44,7 +40,7 @@ def compiled_in_turn(launches):
     return {launch["name"] for launch in launches if launch["compiled_in_turn"]}
 
 
-@each_card
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits(arch):
     """Machine code takes three times as long, so only Hopper gets it."""
     launches = compile_offline(arch, "every kernel", until="cubin" if arch == 90 else "shared memory")["every kernel"]
@@ -53,7 +49,7 @@ def test_every_kernel_compiles_and_fits(arch):
     assert {launch["name"] for launch in launches} == kernels_in_the_source() - needing_fp8
 
 
-@each_card
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_the_largest_heads_fit(arch):
     launches = compile_offline(arch, "largest heads")["largest heads"]
     assert_all_fit(launches, arch)

@@ -141,6 +141,7 @@ def test_a_rank_with_some_of_the_heads_only_infers():
         model(**batch())
 
 
+@pytest.mark.thorough
 @torch.no_grad()
 def test_an_adapter_compiles():
     model = with_lora(stock_and_kernelized()[1])

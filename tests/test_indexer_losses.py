@@ -168,7 +168,9 @@ PARALLELISMS = {
 }
 
 
-@pytest.mark.parametrize("frozen", [False, True], ids=["all train", "the indexers alone"])
+@pytest.mark.parametrize(
+    "frozen", [pytest.param(False, marks=pytest.mark.thorough), True], ids=["all train", "the indexers alone"]
+)
 @pytest.mark.parametrize("way", PARALLELISMS)
 @process_group()
 def test_data_parallelism(way, frozen):
@@ -180,6 +182,7 @@ def test_data_parallelism(way, frozen):
         assert_same_losses(step(model, wrapper=wrapper), expected)
 
 
+@pytest.mark.thorough
 def test_a_model_compiled_outside_the_block_gives_them_and_then_compiles_no_more():
     _, model = stock_and_kernelized(num_hidden_layers=1, layer_types=["indexed_attention"], mlp_layer_types=["dense"])
     expected, inputs, graph = step(copy.deepcopy(model)), batch(length=6), compiled(model.train(), inductor=False)
