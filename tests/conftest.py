@@ -33,8 +33,9 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_finish():
     """Otherwise the collector spends a tenth of the run on the libraries' objects and the interpreter's."""
-    gc.freeze()
-    gc.set_threshold(50_000)
+    if DEVICE == "cpu":  # on a GPU, garbage would hold the card's memory
+        gc.freeze()
+        gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
