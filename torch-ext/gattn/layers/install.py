@@ -28,7 +28,7 @@ def kernelize(model: nn.Module, *, families: Iterable[str] | None = None) -> dic
     _check_transformers()
 
     named = [(path, module, rule) for path, module in model.named_modules() for rule in rules if rule.names(module)]
-    matches = [(path, module, rule) for path, module, rule in named if rule.fits(module)]
+    matches = [(path, module, rule) for path, module, rule in named if rule.swap.fits(module)]
     fitting = {rule.family for _, _, rule in matches if rule.swap.layers}
     if not fitting:
         classes = ", ".join(dict.fromkeys(rule.class_name for rule in rules if rule.swap.layers))

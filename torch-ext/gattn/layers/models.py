@@ -28,9 +28,6 @@ class Rule(NamedTuple):
         source = f"transformers.models.{self.model_type}.modeling_{self.model_type}"
         return any(cls.__name__ == self.class_name and cls.__module__ == source for cls in type(module).__mro__)
 
-    def fits(self, module: nn.Module) -> bool:
-        return not isinstance(self.swap, ReplaceForward | SetAttribute) or self.swap.fits(module)
-
     @property
     def is_sparse_attention(self) -> bool:
         return self.family == "dsa" and self.class_name.endswith("Attention")

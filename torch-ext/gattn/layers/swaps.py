@@ -79,6 +79,9 @@ class ReplaceHooks:
     def layers(self) -> tuple[Layer, ...]:
         return tuple(self.hooks.values())
 
+    def fits(self, module: nn.Module) -> bool:
+        return True
+
     def prepare(self, module: nn.Module) -> Callable[[], None]:
         current = vars(module).get("_kernel_funcs", {})
         if missing := [name for name in self.hooks if name not in current]:
@@ -170,6 +173,9 @@ class AddPreHook:
     hook: Callable[..., Any]
     after: Callable[..., Any] | None = None
     layers = ()
+
+    def fits(self, module: nn.Module) -> bool:
+        return True
 
     def prepare(self, module: nn.Module) -> Callable[[], None]:
         def apply() -> None:
