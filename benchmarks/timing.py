@@ -55,3 +55,11 @@ def peak_memory(call: Call) -> tuple[float, float]:
     call()
     peak = torch.cuda.max_memory_allocated()
     return peak / 2**20, (peak - before) / 2**20
+
+
+def time_and_peak(call: Call, repeats: int = 1) -> dict[str, float | str]:
+    """A model's wall time, and its peak in GiB with the weights."""
+    try:
+        return {"ms": wall_time(call, repeats, rounds=3), "gib": peak_memory(call)[0] / 1024}
+    except torch.OutOfMemoryError:
+        return {"ms": "out of memory"}

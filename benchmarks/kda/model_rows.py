@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from package import load_gattn
-from timing import peak_memory, wall_time
+from timing import time_and_peak
 
 # Hidden while the model's code is imported, or the stock model would call these packages in place of its own code.
 HIDDEN: Any = dict.fromkeys(("fla", "causal_conv1d"))
@@ -82,11 +82,7 @@ def model_row(name: str) -> dict[str, Any]:
         raise AssertionError(f"gattn's model is {row['error_against_stock']:.1e} from the stock one")
 
     def measure(part: str, call: Any, repeats: int) -> None:
-        try:
-            row[f"{part}_ms"] = wall_time(call, repeats, rounds=3)
-            row[f"{part}_gib"] = peak_memory(call)[0] / 1024
-        except torch.OutOfMemoryError:
-            row[f"{part}_ms"] = "out of memory"
+        row.update({f"{part}_{unit}": value for unit, value in time_and_peak(call, repeats).items()})
         torch.cuda.empty_cache()
 
     long, short, one = tokens(PREFILL_TOKENS), tokens(TRAINING_TOKENS), tokens(1)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from package import load_gattn
 from report import Jobs, Row, checked_error
-from timing import Call, kernel_times, peak_memory, wall_time
+from timing import Call, kernel_times, time_and_peak, wall_time
 
 from .workloads import CONTENDERS, DECODE, LONG, Case, stock_model, tokens
 
@@ -76,11 +76,7 @@ def model_row(name: str, case: Case) -> Row:
         if case in DECODE:
             call = captured(call) if case.timed == "graph decode" else call
             return row | {"ms": wall_time(call, 8, rounds=5), "gpu_ms": sum(kernel_times(call).values())}
-        call = partial(training_step, model, call) if model.training else call
-        try:
-            return row | {"ms": wall_time(call, 1, rounds=3), "gib": peak_memory(call)[0] / 1024}
-        except torch.OutOfMemoryError:
-            return row | {"ms": "out of memory"}
+        return row | time_and_peak(partial(training_step, model, call) if model.training else call)
 
 
 def training_step(model: Any, run: Any) -> None:
