@@ -106,6 +106,25 @@ def test_nan_in_keys_that_nobody_names_changes_no_bits(form, Q, deterministic):
 
 
 @few_and_many
+@each("logits", "indexer_topk", "attention", "loss")
+def test_later_keys_change_no_bits_of_earlier_queries(form, Q):
+    """The queries are the last tokens, so the changed keys share tiles with those that the earlier ones see."""
+    case, earlier = form.case(Q, N=160), Q // 2
+    ends = integers(range(161 - Q, 161))
+    if "indices" in case:
+        case["indices"] = case["indices"].where(case["indices"] < ends[:, None], -1)
+        case["indices"][:, 0] = ends - 1
+    if form.op != "indexer_kl_loss":
+        case |= {"starts": torch.zeros_like(ends), "ends": ends}
+    first = int(ends[earlier - 1])
+    changed = with_tensors(case, lambda x: torch.cat([x[:first], -8 * x[first:]]), KEY_INPUTS)
+    found, expected = form(**changed), form(**case)
+    for name in expected:
+        assert torch.equal(found[name][:earlier], expected[name][:earlier]), name
+        assert not torch.equal(found[name][earlier:], expected[name][earlier:]), name
+
+
+@few_and_many
 @each("logits", "paged attention", "pooled loss")
 def test_a_query_of_nans_shows_and_leaves_the_others_alone(form, Q, deterministic):
     case = form.case(Q)
