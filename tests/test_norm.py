@@ -58,9 +58,10 @@ def test_random_calls(seed):
     check(op, expected_op, norm_case(shape, pick.choice(DTYPES), seed, eps=pick.choice([0, 0.1]), **absent, **options))
 
 
-def test_a_program_sums_over_several_blocks_of_rows(monkeypatch):
-    monkeypatch.setattr(gattn.ops.kda.norm.rows, "BACKWARD_WARPS", 12)
-    check(op, expected_op, norm_case((7, 13, 128)))
+@pytest.mark.parametrize("options", [{}, {"bias": None, "residual": None, "prenorm": False}], ids=["full", "lean"])
+def test_a_program_sums_over_several_blocks_of_rows(monkeypatch, options):
+    monkeypatch.setattr(gattn.ops.kda.norm.rows, "MULTIPROCESSORS", 1)
+    check(op, expected_op, norm_case((7, 31, 128), **options))
 
 
 @pytest.mark.parametrize(

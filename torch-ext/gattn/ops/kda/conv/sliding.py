@@ -10,11 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ...utils.sequences import Sequences, locate_chunk, locate_sequence, sequence_of_slot
-from ...utils.tiles import Strided, dense, load_tokens, sigmoid, strided
+from ...utils.sums import add_up
+from ...utils.tiles import Strided, dense, load_tokens, sigmoid, strided, token_pointers
 
-FORWARD = {"RUN": 32, "GROUP": 8, "BD": 512, "num_warps": 4}
-# With the three tokens that a filter of four walks past its end, a run is whole groups of eight.
-BACKWARD = {"RUN": 125, "BD": 512, "num_warps": 4}
+# Short runs are the fastest, but with packed input each program first searches for its sequence.
+DENSE_RUN, PACKED_RUN = 8, 32
+FORWARD = {"GROUP": 8, "BD": 512, "num_warps": 4}
+# With the three tokens that a filter of four walks past its end, a run is whole groups.
+BACKWARD = {"RUN": 125, "BD": 512, "STAGES": 4, "num_warps": 4}
 
 
 def one_head(x: Tensor | None) -> Strided | None:
@@ -33,7 +36,8 @@ def convolve(
     y = x.new_empty(x.shape)
     channels, width = weight.shape
     if y.numel():
-        convolve_kernel[(sequences.slots(FORWARD["RUN"]) * -(-channels // FORWARD["BD"]),)](
+        run = DENSE_RUN if sequences.cu_seqlens is None else PACKED_RUN
+        convolve_kernel[(sequences.slots(run) * -(-channels // FORWARD["BD"]),)](
             one_head(x),
             dense(weight),
             dense(bias),
@@ -44,6 +48,7 @@ def convolve(
             D=channels,
             W=width,
             SILU=silu,
+            RUN=run,
             **FORWARD,
         )
         sequences.zero_gaps(y)
@@ -66,8 +71,8 @@ def convolve_backward(
     dx = x.new_empty(x.shape)
     d_initial_state = None if initial_state is None else initial_state.new_zeros(initial_state.shape)
     d_residual = None if residual is None else residual.new_empty(residual.shape).copy_(dy)
-    # Each run writes its own sums for the taps and, last, the bias: no atomics.
-    sums = x.new_empty(slots, width + 1, channels, dtype=torch.float32)
+    weight_sums = x.new_empty(slots, width, channels, dtype=torch.float32)
+    bias_sums = None if bias is None else x.new_empty(slots, channels, dtype=torch.float32)
     if x.numel():
         convolve_backward_kernel[(slots * -(-channels // BACKWARD["BD"]),)](
             one_head(x),
@@ -77,18 +82,19 @@ def convolve_backward(
             one_head(dy),
             dx,
             d_initial_state,
-            sums,
+            weight_sums,
+            bias_sums,
             *sequences.kernel_arguments,
             D=channels,
             W=width,
             SILU=silu,
-            GROUP=min(32 // width, 8),  # a wide filter leaves fewer registers
+            GROUP=min(32 // width, 4),  # a wide filter leaves fewer registers
+            maxnreg=128 if width <= 4 else None,  # four programs on a multiprocessor
             **BACKWARD,
         )
         sequences.zero_gaps(*(d for d in (dx, d_residual) if d is not None))
-    totals = sums.sum(0)
-    d_bias = None if bias is None else bias.new_empty(channels).copy_(totals[width])
-    return [dx, weight.new_empty(weight.shape).copy_(totals[:width].T), d_bias, d_residual, d_initial_state]
+    d_bias = None if bias is None or bias_sums is None else add_up(bias_sums, bias)
+    return [dx, add_up(weight_sums, weight), d_bias, d_residual, d_initial_state]
 
 
 @triton.jit
@@ -105,6 +111,12 @@ def load_filter(
 
 
 @triton.jit
+def within(channels: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    """channels < D, as a constant where every block is whole."""
+    return channels < D if D % channels.numel.value else tl.full(channels.shape, True, tl.int1)
+
+
+@triton.jit
 def load_group(
     x: Strided,
     batch: tl.tensor,
@@ -115,9 +127,10 @@ def load_group(
     GROUP: tl.constexpr,
 ) -> tl.tuple:
     """GROUP rows from token `first` on, zero from token `end` on."""
-    rows = ()
+    rows, pointer = (), token_pointers(x, batch, first, batch * 0)
     for index in tl.static_range(GROUP):
-        rows += (load_tokens(x, batch, first + index, batch * 0, channels, (channels < D) & (first + index < end)),)
+        rows += (tl.load(pointer + channels, mask=within(channels, D) & (index < end - first), other=0.0),)
+        pointer += x.token_stride
     return rows
 
 
@@ -189,6 +202,7 @@ def convolve_kernel(
     window = load_history(x, initial_state, n, batch, start, first, (channels < D) & (count > 0), channels, D, W)
 
     for token in tl.range(first, end, GROUP, num_stages=1):
+        y_rows = y + (batch.to(tl.int64) * length + token) * D + channels
         rows = load_group(x, batch, token, end, channels, D, GROUP)
         if residual is not None:
             skips = load_group(residual, batch, token, end, channels, D, GROUP)
@@ -199,8 +213,7 @@ def convolve_kernel(
                 out *= sigmoid(out)
             if residual is not None:
                 out += skips[index].to(tl.float32)
-            place = (batch.to(tl.int64) * length + token + index) * D + channels
-            tl.store(y + place, out, mask=(channels < D) & (token + index < end))
+            tl.store(y_rows + index * D, out, mask=within(channels, D) & (index < end - token))
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])
@@ -212,7 +225,8 @@ def convolve_backward_kernel(
     dy: Strided,
     dx: tl.tensor,
     d_initial_state: tl.tensor,
-    sums: tl.tensor,
+    weight_sums: tl.tensor,
+    bias_sums: tl.tensor,
     cu_seqlens: tl.tensor,
     sequences: tl.tensor,
     length: tl.tensor,
@@ -222,6 +236,7 @@ def convolve_backward_kernel(
     RUN: tl.constexpr,
     GROUP: tl.constexpr,
     BD: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """dx[t] needs the outputs up to t + W − 1, so it trails the walk by that much, and the walk runs past its end."""
     parts: tl.constexpr = (D + BD - 1) // BD
@@ -242,7 +257,8 @@ def convolve_backward_kernel(
         d_taps += (d_offset,)
         reversed_taps += (taps[W - 1 - w],)
 
-    for token in tl.range(first, stop, GROUP, num_stages=1):
+    for token in tl.range(first, stop, GROUP, num_stages=STAGES):
+        dx_rows = dx + (batch.to(tl.int64) * length + token - (W - 1)) * D + channels
         rows = load_group(x, batch, token, readable, channels, D, GROUP)
         d_rows = load_group(dy, batch, token, readable, channels, D, GROUP)
         for index in tl.static_range(GROUP):
@@ -251,7 +267,8 @@ def convolve_backward_kernel(
             if SILU:
                 out = apply_filter(window, taps, offset)
                 gate = sigmoid(out)
-                d_out *= gate * (1 + out * (1 - gate))
+                d_out *= gate
+                d_out += d_out * (out - out * gate)  # silu' = gate (1 + out (1 − gate))
             d_window = slide(d_window, d_out)
 
             d_own = tl.where(token + index < end, d_out, 0.0)
@@ -264,13 +281,12 @@ def convolve_backward_kernel(
 
             done = token + index - (W - 1)
             d_in = apply_filter(d_window, reversed_taps, tl.zeros((BD,), tl.float32))
-            place = (batch.to(tl.int64) * length + done) * D + channels
-            tl.store(dx + place, d_in, mask=(channels < D) & (done >= first) & (done < end))
+            tl.store(dx_rows + index * D, d_in, mask=within(channels, D) & (done >= first) & (done < end))
             if d_initial_state is not None:
                 earlier = d_initial_state + (n.to(tl.int64) * D + channels) * W + (done - start + W)
                 tl.store(earlier, d_in, mask=(channels < D) & (done < start))
 
-    own_sums = sums + slot.to(tl.int64) * (W + 1) * D + channels
     for w in tl.static_range(W):
-        tl.store(own_sums + w * D, d_taps[w], mask=channels < D)
-    tl.store(own_sums + W * D, d_offset, mask=channels < D)
+        tl.store(weight_sums + (slot.to(tl.int64) * W + w) * D + channels, d_taps[w], mask=channels < D)
+    if bias is not None:
+        tl.store(bias_sums + slot.to(tl.int64) * D + channels, d_offset, mask=channels < D)

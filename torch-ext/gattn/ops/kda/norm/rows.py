@@ -7,10 +7,13 @@ from torch import Tensor
 
 from ...utils.launch import MULTIPROCESSORS
 from ...utils.plans import Plan, Tensors
-from ...utils.tiles import dense, power_of_two, sigmoid
+from ...utils.sums import add_up
+from ...utils.tiles import LOG2_E, dense, power_of_two, sigmoid
 
 TILE_ELEMENTS = 1024
-BACKWARD_WARPS = 32 * MULTIPROCESSORS
+# The backward's elements in a tile, warps on a multiprocessor and registers of a thread. The models' call, in 16 bits
+# with a weight alone, is lean enough for larger tiles.
+BACKWARD, LEAN_BACKWARD = (TILE_ELEMENTS, 32, None), (2048, 24, 80)
 # The stride from one row to the next and, if the rows come in groups, the groups' size and stride.
 RowPlaces = tuple[int, int | None, int | None] | None
 
@@ -25,10 +28,10 @@ def as_rows(x: Tensor | None) -> tuple[Tensor | None, RowPlaces]:
     return x.contiguous(), (x.shape[-1], None, None)
 
 
-def tile_shape(size: int) -> tuple[int, int, int]:
+def tile_shape(size: int, elements: int) -> tuple[int, int, int]:
     """Rows, columns and warps."""
     columns = power_of_two(size)
-    return max(TILE_ELEMENTS // columns, 1), columns, min(max(columns // 512, 4), 16)
+    return max(elements // columns, 1), columns, min(max(columns // 512, 4), 16)
 
 
 def plan_normalize(
@@ -43,7 +46,7 @@ def plan_normalize(
 ) -> tuple[Plan, Tensors]:
     """The launch, whose outputs are y and x + residual, and the tensors to run it on."""
     size, count = x.shape[-1], x.numel() // x.shape[-1]
-    block, columns, warps = tile_shape(size)
+    block, columns, warps = tile_shape(size, TILE_ELEMENTS)
     outputs = [(x.shape, x.dtype), None if total_type is None else (x.shape, total_type)]
     (x_rows, g_rows, residual_rows), places = zip(*map(as_rows, (x, g, residual)), strict=True)
     constants = (*places, count, eps, size, block, columns, silu)
@@ -64,10 +67,11 @@ def normalize_backward(
 ) -> list[Tensor | None]:
     """The gradients of x, g, weight, bias and residual."""
     size, count = x.shape[-1], x.numel() // x.shape[-1]
-    block, columns, warps = tile_shape(size)
-    programs = min(-(-count // block), BACKWARD_WARPS // warps)
+    lean = size <= TILE_ELEMENTS and x.element_size() == 2 and all(each is None for each in (bias, residual, d_total))
+    elements, resident_warps, registers = LEAN_BACKWARD if lean else BACKWARD
+    block, columns, warps = tile_shape(size, elements)
+    programs = min(-(-count // block), resident_warps // warps * MULTIPROCESSORS)
     dx, dg, d_residual = (None if each is None else each.new_empty(each.shape) for each in (x, g, residual))
-    # Each program writes its own sums for the parameters: no atomics.
     sums = [None if each is None else x.new_empty(programs, size, dtype=torch.float32) for each in (weight, bias)]
     tensors, places = zip(*map(as_rows, (x, g, residual, dy, d_total)), strict=True)
     normalize_backward_kernel[(programs,)](
@@ -86,9 +90,10 @@ def normalize_backward(
         BD=columns,
         SILU=silu,
         num_warps=warps,
+        maxnreg=registers,
     )
     d_weight, d_bias = (
-        None if each is None or total is None else total.sum(0).to(each.dtype)
+        None if each is None or total is None else add_up(total, each)
         for each, total in zip((weight, bias), sums, strict=True)
     )
     return [dx, dg, d_weight, d_bias, d_residual]
@@ -183,8 +188,7 @@ def normalize_backward_kernel(
         unit = total * factor
 
         # sigmoid' = sigmoid(g) sigmoid(−g), which keeps its digits where the gate saturates.
-        small = tl.exp(-tl.abs(gate))
-        larger = 1 / (1 + small)
+        small, larger = tl.exp2(tl.abs(gate) * -LOG2_E), sigmoid(tl.abs(gate))
         activated, slope = tl.where(gate >= 0, larger, small * larger), small * larger * larger
         if SILU:
             activated, slope = gate * activated, activated + gate * slope
