@@ -51,11 +51,11 @@ def test_later_calls_skip_the_op_and_match_it(name, monkeypatch):
         assert_same_bits(results(function, case, backward=False), wanted)
 
 
-@pytest.mark.parametrize(
-    ("function", "make"),
-    [CALLS["comba"][:2], CALLS["conv"][:2], (gattn.rms_norm_gated, lambda: norm_case((2, 3, 16)))],
-    ids=["comba", "conv", "norm"],
-)
+TRAINED = {name: CALLS[name][:2] for name in ("comba", "conv")}
+TRAINED["norm"] = (gattn.rms_norm_gated, lambda: norm_case((2, 3, 16)))
+
+
+@pytest.mark.parametrize(("function", "make"), TRAINED.values(), ids=TRAINED)
 def test_eager_training_skips_the_op_and_matches_it(function, make):
     case = make()
     with RecordOps() as recorded:
@@ -64,6 +64,15 @@ def test_eager_training_skips_the_op_and_matches_it(function, make):
     assert_same_bits(results(function, case), expected)
     y = named_outputs(function(**converted(case, lambda x: x.detach().requires_grad_())))
     assert next(iter(y.values())).grad_fn.name() == "EagerOpBackward"
+
+
+@pytest.mark.parametrize(("function", "make"), TRAINED.values(), ids=TRAINED)
+def test_eager_training_refuses_a_second_derivative(function, make):
+    case = converted(make(), lambda x: x.detach().requires_grad_())
+    y, leaf = next(iter(named_outputs(function(**case)).values())), next(iter(case.values()))
+    (gradient,) = torch.autograd.grad(y.square().sum(), leaf, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        gradient.sum().backward()
 
 
 def test_calls_that_differ_in_one_thing_do_not_share_a_plan():

@@ -105,12 +105,19 @@ class causal_conv1d_forward(nn.Module):
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, offsets: Tensor | None) -> Tensor:
+    """x is [B, D, T]."""
+    return convolve_tokens(x.mT, weight, bias, activation, offsets).mT
+
+
+def convolve_tokens(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, offsets: Tensor | None
+) -> Tensor:
+    """x is [B, T, D]."""
     if activation not in FUSED_ACTIVATIONS:
-        return _activate(convolve(x, weight, bias, None, offsets), activation)
+        return _activate(convolve_tokens(x, weight, bias, None, offsets), activation)
     if offsets is None:
-        return ops.causal_conv1d(x.mT, weight, bias, activation=activation)[0].mT
-    y, _ = ops.causal_conv1d(join_rows(x.mT), weight, bias, activation=activation, cu_seqlens=offsets)
-    return y.view(x.mT.shape).mT
+        return ops.causal_conv1d(x, weight, bias, activation=activation)[0]
+    return ops.causal_conv1d(join_rows(x), weight, bias, activation=activation, cu_seqlens=offsets)[0].view(x.shape)
 
 
 def _step(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:

@@ -159,7 +159,7 @@ def _convolved(module: Any, x: Tensor, cache: Any, offsets: Tensor | None, shape
         del tokens
     weights, biases = conv1d.weight.squeeze(1).chunk(3), [None] * 3 if conv1d.bias is None else conv1d.bias.chunk(3)
     return [
-        conv.convolve(parts.pop(0).mT, weight, bias, activation, offsets).mT.view(shape)  # frees each in its turn
+        conv.convolve_tokens(parts.pop(0), weight, bias, activation, offsets).view(shape)  # frees each in its turn
         for weight, bias in zip(weights, biases, strict=True)
     ]
 

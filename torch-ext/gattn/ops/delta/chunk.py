@@ -15,7 +15,7 @@ from ..common.workspace import ChunkRecord, ChunkTerms, Workspace
 from ..cp.context import Slice
 from ..cp.cut import Transitions, new_transitions
 from ..cp.exchange import ALONE, LINK_SCHEMA, Link
-from ..utils.eager import with_autograd
+from ..utils.eager import eager_backward, with_autograd
 from ..utils.launch import choose_kernels, runs_kernels
 from ..utils.reference import in_input_order
 from ..utils.rehearsal import run_rehearsed
@@ -27,9 +27,10 @@ FIELDS = f"{LINK_SCHEMA}, {SCHEMA}"
 
 
 def define_chunk_op(family: Family) -> Any:
+    backward_body = functools.partial(gradients, family)
     backward_op = torch.library.custom_op(
         add_op_namespace_prefix(f"chunk_{family.name}_backward"),
-        functools.partial(gradients, family),
+        backward_body,
         mutates_args=(),
         schema=f"(Tensor do, Tensor? d_final_state, Tensor[] kept, Tensor? initial_state, {FIELDS}) -> Tensor[]",
     )
@@ -42,7 +43,8 @@ def define_chunk_op(family: Family) -> Any:
         schema=f"(Tensor? initial_state, bool output_final_state, bool training, {FIELDS}) -> Tensor[]",
     )
     op.register_fake(functools.partial(fake_forward, family))
-    return with_autograd(op, body, setup_context, functools.partial(backward, backward_op))
+    formula = functools.partial(backward, eager_backward(backward_op, backward_body))
+    return with_autograd(op, body, setup_context, formula)
 
 
 def call_chunk_op(

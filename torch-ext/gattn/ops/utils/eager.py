@@ -1,7 +1,7 @@
-"""Eager training forwards that go around the dispatcher.
+"""Eager training that goes around the dispatcher.
 
 Autograd for a `torch.library` op costs the host more than the op's own checks and launches. With five such ops in a
-layer, a training forward of 8,192 tokens would wait for the host.
+layer, a training step of 8,192 tokens would wait for the host.
 """
 
 from collections.abc import Callable
@@ -44,9 +44,22 @@ def with_autograd(
     return call
 
 
+def eager_backward(op: Any, body: Callable[..., Any]) -> Callable[..., Any]:
+    """Stands for an op that gives gradients. Under `create_graph` it is the op, which refuses a second derivative."""
+
+    def call(*arguments: Any) -> Any:
+        skips = not (torch.is_grad_enabled() or is_traced()) and are_plain(arguments)
+        return (body if skips else op)(*arguments)
+
+    return call
+
+
+def are_plain(arguments: tuple[Any, ...]) -> bool:
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    return runs_kernels(tensors[0]) and all(type(x) in PLAIN_TENSORS for x in tensors)
+
+
 def trains_eagerly(arguments: tuple[Any, ...]) -> bool:
     if is_traced() or not torch.is_grad_enabled():
         return False
-    tensors = [x for x in arguments if isinstance(x, Tensor)]
-    plain = runs_kernels(tensors[0]) and all(type(x) in PLAIN_TENSORS for x in tensors)
-    return plain and any(x.requires_grad for x in tensors)
+    return are_plain(arguments) and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)

@@ -109,6 +109,14 @@ def locate_chunk(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A slot's batch row, first token and number of tokens, which is at most 0 for an unused slot."""
     n = sequence_of_slot(slot, cu_seqlens, sequences, length, CHUNK)
+    return locate_chunk_in(n, slot, cu_seqlens, length, CHUNK)
+
+
+@triton.jit
+def locate_chunk_in(
+    n: tl.tensor, slot: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`locate_chunk`, for a slot that is known to be of sequence n."""
     batch, start, count, first_slot = locate_sequence(n, cu_seqlens, length, CHUNK)
     skipped = (slot - first_slot) * CHUNK
     return batch, start + skipped, tl.where(skipped < 0, 0, tl.minimum(count - skipped, CHUNK))

@@ -19,7 +19,8 @@ def add_up(sums: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     if size := total.numel():
         columns = min(max(power_of_two(-(-size // MULTIPROCESSORS)), 8), 32)
         tile = {"BR": TILE_ELEMENTS // columns, "BC": columns, "num_warps": 8 if columns == 8 else 4}
-        add_up_kernel[(-(-size // columns),)](sums, total, len(sums), D=len(like), W=size // len(like), **tile)
+        count, rows = sums.shape[0], like.shape[0]
+        add_up_kernel[(-(-size // columns),)](sums, total, count, D=rows, W=size // rows, **tile)
     return total
 
 

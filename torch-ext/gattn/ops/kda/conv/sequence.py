@@ -9,7 +9,7 @@ from ...._ops import add_op_namespace_prefix
 from ...cp.context import CPContext, Slice, pad_rows
 from ...cp.exchange import pass_window
 from ...utils.checks import check_packing, check_rank, check_shape, check_tensor
-from ...utils.eager import with_autograd
+from ...utils.eager import eager_backward, with_autograd
 from ...utils.launch import choose_kernels, runs_kernels
 from ...utils.reference import in_input_order, reference_gradients
 from ...utils.sequences import Sequences
@@ -124,10 +124,7 @@ def _(x: Tensor, *others: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("causal_conv1d_backward"), mutates_args=(), schema=f"(Tensor dy, {SCHEMA}) -> Tensor[]"
-)
-def conv_backward_op(dy: Tensor, *arguments: Any) -> list[Tensor]:
+def gradients(dy: Tensor, *arguments: Any) -> list[Tensor]:
     """The gradients of the differentiable inputs that are not None."""
     x, weight, bias, residual, initial_state, cu_seqlens, silu = arguments
     sequences = Sequences.of(x, cu_seqlens)
@@ -139,8 +136,17 @@ def conv_backward_op(dy: Tensor, *arguments: Any) -> list[Tensor]:
 
         return reference_gradients(reference, arguments[:5], (dy,))
     with torch.cuda.device_of(x):
-        gradients = convolve_backward(dy, x, weight, bias, residual, initial_state, silu, sequences)
-    return [dx for dx in gradients if dx is not None]
+        found = convolve_backward(dy, x, weight, bias, residual, initial_state, silu, sequences)
+    return [dx for dx in found if dx is not None]
+
+
+conv_backward_op = torch.library.custom_op(
+    add_op_namespace_prefix("causal_conv1d_backward"),
+    gradients,
+    mutates_args=(),
+    schema=f"(Tensor dy, {SCHEMA}) -> Tensor[]",
+)
+call_backward = eager_backward(conv_backward_op, gradients)
 
 
 @conv_backward_op.register_fake
@@ -155,7 +161,7 @@ def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     tensors = ctx.saved_tensors
-    return *in_input_order(conv_backward_op(dy, *tensors, ctx.silu), tensors[:5]), None, None
+    return *in_input_order(call_backward(dy, *tensors, ctx.silu), tensors[:5]), None, None
 
 
 call_conv = with_autograd(conv_op, forward, setup_context, backward)

@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.sequences import Sequences, locate_chunk, locate_sequence, sequence_of_slot
+from ...utils.sequences import Sequences, locate_chunk_in, locate_sequence, sequence_of_slot
 from ...utils.sums import add_up
 from ...utils.tiles import Strided, dense, load_tokens, sigmoid, strided, token_pointers
 
-# Short runs are the fastest, but with packed input each program first searches for its sequence.
-DENSE_RUN, PACKED_RUN = 8, 32
-FORWARD = {"GROUP": 8, "BD": 512, "num_warps": 4}
+# The forward's run is one group. Short is fastest, but with packed input a program first searches for its sequence.
+DENSE_RUN, PACKED_RUN = 8, 16
+FORWARD = {"BD": 512, "num_warps": 4}
 # With the three tokens that a filter of four walks past its end, a run is whole groups.
 BACKWARD = {"RUN": 125, "BD": 512, "STAGES": 4, "num_warps": 4}
 
@@ -189,31 +189,28 @@ def convolve_kernel(
     W: tl.constexpr,
     SILU: tl.constexpr,
     RUN: tl.constexpr,
-    GROUP: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
     parts: tl.constexpr = (D + BD - 1) // BD
     slot, channels = tl.program_id(0) // parts, tl.program_id(0) % parts * BD + tl.arange(0, BD)
     n = sequence_of_slot(slot, cu_seqlens, sequences, length, RUN)
     start = locate_sequence(n, cu_seqlens, length, RUN)[1]
-    batch, first, count = locate_chunk(slot, cu_seqlens, sequences, length, RUN)
-    end = first + count
+    batch, first, count = locate_chunk_in(n, slot, cu_seqlens, length, RUN)
     taps, offset = load_filter(weight, bias, channels, D, W)
     window = load_history(x, initial_state, n, batch, start, first, (channels < D) & (count > 0), channels, D, W)
+    rows = load_group(x, batch, first, first + count, channels, D, RUN)
+    if residual is not None:
+        skips = load_group(residual, batch, first, first + count, channels, D, RUN)
 
-    for token in tl.range(first, end, GROUP, num_stages=1):
-        y_rows = y + (batch.to(tl.int64) * length + token) * D + channels
-        rows = load_group(x, batch, token, end, channels, D, GROUP)
+    y_rows = y + (batch.to(tl.int64) * length + first) * D + channels
+    for index in tl.static_range(RUN):
+        window = slide(window, rows[index].to(tl.float32))
+        out = apply_filter(window, taps, offset)
+        if SILU:
+            out *= sigmoid(out)
         if residual is not None:
-            skips = load_group(residual, batch, token, end, channels, D, GROUP)
-        for index in tl.static_range(GROUP):
-            window = slide(window, rows[index].to(tl.float32))
-            out = apply_filter(window, taps, offset)
-            if SILU:
-                out *= sigmoid(out)
-            if residual is not None:
-                out += skips[index].to(tl.float32)
-            tl.store(y_rows + index * D, out, mask=within(channels, D) & (index < end - token))
+            out += skips[index].to(tl.float32)
+        tl.store(y_rows + index * D, out, mask=within(channels, D) & (index < count))
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])
@@ -243,7 +240,7 @@ def convolve_backward_kernel(
     slot, channels = tl.program_id(0) // parts, tl.program_id(0) % parts * BD + tl.arange(0, BD)
     n = sequence_of_slot(slot, cu_seqlens, sequences, length, RUN)
     _, start, tokens, _ = locate_sequence(n, cu_seqlens, length, RUN)
-    batch, first, count = locate_chunk(slot, cu_seqlens, sequences, length, RUN)
+    batch, first, count = locate_chunk_in(n, slot, cu_seqlens, length, RUN)
     end = first + count
     stop = tl.where(count > 0, end + W - 1, first)
     readable = tl.minimum(stop, start + tokens)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...._ops import add_op_namespace_prefix
 from ...utils.checks import check_number, check_range, check_shape, check_tensor
-from ...utils.eager import with_autograd
+from ...utils.eager import eager_backward, with_autograd
 from ...utils.launch import choose_kernels, runs_kernels
 from ...utils.plans import Plans, call_key
 from ...utils.reference import in_input_order, reference_gradients
@@ -95,18 +95,22 @@ norm_op = torch.library.custom_op(
 norm_op.register_fake(new_results)
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("rms_norm_gated_backward"),
-    mutates_args=(),
-    schema=f"(Tensor dy, Tensor? d_total, {SCHEMA}) -> Tensor[]",
-)
-def norm_backward_op(dy: Tensor, d_total: Tensor | None, *arguments: Any) -> list[Tensor]:
+def gradients(dy: Tensor, d_total: Tensor | None, *arguments: Any) -> list[Tensor]:
     """The gradients of the inputs that are not None."""
     if not runs_kernels(dy):
         tensors, options = arguments[:5], arguments[5:]
         return reference_gradients(lambda *leaves: naive.rms_norm_gated(*leaves + options), tensors, (dy, d_total))
     with torch.cuda.device_of(dy):
         return [dx for dx in normalize_backward(dy, d_total, *arguments) if dx is not None]
+
+
+norm_backward_op = torch.library.custom_op(
+    add_op_namespace_prefix("rms_norm_gated_backward"),
+    gradients,
+    mutates_args=(),
+    schema=f"(Tensor dy, Tensor? d_total, {SCHEMA}) -> Tensor[]",
+)
+call_backward = eager_backward(norm_backward_op, gradients)
 
 
 @norm_backward_op.register_fake
@@ -121,7 +125,7 @@ def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tenso
 
 def backward(ctx: Any, dy: Tensor, d_total: Tensor) -> tuple[Tensor | None, ...]:
     tensors = ctx.saved_tensors
-    found = norm_backward_op(dy, None if ctx.total_type is None else d_total, *tensors, ctx.silu, ctx.eps)
+    found = call_backward(dy, None if ctx.total_type is None else d_total, *tensors, ctx.silu, ctx.eps)
     return None, *in_input_order(found, tensors), None, None
 
 
