@@ -57,7 +57,7 @@ def every_kernel():
     comba = comba_case(lengths=[3, 5], K=128, V=128, heads=case["v"].shape[2])
     with cutting_every_sequence():
         results(gattn.chunk_kda, case)
-        with mock.patch.object(gattn.ops.common.hopper, "TRITON_RELEASES", ()):  # Hopper runs the portable ones too
+        with mock.patch.object(gattn.ops.utils.gluon, "TRITON_RELEASES", ()):  # Hopper runs the portable ones too
             results(gattn.chunk_kda, case)
             results(gattn.chunk_comba, comba)
     gattn.fused_recurrent_comba(**comba)

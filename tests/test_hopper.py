@@ -11,7 +11,7 @@ import oracle
 from cases import assert_all_close, assert_close, between_nans, check, comba_case, kda_case, misaligned, results
 from support import DEVICE, gattn
 
-hopper, launch = gattn.ops.common.hopper, gattn.ops.utils.launch
+hopper, gluon, launch = gattn.ops.common.hopper, gattn.ops.utils.gluon, gattn.ops.utils.launch
 SIZES = {"K": 128, "V": 128}
 STAGES = ("KDA's token-parallel stage", "The scan", "The reverse scan")
 on_hopper = pytest.mark.skipif(DEVICE != "cuda" or launch.architecture() != 90, reason="needs a Hopper GPU")
@@ -39,8 +39,8 @@ def logged(caplog):
     ids=lambda x: ", ".join(x) if isinstance(x, dict) else "",
 )
 def test_the_logger_says_why_a_call_is_not_served(change, reason, logged, monkeypatch):
-    monkeypatch.setattr(hopper, "INTERPRETED", False)
-    monkeypatch.setattr(hopper, "architecture", lambda: change.get("card", 90))
+    monkeypatch.setattr(gluon, "INTERPRETED", False)
+    monkeypatch.setattr(gluon, "architecture", lambda: change.get("card", 90))
     monkeypatch.setattr(triton, "__version__", change.get("release", "3.6.0"))
     q, v = (torch.empty(1, 3, 2, change.get(size, 128), dtype=change.get("dtype", torch.bfloat16)) for size in "KV")
     inputs = gattn.ops.delta.arguments.checked_tokens({"q": q, "k": q}, v, q, q[..., 0], None, None)
@@ -53,9 +53,9 @@ def test_the_logger_says_why_a_call_is_not_served(change, reason, logged, monkey
 
 
 @on_hopper
-@pytest.mark.parametrize("releases", [hopper.TRITON_RELEASES, ()], ids=["Gluon", "portable"])
+@pytest.mark.parametrize("releases", [gluon.TRITON_RELEASES, ()], ids=["Gluon", "portable"])
 def test_each_path_at_a_models_sizes(releases, logged, monkeypatch):
-    monkeypatch.setattr(hopper, "TRITON_RELEASES", releases)
+    monkeypatch.setattr(gluon, "TRITON_RELEASES", releases)
     check(gattn.chunk_kda, oracle.kda, kda_case(2, 500, **SIZES))
     assert ["Hopper's own" in message for message in logged()] == [bool(releases)] * len(STAGES)
 
@@ -108,5 +108,5 @@ def test_a_full_card_repeats_its_bits_and_agrees_with_the_portable_kernels(monke
     case = kda_case(200, 330, **SIZES)
     first, *others = (results(gattn.chunk_kda, case) for _ in range(4))
     assert all(torch.equal(other[name], first[name]) for other in others for name in first)
-    monkeypatch.setattr(hopper, "TRITON_RELEASES", ())
+    monkeypatch.setattr(gluon, "TRITON_RELEASES", ())
     assert_all_close(first, results(gattn.chunk_kda, case), torch.bfloat16)

@@ -1,23 +1,13 @@
 """Whether a chunked call can take the kernels that are written in Gluon for Hopper."""
 
 import torch
-import triton
 
-from ..utils.launch import INTERPRETED, architecture, log_path
+from ..utils.gluon import choose_gluon
 from ..utils.tiles import Strided
 from .inputs import DeltaInputs
 
-# Gluon's interface changes from one release to the next, so its kernels are imported only under these.
-TRITON_RELEASES = ("3.6", "3.7")
-
 
 def obstacle(inputs: DeltaInputs, copied: tuple[Strided, ...], needs_unit_keys: bool) -> str | None:
-    if INTERPRETED:
-        return "the interpreter can't run Gluon"
-    if architecture() != 90:
-        return "this is no Hopper card"
-    if ".".join(triton.__version__.split(".")[:2]) not in TRITON_RELEASES:
-        return f"Hopper's needs Triton {' or '.join(TRITON_RELEASES)}, and this is {triton.__version__}"
     if inputs.q.dtype != torch.bfloat16 or inputs.q.shape[3] != 128 or inputs.v.shape[3] % 16:
         return "Hopper's needs bf16 inputs, K = 128 and V a multiple of 16"
     if needs_unit_keys and not inputs.normalize:
@@ -29,6 +19,4 @@ def obstacle(inputs: DeltaInputs, copied: tuple[Strided, ...], needs_unit_keys: 
 
 def serves(stage: str, inputs: DeltaInputs, *copied: Strided, needs_unit_keys: bool = False) -> bool:
     """It logs the choice. `copied` are the inputs that the kernel takes straight to shared memory."""
-    reason = obstacle(inputs, copied, needs_unit_keys)
-    log_path(stage, "Hopper's own kernel" if reason is None else f"the portable kernel, because {reason}")
-    return reason is None
+    return choose_gluon(stage, obstacle(inputs, copied, needs_unit_keys))

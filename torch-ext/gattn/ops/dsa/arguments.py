@@ -14,6 +14,7 @@ MAX_KEYS = 2**30  # so that positions, and a tile past them, fit 32 bits
 MAX_INDEXER_WIDTH = 256
 # A key is held as two tiles: kv and k_rope, or two parts of kv.
 MAX_MAIN_WIDTH, MAX_REST_WIDTH = 512, 128
+V32_KEY_BYTES, V4_KEY_BYTES = 656, 584  # in an fp8 cache
 
 
 class Indexer(NamedTuple):
@@ -65,7 +66,7 @@ LOSS_SCHEMA = (
 
 def count_positions(keys: Tensor, block_table: Tensor | None) -> int:
     """N: the logical positions that a query can name."""
-    return keys.shape[0] if block_table is None else block_table.shape[1] * keys.shape[1]
+    return math.prod(keys.shape[:-1]) if block_table is None else block_table.shape[1] * keys.shape[1]
 
 
 def checked_count(name: str, value: Any, low: int, high: int) -> Any:

@@ -3,14 +3,16 @@
 With few queries, each one's keys are split over programs, and a second kernel merges their results.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..utils.gluon import choose_gluon
 from ..utils.launch import MULTIPROCESSORS
-from ..utils.tiles import LOG2_E, dense, power_of_two, to_operand
+from ..utils.tiles import LOG2_E, dense, power_of_two, side, to_operand
 from .arguments import Attention
-from .cache import Choice, choice_of
+from .cache import Choice, choice_of, count_slots
 from .heads import Heads, heads_of
 from .keys import (
     Keys,
@@ -25,12 +27,15 @@ from .keys import (
     transposed,
     zero_tiles,
 )
-from .softmax import NO_LOGIT, softmax_step
+from .softmax import NO_LOGIT, add_sink, reciprocal, softmax_step
 from .tiling import Tiling, add_weighted_keys, always, has_fp32, inner_products, steerable
 
 MOST_SPLITS = 64
 FEWEST_KEYS = 128  # in a split. With fewer, writing and merging its result costs more than it saves.
 MERGE_TILE = 8192
+# Fused into its subtraction, a huge logit's scaling would round unlike the maximum's, and its exponential overflow.
+GLUON_OPTIONS = {"maxnreg": 128, "enable_fp_fusion": False}
+MIN_GLUON_SCALE = 2.0**-126  # a smaller one is zero in the kernel
 
 
 def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
@@ -44,38 +49,68 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
     return Tiling(32 if heads <= 32 else 64, 64, warps=8, steered=True, transposed=heads <= 32)
 
 
+def gluon_obstacle(q: Heads, keys: Keys, scale: float, value_dim: int) -> str | None:
+    quantized = keys.scales.data is not None
+    if len(q.data) == 1 and not quantized:
+        return "it is the faster for one query"
+    whole_halves = value_dim == 512 if quantized else keys.main.WIDTH.value == value_dim
+    if not whole_halves or value_dim not in (256, 512) or q.WIDTH.value - value_dim not in (0, 64):
+        return "Hopper's needs values of 256 or 512 columns, and keys of as many or 64 more"
+    types = {q.data.dtype, keys.rest.data.dtype, (keys.rest if quantized else keys.main).data.dtype}
+    if types not in ({torch.bfloat16}, {torch.float16}) or scale < MIN_GLUON_SCALE:
+        return "Hopper's needs q and the keys in one 16-bit type, and a positive scale"
+    parts = (keys.main, keys.rest)
+    starts = [x.data.data_ptr() for x in (q, *parts)] + [x.row_stride.value * x.data.element_size() for x in parts]
+    if any(x % 16 for x in (*starts, q.query_stride, q.head_stride, *(x.block_stride for x in parts))):
+        return "Hopper's needs inputs aligned to 16 bytes, with strides that are multiples of 16"
+    return None
+
+
+def gluon_tiling(q: Tensor) -> Tiling:
+    return Tiling(min(side(q.shape[1]), 64), 64, warps=16)
+
+
 def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
     """Write out [Q, H, value_dim] and lse [Q, H]."""
     keys, choice = keys_of(x.kv, x.k_rope), choice_of(x.kv, x.indices, x.starts, x.ends, x.block_table)
-    tiling, (queries, heads, _) = choose_tiling(x.q, keys), x.q.shape
+    q, (queries, heads, _) = heads_of(x.q), x.q.shape
+    in_gluon = choose_gluon("Sparse attention's forward", gluon_obstacle(q, keys, x.scale, x.value_dim))
+    tiling = gluon_tiling(x.q) if in_gluon else choose_tiling(x.q, keys)
     jobs = queries * triton.cdiv(heads, tiling.heads)
     most_keys = choice.indices.size + (0 if x.starts is None else choice.length)
-    slots = MULTIPROCESSORS * 8 // tiling.warps
-    splits = max(min(slots // max(jobs, 1), triton.cdiv(most_keys, FEWEST_KEYS), MOST_SPLITS), 1)
+    places = MULTIPROCESSORS * max(8 // tiling.warps, 1)
+    splits = max(min(places // max(jobs, 1), triton.cdiv(most_keys, FEWEST_KEYS), MOST_SPLITS), 1)
     split_out, split_lse = out, lse
     if splits > 1:
         split_out, split_lse = (
             lse.new_empty(queries * splits, heads, x.value_dim),
             lse.new_empty(queries * splits, heads),
         )
-    attend_kernel[(jobs * splits,)](
-        heads_of(x.q),
-        keys.in_chunks(tiling.chunk),
-        choice,
-        dense(x.sink),
-        x.scale,
-        heads_of(split_out),
-        split_lse,
-        splits,
-        SPLIT=splits > 1,
-        **tiling.options(),
-    )
+    arguments = (dense(x.sink), x.scale, heads_of(split_out), split_lse, splits)
+    if in_gluon:
+        from .attend_sm90 import attend_sm90_kernel
+
+        slots = None
+        if x.indices is not None and jobs > places:
+            slots = lse.new_empty(queries, dtype=torch.int32)
+            count_slots_kernel[(queries,)](choice, slots)
+        attend_sm90_kernel[(min(jobs * splits, places),)](
+            q, keys, choice, *arguments, slots, queries, tiling.heads, **GLUON_OPTIONS
+        )
+    else:
+        keys = keys.in_chunks(tiling.chunk)
+        attend_kernel[(jobs * splits,)](q, keys, choice, *arguments, SPLIT=splits > 1, **tiling.options())
     if splits > 1:
         most = next(size for size in (4, 16, MOST_SPLITS) if splits <= size)
         columns = min(power_of_two(x.value_dim), MERGE_TILE // most)
         merge_kernel[(queries * heads, triton.cdiv(x.value_dim, columns))](
             split_out, split_lse, out, lse, splits, heads, x.value_dim, most, columns
         )
+
+
+@triton.jit
+def count_slots_kernel(choice: Choice, slots: tl.tensor) -> None:
+    tl.store(slots + tl.program_id(0), count_slots(choice, tl.program_id(0)))
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -101,20 +136,18 @@ def attend_kernel(
     query, split = job // splits, job % splits
     q_tiles = load_tiles(q, keys, query, heads, dtype)
     walk = plan_walk(choice, query, KEYS, TRIM=not SPLIT)
+    lanes = tl.arange(0, KEYS)
 
     # In base 2: the largest logit so far, and Σ exp2(logit − largest) without and with the values.
-    largest, denominator = tl.full((HEADS,), NO_LOGIT, tl.float32), tl.zeros((HEADS,), tl.float32)
+    largest, denominator = add_sink(sink, heads, (heads < q.H) & (split == 0), tl.full((HEADS,), NO_LOGIT, tl.float32))
     total = zero_tiles(out, keys, HEADS)
-    if sink is not None:
-        sinks = tl.load(sink + heads, mask=(heads < q.H) & (split == 0), other=-float("inf")).to(tl.float32) * LOG2_E
-        largest = tl.maximum(largest, sinks)
-        denominator = tl.exp2(sinks - largest)
 
     share = tl.cdiv(walk.steps, splits)
     begin, stop = (split * share, tl.minimum((split + 1) * share, walk.steps)) if SPLIT else (0, walk.steps)
-    picks = fetch_picks(choice, query, begin, KEYS)
+    picks = fetch_picks(choice, query, begin, lanes)
     for step in tl.range(begin, stop, num_stages=STAGES):
-        rows, picks = step_rows(choice, query, walk, step, picks), fetch_picks(choice, query, step + 1, KEYS)
+        rows = step_rows(choice, query, walk, step, picks, lanes)
+        picks = fetch_picks(choice, query, step + 1, lanes)
         k = load_keys(keys, rows, dtype)
         k_columns = transposed(k)
         if always(step < stop, STEERED):
@@ -123,7 +156,7 @@ def attend_kernel(
             total = scaled(total, decay[:, None])
             total = add_weighted_keys(total, to_operand(weights, dtype), k, TRANSPOSED)
 
-    store_tiles(out, keys, job, heads, scaled(total, tl.where(denominator == 0, 0.0, 1 / denominator)[:, None]))
+    store_tiles(out, keys, job, heads, scaled(total, reciprocal(denominator)[:, None]))
     tl.store(lse + job.to(tl.int64) * q.H + heads, (largest + tl.log2(denominator)) / LOG2_E, mask=heads < q.H)
 
 
@@ -149,6 +182,6 @@ def merge_kernel(
     largest = tl.maximum(tl.max(logits), NO_LOGIT)
     weights = tl.exp(logits - largest)
     denominator = tl.sum(weights)
-    merged = tl.sum(tile * weights[:, None], 0) * tl.where(denominator == 0, 0.0, 1 / denominator)
+    merged = tl.sum(tile * weights[:, None], 0) * reciprocal(denominator)
     tl.store(out + row * V + columns, merged.to(out.dtype.element_ty), mask=columns < V)
     tl.store(lse + row, largest + tl.log(denominator), mask=tl.program_id(1) == 0)

@@ -98,6 +98,7 @@ def query_gradient_kernel(
     query = tl.program_id(0) // tl.cdiv(dq.H, HEADS)
     heads = tl.program_id(0) % tl.cdiv(dq.H, HEADS) * HEADS + tl.arange(0, HEADS)
     walk = plan_walk(choice, query, KEYS)
+    lanes = tl.arange(0, KEYS)
     d_out, o = load_tiles(slab.d_out, keys, query, heads, dtype), load_tiles(out, keys, query, heads, dtype)
     delta = tl.zeros((HEADS,), tl.float32)
     for tile in tl.static_range(len(o)):
@@ -109,9 +110,10 @@ def query_gradient_kernel(
         stored += query.to(tl.int64) * topk * (2 * STORED_HEADS) + heads[:, None]
 
     total = zero_tiles(dq, keys, HEADS)
-    picks = fetch_picks(choice, query, 0, KEYS)
+    picks = fetch_picks(choice, query, 0, lanes)
     for step in tl.range(walk.steps, num_stages=STAGES):
-        rows, picks = step_rows(choice, query, walk, step, picks), fetch_picks(choice, query, step + 1, KEYS)
+        rows = step_rows(choice, query, walk, step, picks, lanes)
+        picks = fetch_picks(choice, query, step + 1, lanes)
         k = load_keys(keys, rows, dtype)
         k_columns = transposed(k)
         if always(step < walk.steps, STEERED):

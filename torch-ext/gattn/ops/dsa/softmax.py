@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from ..utils.tiles import LOG2_E
+
 # A finite start for the running maximum, so that a step with no key subtracts no infinities.
 NO_LOGIT = tl.constexpr(-3e38)
 
@@ -19,3 +21,20 @@ def softmax_step(
     previous, largest = largest, tl.maximum(largest, tl.max(logits, 1))
     terms, decay = tl.exp2(logits - largest[:, None]), tl.exp2(previous - largest)
     return largest, denominator * decay + tl.sum(terms, 1), terms, decay
+
+
+@triton.jit
+def add_sink(sink: tl.tensor, heads: tl.tensor, mask: tl.tensor, largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The maximum and the sum before the first key. `largest` is filled with NO_LOGIT."""
+    denominator = largest - largest
+    if sink is not None:
+        sinks = tl.load(sink + heads, mask=mask, other=-float("inf")).to(tl.float32) * LOG2_E
+        largest = tl.maximum(largest, sinks)
+        denominator = tl.exp2(sinks - largest)
+    return largest, denominator
+
+
+@triton.jit
+def reciprocal(denominator: tl.tensor) -> tl.tensor:
+    """Zero for a query with no key."""
+    return tl.where(denominator == 0, 0.0, 1 / denominator)

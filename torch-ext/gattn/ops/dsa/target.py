@@ -58,15 +58,16 @@ def target_kernel(
     query = tl.program_id(0).to(tl.int64)
     dtype: tl.constexpr = q.data.dtype.element_ty
     steps = tl.cdiv(count_slots(choice, query), KEYS)
+    lanes = tl.arange(0, KEYS)
     for first_head in range(0, q.H, HEADS):
         heads = first_head + tl.arange(0, HEADS)
         q_tiles = load_tiles(q, keys, query, heads, dtype)
         # The log of each head's denominator, in base 2.
         if lse is None:
             largest, total = tl.full((HEADS,), NO_LOGIT, tl.float32), tl.zeros((HEADS,), tl.float32)
-            picks = fetch_picks(choice, query, 0, KEYS)
+            picks = fetch_picks(choice, query, 0, lanes)
             for step in tl.range(steps, num_stages=STAGES):
-                rows, picks = below(picks, choice.length), fetch_picks(choice, query, step + 1, KEYS)
+                rows, picks = below(picks, choice.length), fetch_picks(choice, query, step + 1, lanes)
                 k_columns = transposed(load_keys(keys, rows, dtype))
                 if always(step < steps, STEERED):
                     logits = inner_products(q_tiles, k_columns, True, False, TRANSPOSED) * (scale * LOG2_E)
@@ -76,14 +77,14 @@ def target_kernel(
             shift = tl.load(lse + query * q.H + heads, mask=heads < q.H).to(tl.float32) * LOG2_E
         shift = tl.where(heads < q.H, shift, float("inf"))
 
-        picks = fetch_picks(choice, query, 0, KEYS)
+        picks = fetch_picks(choice, query, 0, lanes)
         for step in tl.range(steps, num_stages=STAGES):
-            rows, picks = below(picks, choice.length), fetch_picks(choice, query, step + 1, KEYS)
+            rows, picks = below(picks, choice.length), fetch_picks(choice, query, step + 1, lanes)
             k_columns = transposed(load_keys(keys, rows, dtype))
             if always(step < steps, STEERED):
                 logits = inner_products(q_tiles, k_columns, True, False, TRANSPOSED) * (scale * LOG2_E)
                 probabilities = tl.exp2(logits - shift[:, None])
                 # Only this program adds here, a block of heads at a time, so the order is fixed.
-                pointers = mass + query * choice.indices.size + step * KEYS + tl.arange(0, KEYS)
+                pointers = mass + query * choice.indices.size + step * KEYS + lanes
                 tl.atomic_add(pointers, tl.sum(probabilities, 0), mask=rows >= 0, sem="relaxed")
         tl.debug_barrier()
