@@ -4,6 +4,7 @@ import argparse
 import gc
 import importlib
 import importlib.metadata
+import importlib.util
 import json
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+import overview
 from package import ROOT
 from report import DOCUMENT, Job, Jobs, Results, write_document
 from timing import WALL_CLOCK_JOBS, kernel_times
@@ -29,13 +31,14 @@ FAMILIES = {
 def describe_machine(family: str) -> Results:
     source = torch.randn(2**28, device="cuda")
     rate = 2 * source.nbytes / sum(kernel_times(source.clone).values()) / 1e9
+    matrix = source[: 8192**2].view(8192, 8192).bfloat16()
+    product_rate = 2 * len(matrix) ** 3 / sum(kernel_times(lambda: matrix @ matrix.T).values()) / 1e9
     found = {package.name.replace("_", "-"): None for package in importlib.metadata.distributions() if package.name}
     names = [name for name in ("torch", "triton", *FAMILIES[family]) if name in found]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
-    return {
-        "machine": f"One {torch.cuda.get_device_name()} (it copies {rate:.2f} TB/s), {versions}.",
-        "copy_rate": rate,
-    }
+    rates = f"it copies {rate:.2f} TB/s, and multiplies bf16 at {product_rate:.0f} TFLOP/s"
+    machine = f"One {torch.cuda.get_device_name()} ({rates}), {versions}."
+    return {"machine": machine, "copy_rate": rate, "product_rate": product_rate}
 
 
 def in_order(jobs: dict[str, Jobs]) -> list[tuple[str, str, str, Job]]:
@@ -81,16 +84,23 @@ def main() -> None:
     parser.add_argument("--family", choices=FAMILIES, help="default: all")
     parser.add_argument("--only", metavar="REGEX", default="", help="the jobs whose 'case: contender' matches")
     parser.add_argument("--json", type=Path, default=ROOT / "build" / "benchmark.json", help="default: %(default)s")
-    parser.add_argument("--reuse", action="store_true", help="read the JSON file rather than measure")
-    parser.add_argument("--write-docs", action="store_true", help=f"rewrite the tables of {DOCUMENT.name}")
+    parser.add_argument("--reuse", nargs="*", type=Path, metavar="JSON", help="measure nothing: read these, or --json")
+    parser.add_argument("--write-docs", action="store_true", help=f"rewrite {DOCUMENT.name}'s tables, and the plots")
     options = parser.parse_args()
     if options.only and options.write_docs:
         parser.error("--write-docs needs a family's whole run, but --only was given")
+    if options.write_docs and not importlib.util.find_spec("matplotlib"):
+        parser.error("--write-docs draws the plots, which needs `pip install matplotlib`")
 
     families = [options.family] if options.family else list(FAMILIES)
-    if options.reuse:
-        results = json.loads(options.json.read_text())
-        results = {"kda": results} if "rows" in results else results  # a file of KDA's results alone
+    if options.reuse is not None:
+        results = {}
+        for path in options.reuse or [options.json]:
+            if not path.is_file():
+                parser.error(f"--reuse needs an earlier run's results, and {path} does not exist")
+            results |= json.loads(path.read_text())
+        if unfinished := [family for family in families if family in results and "machine" not in results[family]]:
+            parser.error(f"the run of {', '.join(unfinished)} was cut short")
     else:
         if not torch.cuda.is_available():
             parser.error("the benchmark needs a CUDA GPU, and torch sees none")
@@ -98,14 +108,21 @@ def main() -> None:
         if not jobs:
             parser.error(f"--only {options.only!r} matches no job")
         results = measure(jobs, options.json)
-    for family in filter(results.__contains__, families):
-        tables = importlib.import_module(f"{family}.tables")
-        markdown = tables.markdown(results[family])
+    tables = {family: importlib.import_module(f"{family}.tables") for family in families if family in results}
+    for family, module in tables.items():
+        markdown = module.markdown(results[family])
         print(markdown, end="\n\n")
         if options.write_docs:
             write_document(family, markdown)
-            if hasattr(tables, "draw"):
-                tables.draw(results[family])
+    if options.write_docs:
+        if "models" in tables:
+            tables["models"].draw(results["models"])
+        if missing := [family for family in overview.OPS if family not in tables]:
+            print(
+                f"{overview.PLOT.name} was not drawn: it also needs {', '.join(missing)}. --reuse joins several runs."
+            )
+        else:
+            overview.draw(results)
 
 
 if __name__ == "__main__":

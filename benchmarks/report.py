@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,3 +50,12 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 def write_document(family: str, markdown: str) -> None:
     between_marks = re.compile(rf"(?<=<!-- {family} -->\n).*(?=\n<!-- /{family} -->)", re.DOTALL)
     DOCUMENT.write_text(between_marks.sub(lambda _: markdown, DOCUMENT.read_text()))
+
+
+def save_plot(plot: Any, path: Path) -> None:
+    """Text stays text, and the same figures give the same bytes."""
+    from matplotlib import pyplot
+
+    with pyplot.rc_context({"svg.fonttype": "none", "svg.hashsalt": "gattn"}):
+        plot.savefig(path, metadata={"Date": None, "Creator": None})
+    pyplot.close(plot)

@@ -1,7 +1,12 @@
 """The parts of the benchmark that a wrong figure could come from. Nothing here is timed."""
 
 import itertools
+import json
+import shutil
 import sys
+from importlib.util import find_spec
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -215,3 +220,76 @@ def test_wall_times_are_taken_before_the_profiler_runs():
     names = [getattr(job, "func", job).__name__ for *_, job in queue]
     first = list(itertools.takewhile({"model_row", "decode_row", "eager_row"}.__contains__, names))
     assert len(set(first)) == 3 and not set(first) & set(names[len(first) :])
+
+
+def results_of(rows):
+    """On a card of round rates."""
+    return {"machine": "One NVIDIA card (made up).", "copy_rate": 4.0, "product_rate": 800.0, "rows": rows}
+
+
+def every_job_timed(family):
+    import compare
+
+    times = dict.fromkeys(("ms", "forward_ms", "training_ms", "replay_ms"), 1.5)
+    return results_of({case: {"gattn": times} for case, _ in compare.matching_jobs(family, "gattn")})
+
+
+def overview_of(family, rows):
+    import overview
+
+    return overview.read_family(family, results_of(rows))
+
+
+@pytest.mark.parametrize("family", ["dsa", "comba", "kda", "hc"])
+def test_the_overview_finds_each_of_its_ops_among_the_jobs(family):
+    import overview
+
+    found = overview.read_family(family, every_job_timed(family))
+    assert [row.label for row in found] == [op.label for op in overview.OPS[family]]
+    assert all(row.gattn == 1.5 and row.peer is None and row.floor > 0 for row in found)
+
+
+def test_the_overview_takes_the_fastest_peer_that_ran():
+    row = {"gattn": {"training_ms": 2.0}, "fla": {"training_ms": 5.0}, "FlashKDA": {"training_mib": 1.0}}
+    for cudnn, peer in [({"training_ms": 1.25}, (1.25, "cuDNN")), ({"failure": "..."}, (5, "fla"))]:
+        (found,) = overview_of("kda", {"B1 T8192 H32, mixed": row | {"cuDNN": cudnn}})
+        assert (found.gattn, found.peer) == (2, peer)
+
+
+@pytest.mark.parametrize(
+    ("family", "case", "measure", "floor"),
+    [
+        ("kda", "B1 T8192 H32, mixed", "forward_ms", 0.101),  # 403 MB
+        ("kda", "Decode B128 H32", "replay_ms", 0.136),  # 537 MB of states, and 6 of the rest
+        ("hc", "T8192 D4096, post", "ms", 0.151),  # 604 MB
+        ("dsa", "Top-k of fp32", "ms", 0.143),  # 570 MB
+        ("dsa", "Attention H128", "ms", 2.92),  # 2.34 TFLOP
+        ("dsa", "Indexer fp8 H64", "ms", 1.29),  # 2.06 TFLOP, at twice the rate
+    ],
+)
+def test_the_floor_is_the_longer_of_the_copies_and_the_products(family, case, measure, floor):
+    (found,) = overview_of(family, {case: {"gattn": {measure: 1.0}}})
+    assert found.floor == pytest.approx(floor, rel=5e-3)
+
+
+@pytest.mark.skipif(not find_spec("matplotlib"), reason="needs matplotlib")
+def test_write_docs_draws_the_overview_only_from_all_its_families(tmp_path, monkeypatch, capsys):
+    import compare
+    import overview
+    import report
+
+    monkeypatch.setattr(report, "DOCUMENT", Path(shutil.copy(report.DOCUMENT, tmp_path)))
+    monkeypatch.setattr(overview, "PLOT", tmp_path / "overview.svg")
+    files = [tmp_path / f"{family}.json" for family in overview.OPS]
+    for path in files:
+        path.write_text(json.dumps({path.stem: every_job_timed(path.stem)}))
+
+    def write_docs(paths):
+        monkeypatch.setattr(sys, "argv", ["compare.py", "--write-docs", "--reuse", *map(str, paths)])
+        compare.main()
+
+    write_docs(files[1:])
+    assert not overview.PLOT.exists() and f"it also needs {files[0].stem}" in capsys.readouterr().out
+    write_docs(files)
+    texts = [element.text for element in ElementTree.parse(overview.PLOT).findall(".//{*}text")]
+    assert texts.count("1.50") == sum(map(len, overview.OPS.values())) and "KDA, on one card" in texts

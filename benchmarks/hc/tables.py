@@ -5,7 +5,7 @@ from functools import partial
 from report import Results, figure, measured, table
 
 from .contenders import CONTENDERS
-from .workloads import CASES, FLOOR_PASSES, Case
+from .workloads import CASES, Case
 
 
 def markdown(results: Results) -> str:
@@ -20,7 +20,7 @@ def markdown(results: Results) -> str:
         return [figure(ours), lead, *map(figure, peers)]
 
     def share_of_floor(case: Case, op: str) -> str:
-        floor = FLOOR_PASSES[op] * case.tokens * case.width * case.dtype.itemsize / results["copy_rate"] / 1e9
+        floor = case.least_bytes(op) / results["copy_rate"] / 1e9
         ours = value(f"{case.name}, {op}", "gattn", "ms")
         return f"{floor / ours:.0%}" if isinstance(ours, float) else ""
 

@@ -25,6 +25,9 @@ class Case(NamedTuple):
     def ops(self) -> list[str]:
         return [op for op in FLOOR_PASSES if not (op == "training" and self.decodes)]
 
+    def least_bytes(self, op: str) -> int:
+        return FLOOR_PASSES[op] * self.tokens * self.width * self.dtype.itemsize
+
 
 CASES = (
     Case("T8192 D4096", 8192, 4096),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from report import DOCUMENT, Results, figure, measured, table
+from report import DOCUMENT, Results, figure, measured, save_plot, table
 
 from .workloads import CONTENDERS, CURVE, DECODE, LONG, Case
 
@@ -37,7 +37,6 @@ def draw(results: Results) -> None:
         points = {case.tokens: measured(results, case.name, name, measure) for case in CURVE}
         return {length: y for length, y in points.items() if isinstance(y, float)}
 
-    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "gattn", "font.family": "sans-serif"}
     plot, panels = pyplot.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
     for panel, (measure, label) in zip(panels, {"ms": "Time, ms", "gib": "Peak memory, GiB"}.items(), strict=True):
         for name in CONTENDERS:
@@ -54,4 +53,4 @@ def draw(results: Results) -> None:
         panel.yaxis.set_major_formatter("{x:g}")
         panel.grid(alpha=0.3)
     panels[0].legend(loc="lower right")
-    plot.savefig(PLOT, metadata={"Date": None, "Creator": None})
+    save_plot(plot, PLOT)
