@@ -44,6 +44,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, default=4096 if on_gpu else 32, help="a rank; default: %(default)s")
     length = parser.parse_args().tokens
+    if "LOCAL_RANK" not in os.environ:
+        parser.error(f"start it with torchrun: torchrun --standalone --nproc-per-node 2 {__file__}")
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)

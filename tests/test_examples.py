@@ -31,3 +31,9 @@ def test_context_parallel_step(run_python):
     printed = run_python(*launcher, ROOT / "examples" / "context_parallel.py")
     errors = re.search(r"output: (\S+), of the gradients: (\S+)", printed).groups()
     assert max(map(float, errors)) < (6e-3 if DEVICE == "cuda" else 1e-5)
+
+
+@pytest.mark.thorough
+def test_context_parallel_step_asks_for_torchrun(run_python):
+    with pytest.raises(AssertionError, match="error: start it with torchrun"):
+        run_python(ROOT / "examples" / "context_parallel.py")
