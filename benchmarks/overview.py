@@ -25,6 +25,10 @@ class Work(NamedTuple):
     bytes: int  # the inputs read once, and the results written once
     flops: int = 0  # of the products, where they can outlast that. One in fp8 counts half
 
+    def least_ms(self, results: Results) -> float:
+        products = self.flops / results["product_rate"] if self.flops else 0
+        return max(self.bytes / results["copy_rate"], products) / 1e9
+
 
 class Op(NamedTuple):
     label: str
@@ -137,8 +141,7 @@ def read_family(family: str, results: Results) -> list[Times]:
         if "gattn" in times:
             ours = times.pop("gattn")
             peer = min(((time, name) for name, time in times.items()), default=None)
-            floor = max(op.work.bytes / results["copy_rate"], op.work.flops / results["product_rate"]) / 1e9
-            rows.append(Times(op.label, ours, peer, floor))
+            rows.append(Times(op.label, ours, peer, op.work.least_ms(results)))
     return rows
 
 
