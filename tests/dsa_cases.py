@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
+import flashmla_cache
 import oracle
 from cases import (
     BOUNDS,
@@ -141,6 +142,12 @@ def attention_case(
     return case | (windows(randn, Q, N, window) if window else {}) | {"return_lse": True} | options
 
 
+def fp8_attention_case(Q=FEW, N=192, H=16, D=576, page=64, paged=False, **options):
+    """With FlashMLA's fp8 cache as kv."""
+    case = attention_case(Q, N, H, D, page=page if paged else None, value_dim=512, **options)
+    return case | {"kv": flashmla_cache.packed(case["kv"].view(-1, page, D))}
+
+
 def loss_case(
     Q=FEW,
     N=160,
@@ -208,6 +215,7 @@ EVERY_OPTION = {
 }
 FORMS = OPS | EVERY_OPTION
 LOGITS, QUANTIZE, TOPK, INDEXER_TOPK, ATTENTION, LOSS = OPS.values()
+FP8_ATTENTION = Form("sparse_attention", fp8_attention_case)
 
 
 def on_gpu(*values, **options):

@@ -144,6 +144,15 @@ def test_sinks_of_any_size(Q):
     assert not found["out"][1].any() and found["dsink"][0] == 0
 
 
+@pytest.mark.parametrize("Q", [1, FEW, on_gpu(MANY)])
+def test_an_infinite_sink_silences_its_head(Q):
+    case = PAGED.case(Q, N=640, topk=400 if Q == 1 else 48)
+    case["sink"][1] = 1e4
+    expected = check_dsa(PAGED, case, deterministic=True)
+    case["sink"][1] = expected["lse"][:, 1] = torch.inf
+    assert_same_bits(guarded_results(PAGED, case), expected)
+
+
 @few_and_many
 def test_a_range_alone_is_causal_attention_within_documents(Q):
     positions = 200 + integers(range(Q))

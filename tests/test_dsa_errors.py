@@ -94,7 +94,7 @@ ATTENTION_FAULTS = [
     ({"q": zeros(3, 0, 48)}, ValueError, "^q.* H must be from 1 to .* got 0"),
     ({"q": zeros(3, 16, 641), "kv": zeros(160, 641)}, ValueError, "^q.* D must be from 1 to 640, got 641"),
     ({"kv": None}, TypeError, "kv must be a tensor, got NoneType"),
-    ({"kv": zeros(160, 48, dtype=torch.uint8)}, TypeError, "kv must have dtype .* got torch.uint8"),
+    ({"kv": zeros(160, 48, dtype=torch.int8)}, TypeError, "kv must have dtype .* got torch.int8"),
     ({"kv": zeros(160, 1, 48)}, ValueError, r"kv must have shape \[N, D\], got \[160, 1, 48\]"),
     ({"kv": zeros(160, 32)}, ValueError, r"kv must have shape .*\[160, 48\], got \[160, 32\]"),
     ({"kv": zeros(2**30 + 1, 48)}, ValueError, "kv.* must be from 0 to 1073741824, got 1073741825"),

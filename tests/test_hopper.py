@@ -1,4 +1,4 @@
-"""The Gluon kernels for Hopper: when they are chosen, and their results. test_hard_inputs.py runs them too."""
+"""The delta rules in Gluon for Hopper: when it is chosen, and its results. test_hard_inputs.py runs it too."""
 
 import logging
 import random

@@ -101,9 +101,14 @@ def check_keys(name: str, keys: Any, q: Tensor, block_table: Any, width: int, *d
     layout, rank = ("[N, D]", 2) if block_table is None else ("[blocks, page, D]", 3)
     check_rank(name, keys, layout if block_table is None else f"{layout} with a block_table", rank)
     check_shape(name, keys, layout, (*keys.shape[:-1], width))
+    check_pages(name, keys, q, block_table)
+
+
+def check_pages(name: str, keys: Tensor, q: Tensor, block_table: Any) -> None:
     check_range(f"{name}'s number of rows", math.prod(keys.shape[:-1]), 0, MAX_KEYS)
-    if block_table is not None:
+    if keys.ndim == 3:
         check_range(f"{name}'s page size", keys.shape[1], 1, MAX_KEYS)
+    if block_table is not None:
         check_per_query("block_table", block_table, q, "[Q, pages]", 2)
         check_range("block_table's pages · page", count_positions(keys, block_table), 0, MAX_KEYS)
 
@@ -136,6 +141,24 @@ def check_attention(q: Any, kv: Any, k_rope: Any, block_table: Any, device: torc
     check_range("kv's width, q's D less k_rope's R,", q.shape[2] - k_rope.shape[-1], 1, MAX_MAIN_WIDTH)
     check_keys("kv", kv, q, block_table, q.shape[2] - k_rope.shape[-1])
     check_shape("k_rope", k_rope, layout, (*kv.shape[:-1], k_rope.shape[-1]))
+
+
+def checked_fp8_cache(q: Any, kv: Tensor, k_rope: Any, block_table: Any) -> Tensor:
+    """kv, without the dimension that FlashMLA has for its one key head."""
+    check_queries("q", q, None, MAX_MAIN_WIDTH + MAX_REST_WIDTH)
+    check_tensor("kv", kv, q.device, (torch.uint8,))
+    if k_rope is not None:
+        raise ValueError("k_rope must be None with a uint8 kv, which holds the whole keys")
+    if q.shape[2] not in (576, 512):
+        raise ValueError(f"q's width D must be 576 or 512 with a uint8 kv, FlashMLA's fp8 cache, got {q.shape[2]}")
+    size = V32_KEY_BYTES if q.shape[2] == 576 else V4_KEY_BYTES
+    cache = kv.squeeze(2) if kv.ndim == 4 else kv
+    may_be_flat = size == V32_KEY_BYTES and block_table is None
+    if cache.ndim not in ((2, 3) if may_be_flat else (3,)) or cache.shape[-1] != size:
+        layouts = f"[N, {size}], " * may_be_flat + f"[blocks, page, {size}] or [blocks, page, 1, {size}]"
+        raise ValueError(f"a uint8 kv for q's width {q.shape[2]} must have shape {layouts}, got {list(kv.shape)}")
+    check_pages("kv", cache, q, block_table)
+    return cache
 
 
 def checked_scale(scale: Any, q: Tensor) -> float:

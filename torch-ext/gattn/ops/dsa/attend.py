@@ -180,7 +180,7 @@ def merge_kernel(
     mask = (parts < splits)[:, None] & (columns < V)[None, :]
     tile = tl.load(split_out + rows[:, None] * V + columns[None, :], mask=mask, other=0.0)
     largest = tl.maximum(tl.max(logits), NO_LOGIT)
-    weights = tl.exp(logits - largest)
+    weights = tl.where(logits == largest, 1.0, tl.exp(logits - largest))  # a sink can make them infinite
     denominator = tl.sum(weights)
     merged = tl.sum(tile * weights[:, None], 0) * reciprocal(denominator)
     tl.store(out + row * V + columns, merged.to(out.dtype.element_ty), mask=columns < V)

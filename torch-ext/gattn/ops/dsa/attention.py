@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix
 from ..utils.checks import check_shape, check_tensor
-from ..utils.launch import choose_kernels, runs_kernels
+from ..utils.launch import check_fp8_support, choose_kernels, runs_kernels
 from ..utils.reference import in_input_order, reference_gradients
 from . import naive
 from .arguments import (
@@ -17,10 +17,12 @@ from .arguments import (
     check_indices,
     check_per_query,
     checked_count,
+    checked_fp8_cache,
     checked_scale,
 )
 from .attend import attend
 from .attend_backward import attend_backward
+from .fp8_cache import dequantized
 
 
 def sparse_attention(
@@ -41,7 +43,9 @@ def sparse_attention(
 
     Args:
         q: [Q, H, D].
-        kv: [N, D], or with `block_table` a paged cache [blocks, page, D]. It is rounded to q's type.
+        kv: [N, D], or with `block_table` a paged cache [blocks, page, D]. It is rounded to q's type. In uint8 it
+            is FlashMLA's fp8 cache, [blocks, page, 656] for D = 576 or [blocks, page, 584] for 512, and there is no
+            backward. Without a `block_table`, its key block · page + offset is named by that number.
         indices: [Q, topk]. One outside [0, N) is skipped, and a key named twice counts twice. It may be None if there
             are ranges.
         scale: of the logits, by default D^−0.5.
@@ -55,7 +59,10 @@ def sparse_attention(
         [Q, H, value_dim] in q's type, with zeros for a query with no key. With `return_lse`, also the natural log of
         the softmax's denominator, sink included: fp32 [Q, H], with no gradient.
     """
-    check_attention(q, kv, k_rope, block_table, None)
+    if isinstance(kv, Tensor) and kv.dtype == torch.uint8:
+        kv = checked_fp8_cache(q, kv, k_rope, block_table)
+    else:
+        check_attention(q, kv, k_rope, block_table, None)
     if indices is not None:
         check_indices(indices, q)
     if starts is not None or ends is not None:
@@ -77,8 +84,11 @@ def sparse_attention(
 
 
 def reference(*arguments: Any) -> Any:
+    x = Attention(*arguments)
+    if x.kv.dtype == torch.uint8:
+        x = x._replace(kv=dequantized(x.kv).flatten(0, -2 if x.block_table is None else 0))
     with torch.autocast("cpu", enabled=False):
-        return naive.sparse_attention(**Attention(*arguments)._asdict(), return_lse=True)
+        return naive.sparse_attention(**x._asdict(), return_lse=True)
 
 
 def new_results(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -93,6 +103,8 @@ def attention_op(*arguments: Any) -> tuple[Tensor, Tensor]:
     x = Attention(*arguments)
     if not choose_kernels("sparse_attention", *x[:4]):
         return reference(*x)
+    if x.kv.dtype == torch.uint8:
+        check_fp8_support("sparse_attention with a uint8 kv", x.q)
     out, lse = new_results(*x)
     with torch.cuda.device_of(x.q):
         attend(x, out, lse)
@@ -124,8 +136,8 @@ def attention_backward_op(d_out: Tensor, out: Tensor, lse: Tensor, with_keys: bo
         parts = zip((x.kv, x.k_rope), d_keys.split([x.kv.shape[-1], x.k_rope.shape[-1]], -1), strict=True)
         gradients += [part.new_empty(part.shape).copy_(d_part) for part, d_part in parts]
     if x.sink is not None:
-        # The sink's dS, with no value. Where it and the lse are −inf, it has no probability.
-        probability = (x.sink - lse).exp().masked_fill(lse == -torch.inf, 0)
+        # The sink's dS, with no value. Where the lse is infinite, so is the sink, and nothing depends on it.
+        probability = (x.sink - lse).exp().masked_fill(lse.isinf(), 0)
         gradients.append(-(probability * delta).sum(0).to(x.sink.dtype))
     return gradients
 
@@ -150,6 +162,8 @@ def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tenso
 
 def backward(ctx: Any, d_out: Tensor | None, d_lse: None) -> tuple[Tensor | None, ...]:
     out, lse, *inputs = ctx.saved_tensors
+    if inputs[1].dtype == torch.uint8:
+        raise RuntimeError("sparse_attention has no backward with a uint8 kv, which is for inference")
     d_out = torch.zeros_like(out) if d_out is None else d_out
     arguments = any(ctx.needs_input_grad[1:3]), *inputs, *ctx.options
     return *in_input_order(attention_backward_op(d_out, out, lse, *arguments), differentiated(*arguments)), *[None] * 6

@@ -29,7 +29,7 @@ def add_sink(sink: tl.tensor, heads: tl.tensor, mask: tl.tensor, largest: tl.ten
     denominator = largest - largest
     if sink is not None:
         sinks = tl.load(sink + heads, mask=mask, other=-float("inf")).to(tl.float32) * LOG2_E
-        largest = tl.maximum(largest, sinks)
+        largest = tl.minimum(tl.maximum(largest, sinks), -NO_LOGIT)  # an infinite sink leaves the keys no weight
         denominator = tl.exp2(sinks - largest)
     return largest, denominator
 
