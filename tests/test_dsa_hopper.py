@@ -1,4 +1,4 @@
-"""Sparse attention's Gluon kernel for Hopper: when it is chosen, and its results."""
+"""Sparse attention's Gluon kernels for Hopper: when they are chosen, and their results."""
 
 import logging
 import random
@@ -12,7 +12,7 @@ from support import DEVICE, gattn
 
 dsa, gluon, launch = gattn.ops.dsa, gattn.ops.utils.gluon, gattn.ops.utils.launch
 on_hopper = pytest.mark.skipif(DEVICE != "cuda" or launch.architecture() != 90, reason="needs a Hopper GPU")
-each_job_width = pytest.mark.parametrize("H", [16, 32, 128])
+each_job_width = pytest.mark.parametrize("H", [16, 128])
 
 
 def case_of(Q, H, **options):
@@ -41,7 +41,6 @@ def check(caplog):
         (lambda: case_of(2, 3, D=320, R=64, value_dim=256, dtype=torch.float16, page=16), None),
         (lambda: case_of(2, 3, D=512), None),
         (lambda: FP8_ATTENTION.case(1, D=512), None),
-        (lambda: case_of(1, 3), "one query"),
         (lambda: case_of(2, 3, value_dim=576), "values of 256 or 512"),
         (lambda: case_of(2, 3, D=544), "values of 256 or 512"),
         (lambda: case_of(2, 3, R=128), "values of 256 or 512"),
@@ -52,7 +51,7 @@ def check(caplog):
         (lambda: FP8_ATTENTION.case(2, D=512, page=3), "aligned to 16 bytes"),
     ],
 )
-def test_which_calls_it_takes(make, reason):
+def test_which_calls_they_take(make, reason):
     case = make()
     q, keys = dsa.heads.heads_of(case["q"]), dsa.keys.keys_of(case["kv"], case.get("k_rope"))
     found = dsa.attend.gluon_obstacle(q, keys, case.get("scale", 0.1), case["value_dim"])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..utils.gluon import choose_gluon
 from ..utils.launch import MULTIPROCESSORS
-from ..utils.tiles import LOG2_E, dense, power_of_two, side, to_operand
+from ..utils.tiles import LOG2_E, dense, power_of_two, to_operand
 from .arguments import Attention
 from .cache import Choice, choice_of, count_slots
 from .heads import Heads, heads_of
@@ -51,8 +51,6 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
 
 def gluon_obstacle(q: Heads, keys: Keys, scale: float, value_dim: int) -> str | None:
     quantized = keys.scales.data is not None
-    if len(q.data) == 1 and not quantized:
-        return "it is the faster for one query"
     whole_halves = value_dim == 512 if quantized else keys.main.WIDTH.value == value_dim
     if not whole_halves or value_dim not in (256, 512) or q.WIDTH.value - value_dim not in (0, 64):
         return "Hopper's needs values of 256 or 512 columns, and keys of as many or 64 more"
@@ -67,7 +65,8 @@ def gluon_obstacle(q: Heads, keys: Keys, scale: float, value_dim: int) -> str | 
 
 
 def gluon_tiling(q: Tensor) -> Tiling:
-    return Tiling(min(side(q.shape[1]), 64), 64, warps=16)
+    """A lone query is spread over more of the card in narrow jobs."""
+    return Tiling(16 if q.shape[1] <= 16 or q.shape[0] == 1 else 64, 64, warps=16)
 
 
 def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
@@ -76,7 +75,8 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
     q, (queries, heads, _) = heads_of(x.q), x.q.shape
     in_gluon = choose_gluon("Sparse attention's forward", gluon_obstacle(q, keys, x.scale, x.value_dim))
     tiling = gluon_tiling(x.q) if in_gluon else choose_tiling(x.q, keys)
-    jobs = queries * triton.cdiv(heads, tiling.heads)
+    head_blocks = triton.cdiv(heads, tiling.heads)
+    jobs = queries * head_blocks
     most_keys = choice.indices.size + (0 if x.starts is None else choice.length)
     places = MULTIPROCESSORS * max(8 // tiling.warps, 1)
     splits = max(min(places // max(jobs, 1), triton.cdiv(most_keys, FEWEST_KEYS), MOST_SPLITS), 1)
@@ -88,15 +88,16 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
         )
     arguments = (dense(x.sink), x.scale, heads_of(split_out), split_lse, splits)
     if in_gluon:
-        from .attend_sm90 import attend_sm90_kernel
+        from .attend_narrow_sm90 import attend_narrow_sm90_kernel
+        from .attend_wide_sm90 import attend_wide_sm90_kernel
 
         slots = None
         if x.indices is not None and jobs > places:
             slots = lse.new_empty(queries, dtype=torch.int32)
             count_slots_kernel[(queries,)](choice, slots)
-        attend_sm90_kernel[(min(jobs * splits, places),)](
-            q, keys, choice, *arguments, slots, queries, tiling.heads, **GLUON_OPTIONS
-        )
+        kernel = attend_narrow_sm90_kernel if tiling.heads == 16 else attend_wide_sm90_kernel
+        total = jobs * splits
+        kernel[(min(total, places),)](q, keys, choice, *arguments, slots, head_blocks, total, **GLUON_OPTIONS)
     else:
         keys = keys.in_chunks(tiling.chunk)
         attend_kernel[(jobs * splits,)](q, keys, choice, *arguments, SPLIT=splits > 1, **tiling.options())

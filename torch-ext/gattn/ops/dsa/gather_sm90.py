@@ -1,4 +1,4 @@
-"""The warps that fill the ring of Hopper's attention kernel with keys."""
+"""The warps that fill the ring of Hopper's attention kernels with keys."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,8 +6,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 
 from .cache import Choice, row_pointers
 from .fp8_cache import load_scales
+from .jobs_sm90 import Jobs, open_job
 from .keys import Keys, fetch_picks, step_rows
-from .ring_sm90 import TILE, Jobs, Ring, arrive, columns_at, next_turn, open_job, stage_of, wait_for_room
+from .ring_sm90 import TILE, Ring, arrive, columns_at, next_turn, stage_of, wait_for_room
 
 ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -25,7 +26,7 @@ def gather_keys(ring: Ring, jobs: Jobs, choice: Choice, keys: Keys) -> None:
                 copy_keys(ring, turn, keys, rows)
             else:
                 dequantize_keys(ring, turn, keys, rows)
-            ring.rows.index(stage_of(ring.weighted, turn)).store(rows)
+            ring.rows.index(stage_of(ring.scored, turn)).store(rows)
             arrive(ring.right.filled, turn)
             turn = next_turn(ring, turn)
 
@@ -39,7 +40,7 @@ def copy_rows(tile: gl.shared_memory_descriptor, pointers: gl.tensor, found: gl.
 
 @gluon.jit
 def copy_keys(ring: Ring, turn: gl.tensor, keys: Keys, rows: gl.tensor) -> None:
-    stage, pointers = stage_of(ring.weighted, turn), row_pointers(keys.main, rows)
+    stage, pointers = stage_of(ring.scored, turn), row_pointers(keys.main, rows)
     wait_for_room(ring.left, turn)
     copy_rows(ring.left.keys.index(stage), pointers, rows >= 0)
     async_copy.mbarrier_arrive(ring.left.filled.index(stage), increment_count=False)
@@ -54,7 +55,7 @@ def copy_keys(ring: Ring, turn: gl.tensor, keys: Keys, rows: gl.tensor) -> None:
 def dequantize_keys(ring: Ring, turn: gl.tensor, keys: Keys, rows: gl.tensor) -> None:
     """All loads are under way before the first wait. The 16-bit columns follow the fp8 ones, wherever those end."""
     HALF: gl.constexpr = ring.left.keys.shape[2]
-    stage, tiles, scales = stage_of(ring.weighted, turn), (), ()
+    stage, tiles, scales = stage_of(ring.scored, turn), (), ()
     pointers = row_pointers(keys.main, rows)[:, None] + gl.arange(0, TILE, gl.SliceLayout(0, ROWS))[None, :]
     for first in gl.static_range(0, keys.main.WIDTH, TILE):
         tiles += (gl.load(pointers + first, (rows >= 0)[:, None], 0.0),)

@@ -1,6 +1,5 @@
-"""What the warps of Hopper's attention kernel share: a ring of keys in shared memory, and the jobs that they walk.
+"""The ring of keys in shared memory, through which the warps of Hopper's attention kernels hand on their work.
 
-A program stays on its multiprocessor and takes job after job, so the ring runs on from one query into the next.
 A *turn* counts the steps of two laps around the ring, since a barrier knows a lap only by its parity. It wraps by a
 comparison: from a remainder, LLVM would make a counter for each address.
 """
@@ -13,32 +12,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..utils.tiles import Buffer
-from .cache import Choice
-from .keys import Walk, walk_over
+from .keys import Keys
 
 TILE = gl.constexpr(64)  # the keys of a step, and the columns of a key's rest
-WIDE = gl.constexpr(64)  # the heads of the largest job
 SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-class Jobs(NamedTuple):
-    """One for each query, split of its keys and block of heads."""
-
-    slots: Buffer  # [Q], each query's up to its last real pick, or None for all
-    splits: gl.tensor
-    head_blocks: gl.tensor
-    total: gl.tensor
-
-
-class Job(NamedTuple):
-    query: gl.tensor
-    split: gl.tensor
-    head_block: gl.tensor
-    row: gl.tensor  # of the results
-    walk: Walk
-    begin: gl.tensor
-    stop: gl.tensor
+# Each warp holds a whole copy, so it reduces with no barrier.
+IN_EACH_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))
 
 
 class Half(NamedTuple):
@@ -52,11 +32,9 @@ class Half(NamedTuple):
 class Ring(NamedTuple):
     left: Half
     right: Half  # its barriers also stand for `rest` and `rows`
-    rest: Buffer  # the keys' columns past the values. Once the logits are made, their weights take its place.
+    rest: Buffer  # the keys' columns past the values. Once they are read, logits or weights take their place.
     rows: Buffer
-    decays: Buffer  # for each head, the factor of the earlier keys' sum
-    inverses: Buffer  # and after a job's last step, 1 / its denominator
-    weighted: Buffer  # the barrier of the weights and those two
+    scored: Buffer  # the barrier of what takes the rest's place
 
 
 @gluon.jit
@@ -74,23 +52,20 @@ def new_half(dtype: gl.constexpr, STAGES: gl.constexpr, HALF: gl.constexpr, FILL
 
 
 @gluon.jit
-def new_ring(dtype: gl.constexpr, HEADS: gl.constexpr, HALF: gl.constexpr, QUANTIZED: gl.constexpr) -> Ring:
+def new_ring(keys: Keys, dtype: gl.constexpr, STAGES: gl.constexpr, VALUE_DIM: gl.constexpr) -> Ring:
     """Each of the 128 gathering threads arrives when its copies are done, and one for all that they store."""
-    STAGES: gl.constexpr = 2 if HEADS == WIDE else 3  # all that the shared memory holds
     return Ring(
-        new_half(dtype, STAGES, HALF, 1 if QUANTIZED else 128),
-        new_half(dtype, STAGES, HALF, 129),
+        new_half(dtype, STAGES, VALUE_DIM // 2, 128 if keys.scales.data is None else 1),
+        new_half(dtype, STAGES, VALUE_DIM // 2, 129),
         gl.allocate_shared_memory(dtype, (STAGES, TILE, TILE), SHARED),
         gl.allocate_shared_memory(gl.int32, (STAGES, TILE), PLAIN),
-        gl.allocate_shared_memory(gl.float32, (STAGES, HEADS), PLAIN),
-        gl.allocate_shared_memory(gl.float32, (STAGES, HEADS), PLAIN),
         new_barriers(STAGES, 1),
     )
 
 
 @gluon.jit
 def next_turn(ring: Ring, turn: gl.tensor) -> gl.tensor:
-    return gl.where(turn == 2 * ring.weighted.shape[0] - 1, 0, turn + 1)
+    return gl.where(turn == 2 * ring.scored.shape[0] - 1, 0, turn + 1)
 
 
 @gluon.jit
@@ -116,17 +91,6 @@ def arrive(barriers: gl.shared_memory_descriptor, turn: gl.tensor) -> None:
 
 
 @gluon.jit
-def open_job(jobs: Jobs, choice: Choice, number: gl.tensor) -> Job:
-    """It has at least one step. A step past the end of the walk has no keys."""
-    row = number // jobs.head_blocks
-    query, split = row // jobs.splits, row % jobs.splits
-    walk = walk_over(choice, query, choice.indices.size if jobs.slots is None else gl.load(jobs.slots + query), TILE)
-    share = gl.cdiv(walk.steps, jobs.splits)
-    stop = gl.maximum(gl.minimum((split + 1) * share, walk.steps), split * share + 1)
-    return Job(query, split, number % jobs.head_blocks, row, walk, split * share, stop)
-
-
-@gluon.jit
 def columns_at(ring: Ring, stage: gl.tensor, FIRST: gl.constexpr) -> gl.shared_memory_descriptor:
     """The keys' 64 columns from FIRST on."""
     HALF: gl.constexpr = ring.left.keys.shape[2]
@@ -135,3 +99,11 @@ def columns_at(ring: Ring, stage: gl.tensor, FIRST: gl.constexpr) -> gl.shared_m
     else:
         tile = (ring.left if FIRST < HALF else ring.right).keys.index(stage).slice(FIRST % HALF, TILE, 1)
     return tile
+
+
+@gluon.jit
+def without_missing_keys(logits: gl.tensor, rows: gl.shared_memory_descriptor) -> gl.tensor:
+    if gl.min(rows.load(IN_EACH_WARP)) < 0:
+        found = rows.load(gl.SliceLayout(0, logits.type.layout)) >= 0
+        logits = gl.where(found[None, :], logits, -float("inf"))
+    return logits

@@ -13,11 +13,18 @@ NO_LOGIT = tl.constexpr(-3e38)
 def softmax_step(
     logits: tl.tensor, rows: tl.tensor, largest: tl.tensor, denominator: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """`add_logits`, without those of the missing rows."""
+    return add_logits(tl.where((rows >= 0)[None, :], logits, -float("inf")), largest, denominator)
+
+
+@triton.jit
+def add_logits(
+    logits: tl.tensor, largest: tl.tensor, denominator: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Take logits [heads, keys] into each head's running maximum and Σ exp2(logit − maximum).
 
     It returns those two, then these keys' terms, and the factor by which the earlier terms shrank.
     """
-    logits = tl.where((rows >= 0)[None, :], logits, -float("inf"))
     previous, largest = largest, tl.maximum(largest, tl.max(logits, 1))
     terms, decay = tl.exp2(logits - largest[:, None]), tl.exp2(previous - largest)
     return largest, denominator * decay + tl.sum(terms, 1), terms, decay
