@@ -1,5 +1,6 @@
-"""Markers and collection. They live here because the Nix build does not see pyproject.toml."""
+"""Options, markers, collection and the sweep's counts. The Nix build would not see them in pyproject.toml."""
 
+import collections
 import contextlib
 import gc
 import os
@@ -13,6 +14,30 @@ from cases import poisoned_memory
 from support import DEVICE, forget_plans, gattn
 
 
+def seed_range(text):
+    first, stop = map(int, text.split(":"))
+    return range(first, stop)
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("gattn")
+    group.addoption("--gpu", action="store_true", help="fail unless the kernels run on a GPU")
+    group.addoption(
+        "--seeds",
+        type=seed_range,
+        default="0:16" if DEVICE == "cuda" else "0:2",
+        metavar="FIRST:STOP",
+        help="the seeds of test_sweep.py (default: %(default)s)",
+    )
+    group.addoption(
+        "--triton",
+        action="append",
+        default=[],
+        metavar="RELEASE",
+        help="have test_compile.py also install this release of Triton, and compile every kernel with it",
+    )
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
     config.addinivalue_line("markers", "large: needs most of an 80 GB GPU's memory, and so runs one at a time")
@@ -20,6 +45,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "kernels_ci: the quick subset that kernel-builder runs")
     if DEVICE == "cpu" and os.environ["TRITON_INTERPRET"] != "1":
         raise pytest.UsageError("Without a GPU the kernels run only in the interpreter: unset TRITON_INTERPRET")
+    if config.option.gpu and (DEVICE != "cuda" or gattn.ops.utils.launch.INTERPRETED):
+        raise pytest.UsageError("These tests need a CUDA GPU that torch can see, and TRITON_INTERPRET unset")
     # Inherited by xdist's workers, which already fill the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -41,6 +68,29 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if (item.get_closest_marker("gpu") or item.get_closest_marker("large")) and DEVICE != "cuda":
         pytest.skip("needs a CUDA GPU")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """The sweep's counts. pytest's own last line has those of all the tests."""
+    import triton  # not before support.py has chosen the interpreter
+
+    counts = collections.defaultdict(collections.Counter)
+    for outcome in ("passed", "failed"):
+        for report in terminalreporter.getreports(outcome):
+            properties = getattr(report, "user_properties", [])  # a failed collection has none
+            if family := dict(properties).get("sweep family"):
+                for row in (family, "All"):
+                    counts[row].update({outcome: 1, "calls": [name for name, _ in properties].count("sweep call")})
+    if not counts:
+        return
+    seeds, device = config.option.seeds, torch.cuda.get_device_name() if DEVICE == "cuda" else "the interpreter"
+    terminalreporter.section("random sweep")
+    terminalreporter.line(
+        f"Seeds {seeds.start}:{seeds.stop} on {device}, with torch {torch.__version__} and Triton {triton.__version__}"
+    )
+    for row in [*sorted(counts.keys() - {"All"}), "All"]:
+        passed, failed, calls = (counts[row][name] for name in ("passed", "failed", "calls"))
+        terminalreporter.line(f"{row:18}{passed:5} draws passed{failed:5} failed{calls:6} calls matched the oracle")
 
 
 @pytest.fixture(autouse=True)

@@ -142,16 +142,6 @@ def test_intermediate_states(chunk_size, layout):
         assert_close(actual, wanted, 6e-3)
 
 
-@pytest.mark.parametrize("seed", [2, 3, 4, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (0, 1, 5))])
-def test_random_calls(seed):
-    pick = random.Random(seed)
-    options = {"lengths": [pick.choice([0, 1, 15, 17, 64]), pick.randrange(30, 100)]}
-    for name in pick.sample(sorted(OPTIONS), 4):
-        options = OPTIONS[name] | options
-    sizes = {"K": pick.randrange(16, 130), "V": pick.randrange(16, 130), "dtype": pick.choice(DTYPES)}
-    check_chunk(kda_case(seed=seed, use_qk_l2norm_in_kernel=pick.random() < 0.5, **sizes | {"heads": 1} | options))
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_a_sequence_cut_anywhere_continues_from_its_state(seed):
     case, cut = kda_case(length=150, heads=1, seed=seed), random.Random(seed).randrange(1, 150)

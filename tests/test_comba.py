@@ -1,7 +1,6 @@
 """Comba's two forms against the oracle. It shares test_hard_inputs.py, test_graphs.py and test_errors.py with KDA."""
 
 import math
-import random
 
 import kernels
 import pytest
@@ -156,16 +155,6 @@ def test_the_backward_does_not_hold_on_to_inputs_that_it_never_reads():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: held.add(x.data_ptr()) or x, lambda x: x):
         gattn.chunk_comba(**case)
     assert {name for name, x in case.items() if torch.is_tensor(x) and x.data_ptr() in held} == {"q", "k", "p", "beta"}
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_random_calls(seed):
-    pick = random.Random(seed)
-    options = {"lengths": [pick.choice([0, 1, 15, 17, 64]), pick.randrange(30, 100)], "heads": 1}
-    for name in pick.sample(sorted(OPTIONS), 3):
-        options = OPTIONS[name] | options
-    sizes = {"K": pick.randrange(16, 130), "V": pick.randrange(16, 130), "dtype": pick.choice(DTYPES)}
-    check_comba(comba_case(seed=seed, **sizes | options))
 
 
 @pytest.mark.parametrize("call", POOL_CALLS.values(), ids=POOL_CALLS)

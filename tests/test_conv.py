@@ -1,7 +1,5 @@
 """`causal_conv1d`, its gradients and `causal_conv1d_update` against the oracle."""
 
-import random
-
 import pytest
 import torch
 
@@ -54,15 +52,6 @@ def test_fp32_filter_on_bf16_tokens():
     check_conv(case | {"weight": case["weight"].float(), "bias": case["bias"].float()})
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_calls(seed):
-    pick = random.Random(seed)
-    lengths = [pick.choice([0, 1, 2, 3, 9]) for _ in range(5)] + [12]
-    dropped = dict.fromkeys(pick.sample(sorted(BARE), pick.randrange(3)))
-    sizes = {"D": pick.randrange(20, 200), "W": pick.randrange(2, 6), "dtype": pick.choice(DTYPES)}
-    check_conv(conv_case(lengths=lengths, seed=seed, **sizes, **dropped))
-
-
 def test_nothing_crosses_a_packed_boundary():
     case = conv_case(lengths=[6, 9, 6])
     before = results(gattn.causal_conv1d, case)
@@ -71,24 +60,24 @@ def test_nothing_crosses_a_packed_boundary():
     assert_same_bits(*({name: found[name][:, 6:15] for name in ("out", "dx")} for found in (after, before)))
 
 
-def check_update(x_shape, count, kept=4, dtype=torch.bfloat16, device=None, **options):
+def check_update(x_shape, count, kept=4, dtype=torch.bfloat16, device=None, D=48, place=dict, **options):
     """Update against the whole convolution of the cached tokens followed by the new ones."""
     randn = sampler(1)
-    case = conv_case(D=48, dtype=dtype, **options)
+    case = conv_case(D=D, dtype=dtype, **options)
     arguments = {name: case[name] for name in ("weight", "bias", "activation")} | {
         "residual": randn(*x_shape).to(dtype)
     }
-    x, memory = randn(*x_shape).to(dtype), randn(count, kept, 2, 48).to(dtype)
+    x, memory = randn(*x_shape).to(dtype), randn(count, kept, 2, D).to(dtype)
     if device is not None:
         x, memory = x.to(device), memory.to(device)
         arguments = {name: t.to(device) if torch.is_tensor(t) else t for name, t in arguments.items()}
     cache, neighbour = memory[:, :, 0].mT, memory[:, :, 1].clone()
-    tokens = torch.cat([cache.mT, x.view(count, -1, 48)], 1)
+    tokens = torch.cat([cache.mT, x.view(count, -1, D)], 1)
     expected = (
         oracle.conv(tokens, **arguments | {"residual": None})[0][:, kept:].reshape(x_shape) + arguments["residual"]
     )
     with poisoned_memory():
-        y, returned = gattn.causal_conv1d_update(x, cache, **arguments)
+        y, returned = gattn.causal_conv1d_update(cache=cache, **place({"x": x} | arguments))
     assert returned is cache
     assert y.dtype == dtype
     assert_close(y, expected, BOUNDS[dtype][0])

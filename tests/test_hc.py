@@ -7,13 +7,12 @@ import pytest
 import torch
 
 import oracle
-from cases import DTYPES, assert_close, assert_same_bits, converted, poisoned_memory, relative_error, results
+from cases import assert_close, assert_same_bits, converted, poisoned_memory, relative_error, results
 from hc_cases import (
     FEW,
     FORMS,
     GATE_BOUND,
     MANY,
-    ONE_COMB,
     OPS,
     PARAMETERS,
     WITHOUT_COMB,
@@ -271,19 +270,6 @@ def test_the_head_can_write_over_its_own_parameters():
     out = torch.empty_like(expected)
     base, scale = out[-1, :4].copy_(case["base"]), out[-1, 4:5].copy_(case["scale"])
     assert torch.equal(gattn.hc_head(**case | {"base": base, "scale": scale}, out=out), expected)
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_random_calls(seed):
-    pick = random.Random(seed)
-    form = FORMS[["pre", "post", "post_pre", "head", *WITHOUT_COMB, *ONE_COMB][seed]]
-    tokens = [pick.randrange(1, 12 if DEVICE == "cuda" else 4) for _ in range(2)]
-    case = form.case(tokens, pick.randrange(2, 9), pick.randrange(2, 200), pick.choice(DTYPES), seed)
-    if form.projects:
-        case |= {"eps": 10 ** pick.uniform(-8, -1), "norm_eps": 10 ** pick.uniform(-8, 0)}
-    if form.makes_comb:
-        case["sinkhorn_iters"] = pick.randrange(1, 25)
-    check_hc(form, case)
 
 
 @few_and_many

@@ -1,7 +1,5 @@
 """`rms_norm_gated` against the oracle, and under every op's promises."""
 
-import random
-
 import pytest
 import torch
 
@@ -47,15 +45,6 @@ def test_types(dtype, options):
 @pytest.mark.parametrize("shape", [(1,), (0, 8), (3, 0, 8), (5, 2100), (2, 16384)], ids=str)
 def test_shapes(shape):
     check(op, expected_op, norm_case(shape, eps=0.5))
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_random_calls(seed):
-    pick = random.Random(seed)
-    shape = (*(pick.randrange(1, 7) for _ in range(pick.randrange(1, 4))), pick.randrange(2, 300))
-    absent = {name: None for name in ("weight", "bias", "residual") if pick.random() < 0.5}
-    options = {"activation": pick.choice(["swish", "silu", "sigmoid"]), "prenorm": pick.random() < 0.5}
-    check(op, expected_op, norm_case(shape, pick.choice(DTYPES), seed, eps=pick.choice([0, 0.1]), **absent, **options))
 
 
 @pytest.mark.parametrize("options", [{}, {"bias": None, "residual": None, "prenorm": False}], ids=["full", "lean"])

@@ -59,11 +59,13 @@ def every_other(x):
     return torch.stack([x, torch.full_like(x, 7)], -1)[..., 0]
 
 
-def check_pool_call(lengths, slots, accepted, values_first=False, dtype=torch.float32, device=DEVICE, comba=False):
+def check_pool_call(
+    lengths, slots, accepted, values_first=False, dtype=torch.float32, device=DEVICE, comba=False, **sizes
+):
     op, expected_op, make = gattn.fused_recurrent_kda, oracle.kda, kda_case
     if comba:
         op, expected_op, make = gattn.fused_recurrent_comba, oracle.comba, comba_case
-    case = make(lengths=lengths, K=32, V=48, state_v_first=values_first)
+    case = make(lengths=lengths, state_v_first=values_first, **{"K": 32, "V": 48} | sizes)
     case = {name: x.to(device) if torch.is_tensor(x) else x for name, x in case.items()}
     # The pool is a strided part of a larger buffer, so that a stray write would show.
     memory = sampler(5)(10, 2, *case["initial_state"].shape[1:]).to(device, dtype)
