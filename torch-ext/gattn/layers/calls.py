@@ -28,10 +28,6 @@ def is_checkpointed(module: Any) -> bool:
     return module.gradient_checkpointing and module.training and torch.is_grad_enabled()
 
 
-def needs_gradients(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-
-
 def in_graph(x: Tensor) -> bool:
     """Whether the call is being compiled or captured, so that it can't sync."""
     return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..ops.kda import conv as ops
 from ..ops.kda.conv.arguments import FUSED_ACTIVATIONS, MAX_WIDTH
-from .calls import needs_gradients
+from ..ops.utils.eager import needs_gradients
 from .packing import document_offsets, join_rows, last_documents, with_row_prefix
 
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ..ops.kda.layer_step import LayerWeights, layer_step
 from ..ops.kda.norm.gated import ACTIVATIONS
+from ..ops.utils.eager import needs_gradients
 from . import conv, kda
-from .calls import needs_gradients
 from .hooks import is_plain_linear, is_watched, runs_stock_forward
 from .norm import RMSNormGated
 from .packing import document_offsets

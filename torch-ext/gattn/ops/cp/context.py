@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..utils.checks import INDICES, check_tensor
+from ..utils.checks import INDICES, check_boundaries, check_tensor
 from .exchange import Link
 
 if TYPE_CHECKING:
@@ -87,9 +87,7 @@ def build_cp_context(
 
 
 def checked_boundaries(cu_seqlens: Any, on_cpu: Any) -> list[int]:
-    check_tensor("cu_seqlens", cu_seqlens, None, INDICES)
-    if cu_seqlens.ndim != 1 or len(cu_seqlens) == 0:
-        raise ValueError(f"cu_seqlens must have shape [N + 1], got {list(cu_seqlens.shape)}")
+    check_boundaries(cu_seqlens, None)
     if on_cpu is not None:
         check_tensor("cu_seqlens_cpu", on_cpu, None, INDICES)
         if on_cpu.shape != cu_seqlens.shape:

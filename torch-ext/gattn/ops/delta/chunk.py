@@ -15,7 +15,7 @@ from ..common.workspace import ChunkRecord, ChunkTerms, Workspace
 from ..cp.context import Slice
 from ..cp.cut import Transitions, new_transitions
 from ..cp.exchange import ALONE, LINK_SCHEMA, Link
-from ..utils.eager import with_autograd
+from ..utils.eager import needs_gradients, with_autograd
 from ..utils.launch import choose_kernels, runs_kernels
 from ..utils.reference import in_input_order
 from ..utils.rehearsal import run_rehearsed
@@ -55,8 +55,7 @@ def call_chunk_op(
         inputs = inputs._replace(cu_seqlens=part.cu_seqlens)
         initial_state = None if initial_state is None else part.local_initial(initial_state)
     if setting is None:
-        leaves = (initial_state, *inputs.floats)
-        setting = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in leaves)
+        setting = needs_gradients(initial_state, *inputs.floats)
     link = ALONE if part is None else part.link
     o, final_state, *others = op(initial_state, bool(output_final_state), setting, *link, *inputs)
     if not output_final_state:

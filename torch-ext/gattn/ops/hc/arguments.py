@@ -1,11 +1,10 @@
 """What the hyper-connection ops take, and its checks."""
 
-import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..utils.checks import check_number, check_range, check_shape, check_tensor
+from ..utils.checks import check_finite, check_range, check_shape, check_tensor
 
 FEWEST_STREAMS, MOST_STREAMS = 2, 8
 MAX_WIDTH = 2**20  # keeps the offsets inside fn, and inside one token's streams, within 32 bits
@@ -85,10 +84,3 @@ def checked_options(norm_eps: Any, eps: Any, sinkhorn_iters: Any, post_scale: An
         check_finite("post_scale", post_scale, signed=True),
         check_finite("post_eps", post_eps, signed=True),
     )
-
-
-def check_finite(name: str, value: Any, signed: bool) -> float:
-    value = check_number(name, value)
-    if not (-math.inf < value < math.inf and (signed or value >= 0)):
-        raise ValueError(f"{name} must be finite{'' if signed else ' and at least 0'}, got {value}")
-    return value

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix
 from ..utils.checks import check_shape, check_tensor, check_writable
+from ..utils.eager import needs_gradients
 from ..utils.launch import choose_kernels
 from . import naive
 from .arguments import GATE_SCHEMA, check_streams, check_weights, checked_options, gate_arguments
@@ -46,7 +47,7 @@ def hc_head(
     check_shape("out", out, "[..., D]", (*x.shape[:-2], x.shape[-1]))
     check_writable("out", out)
     for name, tensor in (("x", x), ("fn", fn), ("scale", scale), ("base", base), ("out", out)):
-        if tensor.requires_grad and torch.is_grad_enabled():
+        if needs_gradients(tensor):
             raise ValueError(f"out is for inference, but {name} requires a gradient: use torch.no_grad(), or no out")
     head_into_op(out, x, fn, scale, base, *options)
     return out

@@ -75,9 +75,14 @@ def mix_kernel(
         tl.store(out + (token * N + i) * D + columns, mixed_stream(sources, factors, i), mask=columns < D)
 
 
+def computed_gradients(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> tuple[Tensor | None, ...]:
+    """The inputs that `mix_backward` gives a gradient. Without a comb, x's is the output's, and needs no copy."""
+    return y, None if comb is None else x, post, comb
+
+
 def mix_backward(d_out: Tensor, y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> list[Tensor | None]:
     """The gradients of y, x, post and comb. Without a comb, x is not read and its gradient is None."""
-    gradients = [None if z is None else z.new_empty(z.shape) for z in (y, None if comb is None else x, post, comb)]
+    gradients = [None if z is None else z.new_empty(z.shape) for z in computed_gradients(y, x, post, comb)]
     d_streams = streams_of(d_out)
     tokens, n, width = d_streams.data.shape
     block, warps = (1024, 4) if n <= 4 else (512, 2)

@@ -10,7 +10,7 @@ from ..utils.launch import choose_kernels, runs_kernels
 from ..utils.reference import in_input_order, reference_gradients
 from . import naive
 from .arguments import MIX_SCHEMA, check_mix
-from .mix import mix, mix_backward
+from .mix import computed_gradients, mix, mix_backward
 
 
 def hc_post(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
@@ -59,11 +59,6 @@ def post_backward_op(d_out: Tensor, y: Tensor, x: Tensor, post: Tensor, comb: Te
 @post_backward_op.register_fake
 def _(d_out: Tensor, *inputs: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in computed_gradients(*inputs) if x is not None]
-
-
-def computed_gradients(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> tuple[Tensor | None, ...]:
-    """The inputs that `post_backward_op` gives a gradient. Without a comb, x's is the output's, and needs no copy."""
-    return y, None if comb is None else x, post, comb
 
 
 def post_gradients(d_out: Tensor, *inputs: Any) -> tuple[Tensor | None, ...]:

@@ -1,5 +1,6 @@
 """Argument checks. Each error names the argument, what came and what was expected."""
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -45,13 +46,24 @@ def check_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_finite(name: str, value: Any, signed: bool) -> float:
+    value = check_number(name, value)
+    if not (-math.inf < value < math.inf and (signed or value >= 0)):
+        raise ValueError(f"{name} must be finite{'' if signed else ' and at least 0'}, got {value}")
+    return value
+
+
+def check_boundaries(cu_seqlens: Any, device: torch.device | None) -> None:
+    check_tensor("cu_seqlens", cu_seqlens, device, INDICES)
+    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
+        raise ValueError(f"cu_seqlens must have shape [N + 1], got {list(cu_seqlens.shape)}")
+
+
 def check_packing(cu_seqlens: Any, name: str, x: Tensor) -> int:
     """Check the boundaries that cut x [B, T, ...], if any, and return the number of sequences."""
     if cu_seqlens is None:
         return x.shape[0]
-    check_tensor("cu_seqlens", cu_seqlens, x.device, INDICES)
-    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
-        raise ValueError(f"cu_seqlens must have shape [N + 1], got {list(cu_seqlens.shape)}")
+    check_boundaries(cu_seqlens, x.device)
     if x.shape[0] != 1:
         raise ValueError(f"with cu_seqlens, {name} must have a batch size of 1, got {x.shape[0]}")
     return cu_seqlens.shape[0] - 1

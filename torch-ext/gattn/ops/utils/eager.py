@@ -21,6 +21,10 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active()
 
 
+def needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def with_autograd(
     op: Any, body: Callable[..., Any], setup_context: Callable[..., None], formula: Callable[..., Any]
 ) -> Callable[..., Any]:

@@ -28,9 +28,7 @@ def choose_kernels(op: str, *inputs: torch.Tensor | None) -> bool:
             raise TypeError(f"{op} got bfloat16, which Triton's interpreter computes wrongly: use float16 or float32")
         log_path(op, "the Triton kernels in the interpreter, because TRITON_INTERPRET=1")
     elif inputs[0].is_cuda:
-        with torch.cuda.device_of(inputs[0]):
-            if (found := architecture()) < 80:
-                raise ValueError(f"{op} needs a GPU of compute capability 8.0 or more, got {found / 10}")
+        check_architecture(op, inputs[0], 80)
         log_path(op, "the Triton kernels")
     else:
         log_path(op, "the PyTorch reference, because the Triton kernels need CUDA tensors")
@@ -42,9 +40,13 @@ def check_fp8_support(subject: str, x: torch.Tensor) -> None:
         if not interpreter_is_mended():
             raise TypeError(f"{subject} can't run in Triton's interpreter, which rounds to fp8 wrongly")
     elif x.is_cuda:
-        with torch.cuda.device_of(x):
-            if (found := architecture()) < 89:
-                raise ValueError(f"{subject} needs a GPU of compute capability 8.9 or more, got {found / 10}")
+        check_architecture(subject, x, 89)
+
+
+def check_architecture(subject: str, x: torch.Tensor, least: int) -> None:
+    with torch.cuda.device_of(x):
+        if (found := architecture()) < least:
+            raise ValueError(f"{subject} needs a GPU of compute capability {least / 10} or more, got {found / 10}")
 
 
 @functools.cache

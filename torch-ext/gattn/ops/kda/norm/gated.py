@@ -1,13 +1,12 @@
 """The gated norm: the interface and autograd."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...._ops import add_op_namespace_prefix
-from ...utils.checks import check_number, check_range, check_shape, check_tensor
+from ...utils.checks import check_finite, check_range, check_shape, check_tensor
 from ...utils.eager import with_autograd
 from ...utils.launch import choose_kernels, runs_kernels
 from ...utils.plans import Plans, call_key
@@ -61,8 +60,7 @@ def rms_norm_gated(
             check_shape(name, given, layout, shape)  # type: ignore[arg-type]
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be 'swish', 'silu' or 'sigmoid', got {activation!r}")
-    if not 0 <= (eps := check_number("eps", eps)) < math.inf:
-        raise ValueError(f"eps must be finite and at least 0, got {eps}")
+    eps = check_finite("eps", eps, signed=False)
 
     total_type = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
     arguments = (total_type if prenorm else None, x, g, weight, bias, residual, activation != "sigmoid", eps)
