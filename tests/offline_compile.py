@@ -278,13 +278,14 @@ def main():
         if not warmup:  # a rehearsal's launches come again
             new = len(function.device_caches[0][0]) > known
             facts = {"name": function.__name__, "shared": kernel.metadata.shared, "compiled_in_turn": new}
+            facts["module"] = function.__module__.removeprefix(f"{gattn.__name__}.")
             facts["steered_tiles"] = count_steered_tiles(arguments, options)
             launches.append(facts | inspect_code(kernel.asm["ttgir"], kernel.asm["cubin"], not function.is_gluon()))
 
     JITFunction.run = compile_only
     torch.Tensor.is_cuda = True  # sends CPU tensors down the kernels' path
     torch.cuda.device_of = lambda tensor: torch.cuda.device(-1)
-    report = {}
+    report = {"Triton": triton.__version__}
     for name in request.workloads:
         WORKLOADS[name]()
         report[name] = launches.copy()

@@ -1,16 +1,29 @@
-"""Every kernel compiles for each supported card and fits its shared memory, with no GPU needed."""
+"""Every kernel compiles for each supported card and fits its shared memory, with no GPU needed.
+
+With `--triton RELEASE`, pip installs that release into a temporary folder, and it compiles them too.
+"""
 
 import json
+import os
 import re
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
-from support import ROOT
+from isolated import run
+from support import ROOT, gattn
+
+pytestmark = pytest.mark.early
 
 # KiB that one block may have. sm_86, sm_89 and sm_120 all have the smallest.
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227}
+
+
+def pytest_generate_tests(metafunc):
+    if "release" in metafunc.fixturenames:
+        metafunc.parametrize("release", metafunc.config.option.triton)
 
 
 def compile_offline(arch, *workloads, until="shared memory"):
@@ -19,9 +32,14 @@ def compile_offline(arch, *workloads, until="shared memory"):
 
 
 def kernels_in_the_source():
-    sources = (path.read_text() for path in (ROOT / "torch-ext").rglob("*.py"))
-    names = {name for source in sources for name in re.findall(r"@\w+\.jit.*\ndef (\w+_kernel)\(", source)}
-    return names - {"square_kernel"}  # it only probes the interpreter
+    """Each with its module, since two may have one name."""
+    package = ROOT / "torch-ext" / "gattn"
+    return {
+        (".".join(path.relative_to(package).with_suffix("").parts), name)
+        for path in package.rglob("*.py")
+        for name in re.findall(r"@\w+\.jit.*\ndef (\w+_kernel)\(", path.read_text())
+        if name != "square_kernel"  # it only probes the interpreter
+    }
 
 
 def assert_all_fit(launches, arch):
@@ -40,14 +58,29 @@ def compiled_in_turn(launches):
     return {launch["name"] for launch in launches if launch["compiled_in_turn"]}
 
 
+def check_every_kernel(arch):
+    """Returns the release that compiled them. Machine code takes three times as long, so only Hopper gets it."""
+    report = compile_offline(arch, "every kernel", until="cubin" if arch == 90 else "shared memory")
+    launches, release = report["every kernel"], report["Triton"]
+    assert_all_fit(launches, arch)
+    has_gluon = arch == 90 and ".".join(release.split(".")[:2]) in gattn.ops.common.hopper.TRITON_RELEASES
+    expected = {(module, name) for module, name in kernels_in_the_source() if has_gluon or "_sm90_" not in name}
+    needing_fp8 = {("ops.dsa.quantize", "quantize_kernel")} if arch < 89 else set()
+    assert {(launch["module"], launch["name"]) for launch in launches} == expected - needing_fp8
+    return release
+
+
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits(arch):
-    """Machine code takes three times as long, so only Hopper gets it."""
-    launches = compile_offline(arch, "every kernel", until="cubin" if arch == 90 else "shared memory")["every kernel"]
-    assert_all_fit(launches, arch)
-    expected = {name for name in kernels_in_the_source() if arch == 90 or "_sm90_" not in name}
-    needing_fp8 = {"quantize_kernel"} if arch < 89 else set()
-    assert {launch["name"] for launch in launches} == expected - needing_fp8
+    check_every_kernel(arch)
+
+
+def test_every_kernel_compiles_under_another_release(release, monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:  # not pytest's, which would keep its gigabyte
+        install = ["install", "--no-deps", "--no-compile", "--target", folder, f"triton=={release}"]
+        run(sys.executable, "-m", "pip", *install, cwd=folder)
+        monkeypatch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+        assert check_every_kernel(90) == release
 
 
 @pytest.mark.parametrize("arch", [89, *(pytest.param(arch, marks=pytest.mark.thorough) for arch in (80, 90, 100))])
