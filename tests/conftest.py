@@ -42,6 +42,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
     config.addinivalue_line("markers", "large: needs most of an 80 GB GPU's memory, and so runs one at a time")
     config.addinivalue_line("markers", "thorough: a slow variant of other tests, so CI leaves it out")
+    config.addinivalue_line("markers", "early: takes a minute or more, so a worker runs it before its other tests")
     config.addinivalue_line("markers", "kernels_ci: the quick subset that kernel-builder runs")
     if DEVICE == "cpu" and os.environ["TRITON_INTERPRET"] != "1":
         raise pytest.UsageError("Without a GPU the kernels run only in the interpreter: unset TRITON_INTERPRET")
@@ -58,11 +59,21 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@pytest.hookimpl(trylast=True)  # after the markers have been chosen
+def pytest_collection_modifyitems(items):
+    """xdist gives each worker one run of the list. A long test that is left until the end leaves the others idle."""
+    workers, count = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")), len(items)
+    early = [item for item in items if item.get_closest_marker("early")]
+    items[:] = [item for item in items if item not in early]
+    for worker in range(workers):
+        start = count * worker // workers
+        items[start:start] = early[worker::workers]
+
+
 def pytest_collection_finish():
-    """Otherwise the collector spends a tenth of the run on the libraries' objects and the interpreter's."""
-    if DEVICE == "cpu":  # on a GPU, garbage would hold the card's memory
+    """Otherwise the collector spends a tenth of the run on the libraries' objects."""
+    if DEVICE == "cpu":
         gc.freeze()
-        gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

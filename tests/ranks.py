@@ -5,6 +5,7 @@
 With a GPU, all ranks keep their tensors on it.
 """
 
+import importlib
 import os
 import random
 import sys
@@ -133,4 +134,5 @@ def run_rank(rank, ranks, folder):
 
 if __name__ == "__main__":
     ranks, start = int(sys.argv[1]), "spawn" if DEVICE == "cuda" else "fork"  # a fork saves the imports
+    importlib.import_module("torch._inductor.config")  # each rank would take seconds to, at its first call
     torch.multiprocessing.start_processes(run_rank, (ranks, Path(sys.argv[2])), ranks, start_method=start)

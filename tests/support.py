@@ -1,6 +1,7 @@
 """The package under test, built from the current source and loaded by the `kernels` library, and its device."""
 
 import atexit
+import gc
 import os
 import shutil
 import sys
@@ -53,6 +54,7 @@ def forget_plans():
 
 
 if DEVICE == "cpu":
+    gc.set_threshold(50_000)  # imports and the interpreter make many objects. On a GPU, garbage would hold its memory
     start_interpreter()
 # kernel-builder runs the tests without tools/, and points LOCAL_KERNELS at its own build.
 if (ROOT / "tools").is_dir():

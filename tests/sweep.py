@@ -190,7 +190,7 @@ def hyper_connection(op, draw):
         yield hc.check_hc(WithPlacedGradients(form, draw), draw.placed(case))
 
 
-def dsa_cases(draw, form, **options):
+def growing_cases(draw, form, **options):
     for queries, keys in DSA_QUERIES_AND_KEYS:
         yield form.case(draw.randint(*queries), N=draw.length(*keys), seed=draw.seed_of_values(), **options)
 
@@ -206,7 +206,7 @@ def indexer(form, draw):
         options = {"H": draw.size(1, 130), "D": draw.size(8, 256), "dtype": draw.choice([dsa.FP8, draw.dtype()])}
     options |= {"page": page_size(draw)} | ({"topk": draw.size(1, 600)} if form is dsa.INDEXER_TOPK else {})
     shared_table = draw.chance(0.5)  # as in a prefill, whose queries are then scored in groups
-    for case in dsa_cases(draw, form, **options):
+    for case in growing_cases(draw, form, **options):
         case = draw.placed(case)
         if shared_table:
             case = with_tensors(case, lambda x: x[:1].expand(x.shape), ["block_table"])
@@ -244,7 +244,7 @@ def attention(draw):
     options |= {"scale": draw.choice([None, draw.uniform(0.5, 1.5) * D**-0.5]), "window": window}
     options |= left_out(draw, "indices") if window else {}
     deterministic, form = draw.chance(0.25), WithPlacedGradients(dsa.ATTENTION, draw)
-    for case in dsa_cases(draw, form, **options):
+    for case in growing_cases(draw, form, **options):
         yield dsa.check_dsa(form, draw.placed(case), deterministic=deterministic)
 
 
@@ -253,7 +253,7 @@ def loss(draw):
     options |= {"index_heads": draw.size(4, 130), "index_width": draw.choice([128, draw.size(8, 256)])}
     options["group"] = draw.choice([None, None, 1, 2])
     deterministic, form = draw.chance(0.25), WithPlacedGradients(dsa.LOSS, draw)
-    for case in dsa_cases(draw, form, **options):
+    for case in growing_cases(draw, form, **options):
         yield dsa.check_dsa(form, draw.placed(case), deterministic=deterministic)
 
 

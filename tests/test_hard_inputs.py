@@ -120,7 +120,7 @@ def repeated_key_case(length, noise, make=kda_case):
     return case | {"beta": torch.full_like(case["beta"], 0.99), "g": case["g"] * 1e-3}
 
 
-@pytest.mark.parametrize("noise", [0, 0.05])
+@pytest.mark.parametrize("noise", [0, pytest.param(0.05, marks=pytest.mark.thorough)])
 @each_family
 def test_repeated_key(op, expected_op, make, noise):
     """Each output is a sum of 64 terms that nearly cancel, so 16-bit rounding counts about eight times.
@@ -170,7 +170,11 @@ def test_an_empty_sequence_passes_its_state_and_gradient_through(op, expected_op
         assert torch.equal(found["dinitial_state"][empty], expected[empty])
 
 
-@pytest.mark.parametrize("covered", [([4, 7], 0), ([4, 7], 3), ([], 5)], ids=["tail", "head and tail", "everything"])
+@pytest.mark.parametrize(
+    "covered",
+    [pytest.param(([4, 7], 0), marks=pytest.mark.thorough), ([4, 7], 3), ([], 5)],
+    ids=["tail", "head and tail", "everything"],
+)
 @each_op
 def test_uncovered_tokens_give_zeros(op, expected_op, make, backward, covered):
     lengths, start = covered
@@ -203,7 +207,9 @@ def test_boundaries_out_of_order_stay_in_bounds(op, expected_op, make, backward)
     assert results(op, case, backward)["state"].isfinite().all()
 
 
-@pytest.mark.parametrize("relayout", [fused_slice, misaligned, reversed_dimensions, time_innermost])
+@pytest.mark.parametrize(
+    "relayout", [fused_slice, misaligned, reversed_dimensions, pytest.param(time_innermost, marks=pytest.mark.thorough)]
+)
 @each_op
 def test_strides(op, expected_op, make, backward, relayout):
     options = {"use_gate_in_kernel": True, "A_log": None, "lower_bound": -2} if expected_op is oracle.kda else {}
