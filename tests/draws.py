@@ -88,7 +88,7 @@ class Draw(random.Random):
     def place(self, name, x):
         if name not in self.chosen_layouts:
             self.chosen_layouts[name] = self.choice(["dense", *self.layouts])
-        x = x if x.is_floating_point() else x.to(self.index_type)
+        x = x if x.is_floating_point() or x.dtype == torch.uint8 else x.to(self.index_type)
         print(f"  {name}: {list(x.shape)} {x.dtype}, {self.chosen_layouts[name]}")
         return LAYOUTS[self.chosen_layouts[name]](x)
 

@@ -287,6 +287,18 @@ def check_dsa(form, case, backward=True, deterministic=False):
     return found
 
 
+def exact_on_fp8_cache(case):
+    keys = flashmla_cache.unpacked(case["kv"])
+    exact = converted(case, torch.Tensor.double) | {"kv": keys if "block_table" in case else keys.flatten(0, 1)}
+    return results(FP8_ATTENTION.oracle, exact, backward=False)
+
+
+def check_on_fp8_cache(case):
+    found = guarded_results(FP8_ATTENTION, case, backward=False)
+    assert_accurate(found, exact_on_fp8_cache(case), case["q"].dtype)
+    return found
+
+
 def check_topk(case):
     with poisoned_memory():
         found = gattn.topk_indices(**case)

@@ -248,6 +248,16 @@ def attention(draw):
         yield dsa.check_dsa(form, draw.placed(case), deterministic=deterministic)
 
 
+def attention_on_fp8_cache(draw):
+    options = {"H": draw.size(1, 130), "D": draw.choice([576, 512]), "topk": draw.size(16, 600)}
+    options |= {"page": draw.choice([64, 64, draw.size(1, 64)]), "paged": draw.chance(0.5), "sink": draw.chance(0.4)}
+    options |= {"dtype": torch.bfloat16 if draw.as_in_a_model() else draw.dtype(), "window": draw.choice([0, 128])}
+    for queries, keys in DSA_QUERIES_AND_KEYS:
+        N = -(-draw.length(*keys) // options["page"]) * options["page"]
+        case = dsa.FP8_ATTENTION.case(draw.randint(*queries), N=N, seed=draw.seed_of_values(), **options)
+        yield dsa.check_on_fp8_cache(draw.placed(case))
+
+
 def loss(draw):
     options = attention_sizes(draw) | {"topk": draw.size(16, 300), "lse": draw.chance(0.5)}
     options |= {"index_heads": draw.size(4, 130), "index_width": draw.choice([128, draw.size(8, 256)])}
@@ -265,6 +275,7 @@ SWEEP = {
     ),
     **{("Hyper-connections", op): partial(hyper_connection, op) for op in hc.OUTPUTS},
     ("DSA", "sparse_attention"): attention,
+    ("DSA", "sparse_attention, fp8 cache"): attention_on_fp8_cache,
     ("DSA", "indexer_kl_loss"): loss,
     ("KDA", "kda_summary"): partial(summary, kda_case),
     ("Comba", "comba_summary"): partial(summary, comba_case),

@@ -3,25 +3,12 @@
 import pytest
 import torch
 
-import flashmla_cache
-from cases import assert_same_bits, converted, guarded_results, on_cpu, results
-from dsa_cases import FEW, FP8_ATTENTION, MANY, assert_accurate, on_gpu
+from cases import assert_same_bits, guarded_results, on_cpu, results
+from dsa_cases import FEW, FP8_ATTENTION, MANY, assert_accurate, check_on_fp8_cache, exact_on_fp8_cache, on_gpu
 from promises import check_fullgraph
 from support import DEVICE, gattn
 
 both_layouts = pytest.mark.parametrize("D", [576, 512], ids=["V3.2", "V4"])
-
-
-def expected_results(case):
-    keys = flashmla_cache.unpacked(case["kv"])
-    exact = converted(case, torch.Tensor.double) | {"kv": keys if "block_table" in case else keys.flatten(0, 1)}
-    return results(FP8_ATTENTION.oracle, exact, backward=False)
-
-
-def check(case):
-    found = guarded_results(FP8_ATTENTION, case, backward=False)
-    assert_accurate(found, expected_results(case), case["q"].dtype)
-    return found
 
 
 def small_case(**options):
@@ -33,7 +20,7 @@ def small_case(**options):
     "options", [{}, {"paged": True, "page": 16, "window": 20, "sink": True}], ids=["flat", "paged"]
 )
 def test_against_the_oracle(D, options):
-    check(small_case(D=D, **options))
+    check_on_fp8_cache(small_case(D=D, **options))
 
 
 @pytest.mark.gpu
@@ -42,19 +29,19 @@ def test_against_the_oracle(D, options):
 @pytest.mark.parametrize("paged", [False, True])
 def test_at_a_models_sizes(D, H, paged):
     for Q in (1, FEW, MANY):
-        check(FP8_ATTENTION.case(Q, N=2560, topk=2048, H=H, D=D, paged=paged))
+        check_on_fp8_cache(FP8_ATTENTION.case(Q, N=2560, topk=2048, H=H, D=D, paged=paged))
 
 
 @both_layouts
 @pytest.mark.parametrize("change", [{"value_dim": 500}, on_gpu({"value_dim": None})], ids=str)
 def test_other_values_and_queries_in_fp16(D, change):
-    check(small_case(D=D, dtype=torch.float16) | change)
+    check_on_fp8_cache(small_case(D=D, dtype=torch.float16) | change)
 
 
 @both_layouts
 def test_padded_blocks_and_the_key_heads_dimension_are_read_in_place(D):
     case = small_case(D=D)
-    expected, cache = check(case), case["kv"]
+    expected, cache = check_on_fp8_cache(case), case["kv"]
     padded = torch.nn.functional.pad(cache.flatten(1), (0, 576), value=255)[:, :-576].unflatten(1, cache.shape[1:])
     assert gattn.ops.dsa.fp8_cache.parts_of(padded).quantized.data_ptr() == padded.data_ptr()
     assert_same_bits(results(FP8_ATTENTION, case | {"kv": padded[:, :, None]}, backward=False), expected)
@@ -64,19 +51,21 @@ def test_padded_blocks_and_the_key_heads_dimension_are_read_in_place(D):
 def test_a_cache_at_an_odd_address(D):
     case = small_case(D=D)
     shifted = torch.cat([case["kv"].new_zeros(1), case["kv"].flatten()])[1:].view(case["kv"].shape)
-    assert_same_bits(results(FP8_ATTENTION, case | {"kv": shifted}, backward=False), check(case))
+    assert_same_bits(results(FP8_ATTENTION, case | {"kv": shifted}, backward=False), check_on_fp8_cache(case))
 
 
 def test_a_cache_with_no_pages():
     case = small_case()
-    assert_same_bits(results(FP8_ATTENTION, case | {"kv": case["kv"].flatten(0, 1)}, backward=False), check(case))
+    assert_same_bits(
+        results(FP8_ATTENTION, case | {"kv": case["kv"].flatten(0, 1)}, backward=False), check_on_fp8_cache(case)
+    )
 
 
 @both_layouts
 def test_unused_pages_may_hold_anything(D):
     case = small_case(D=D)
     case["indices"] = case["indices"].where(case["indices"] // 64 == 1, -1)
-    expected = check(case)
+    expected = check_on_fp8_cache(case)
     case["kv"][0::2] = 255  # NaN in every type
     assert_same_bits(results(FP8_ATTENTION, case, backward=False), expected)
 
@@ -95,7 +84,7 @@ def test_the_reference(D, paged):
     arguments = dict.fromkeys(gattn.ops.dsa.arguments.Attention._fields) | case | {"scale": D**-0.5}
     del arguments["return_lse"]
     found = FP8_ATTENTION.named(gattn.ops.dsa.attention.reference(*arguments.values()))
-    assert_accurate(found, expected_results(case), torch.bfloat16)
+    assert_accurate(found, exact_on_fp8_cache(case), torch.bfloat16)
 
 
 def test_it_compiles_whole():

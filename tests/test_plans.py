@@ -1,5 +1,7 @@
 """Repeated decode calls and eager training take short paths. They must give what the ops give."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -19,7 +21,7 @@ from cases import (
     time_innermost,
 )
 from promises import RecordOps
-from support import DEVICE, gattn
+from support import DEVICE, forget_plans, gattn
 from test_graphs import CALLS
 
 kda, comba = gattn.ops.kda, gattn.ops.comba
@@ -64,6 +66,16 @@ def test_eager_training_skips_the_op_and_matches_it(function, make):
     assert_same_bits(results(function, case), expected)
     y = named_outputs(function(**converted(case, lambda x: x.detach().requires_grad_())))
     assert next(iter(y.values())).grad_fn.name() == "EagerOpBackward"
+
+
+@pytest.mark.parametrize(("function", "make"), TRAINED.values(), ids=TRAINED)
+def test_eager_inference_skips_the_op_and_matches_it(function, make):
+    case = make()
+    with RecordOps():
+        expected = results(function, case, backward=False)
+    forget_plans()
+    with mock.patch.object(torch.library.CustomOpDef, "__call__", None):
+        assert_same_bits(results(function, case, backward=False), expected)
 
 
 @pytest.mark.parametrize(("function", "make"), TRAINED.values(), ids=TRAINED)

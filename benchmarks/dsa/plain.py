@@ -50,6 +50,12 @@ def attention_scores(q: Tensor, keys: Tensor) -> Tensor:
     return widened(q @ keys.mT) * q.shape[2] ** -0.5
 
 
+def dequantized(rows: Tensor) -> Tensor:
+    values, scales, rope = rows.split([512, 16, 128], -1)
+    values = values.view(torch.float8_e4m3fn).float() * scales.view(torch.float32).repeat_interleave(128, -1)
+    return torch.cat([values, rope.view(torch.bfloat16).float()], -1)
+
+
 def sparse_attention(
     q: Tensor,
     kv: Tensor,
@@ -67,7 +73,7 @@ def sparse_attention(
         page = kv.shape[1]
         blocks = block_table.long().gather(1, indices.long() // page)  # the cache has over 2^31 elements
         indices, kv = blocks * page + indices % page, kv.flatten(0, 1)
-    keys = embedding(indices, kv).to(q.dtype)
+    keys = (dequantized(kv[indices]) if kv.dtype == torch.uint8 else embedding(indices, kv)).to(q.dtype)
     scores = attention_scores(q, keys)
     if sink is not None:
         scores = torch.cat([scores, sink[:, None].expand(len(q), -1, 1)], 2)

@@ -27,7 +27,7 @@ class Case(NamedTuple):
     causal: bool = True  # the queries are the last tokens; otherwise each sees every key
     paged: bool = False  # each query has a cache of its own
     index_heads: int = 64
-    fp8: bool = False
+    fp8: bool = False  # the indexer's inputs, or the attention's cache in FlashMLA's layout
     heads: int = 128
     width: int = 576
     value_dim: int = 512
@@ -78,6 +78,10 @@ CASES = (
             ("attention", ATTENTION, False),
         )
     ),
+    *(
+        Case(f"Decode Q{queries}, attention fp8", ATTENTION, None, "decode", queries, 131_072, fp8=True)
+        for queries in (1, 64)
+    ),
 )
 
 
@@ -94,6 +98,11 @@ def random_keys(case: Case, width: int) -> Tensor:
 def quantized(x: Tensor) -> tuple[Tensor, Tensor]:
     scale = x.abs().amax(-1).float() / 448
     return (x / scale[..., None]).to(torch.float8_e4m3fn), scale
+
+
+def fp8_cache(keys: Tensor) -> Tensor:
+    values, scales = quantized(keys[:, :512].unflatten(1, (4, 128)))
+    return torch.cat([part.contiguous().view(torch.uint8) for part in (values.flatten(1), scales, keys[:, 512:])], 1)
 
 
 def indexer_inputs(case: Case) -> Inputs:
@@ -115,6 +124,8 @@ def attention_inputs(case: Case) -> Inputs:
     lots = torch.rand(case.queries, case.keys).masked_fill_(torch.arange(case.keys) >= starts[:, None], -1)
     q = torch.randn(case.queries, case.heads, case.width, dtype=torch.bfloat16)
     inputs = {"q": q, "kv": random_keys(case, case.width), "indices": lots.topk(case.topk).indices.int()}
+    if case.fp8:
+        inputs["kv"] = fp8_cache(inputs["kv"])
     return inputs | ({"starts": starts, "ends": ends, "sink": torch.randn(case.heads)} if case.window else {})
 
 

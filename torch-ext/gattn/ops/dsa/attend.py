@@ -12,7 +12,7 @@ from ..utils.gluon import choose_gluon
 from ..utils.launch import MULTIPROCESSORS
 from ..utils.tiles import LOG2_E, dense, power_of_two, to_operand
 from .arguments import Attention
-from .cache import Choice, choice_of, count_slots
+from .cache import Choice, choice_of, count_slots, load_picks
 from .heads import Heads, heads_of
 from .keys import (
     Keys,
@@ -111,7 +111,12 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
 
 @triton.jit
 def count_slots_kernel(choice: Choice, slots: tl.tensor) -> None:
-    tl.store(slots + tl.program_id(0), count_slots(choice, tl.program_id(0)))
+    """Most lists are full, and their last slots show it."""
+    query, last = tl.program_id(0), tl.maximum(choice.indices.size - 32 + tl.arange(0, 32), 0)
+    count = tl.max(tl.where(load_picks(choice, query, last) >= 0, last + 1, 0))
+    if count == 0:
+        count = count_slots(choice, query)
+    tl.store(slots + query, count)
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -1,7 +1,7 @@
-"""Eager training that goes around the dispatcher.
+"""Eager calls that go around the dispatcher.
 
-Autograd for a `torch.library` op costs the host more than the op's own checks and launches. With five such ops in a
-layer, a training step of 8,192 tokens would wait for the host.
+Dispatch and autograd for a `torch.library` op cost the host more than the op's own checks and launches. With five such
+ops in a layer, a prefill or a training step of 8,192 tokens would wait for the host.
 """
 
 from collections.abc import Callable
@@ -17,8 +17,13 @@ PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def is_traced() -> bool:
-    """Whether a compiler, a mode or a transform must see each op."""
-    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active()
+    """Whether a compiler, a tracer, a mode or a transform must see each op."""
+    return (
+        torch.compiler.is_compiling()
+        or is_in_torch_dispatch_mode()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
 
 
 def needs_gradients(*tensors: Tensor | None) -> bool:
@@ -28,7 +33,7 @@ def needs_gradients(*tensors: Tensor | None) -> bool:
 def with_autograd(
     op: Any, body: Callable[..., Any], setup_context: Callable[..., None], formula: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """Register the op's backward `formula`. The result stands for the op, and calls its `body` in eager training."""
+    """Register the op's backward `formula`. The result stands for the op, and calls its `body` in eager mode."""
     op.register_autograd(formula, setup_context=setup_context)
 
     class EagerOp(torch.autograd.Function):
@@ -43,7 +48,9 @@ def with_autograd(
             return formula(ctx, gradients) if ctx.returns_list else formula(ctx, *gradients)
 
     def call(*arguments: Any) -> Any:
-        return EagerOp.apply(*arguments) if trains_eagerly(arguments) else op(*arguments)
+        if not runs_eagerly(tensors := [x for x in arguments if isinstance(x, Tensor)]):
+            return op(*arguments)
+        return EagerOp.apply(*arguments) if needs_gradients(*tensors) else body(*arguments)
 
     return call
 
@@ -52,18 +59,11 @@ def eager_backward(op: Any, body: Callable[..., Any]) -> Callable[..., Any]:
     """Stands for an op that gives gradients. Under `create_graph` it is the op, which refuses a second derivative."""
 
     def call(*arguments: Any) -> Any:
-        skips = not (torch.is_grad_enabled() or is_traced()) and are_plain(arguments)
+        skips = not torch.is_grad_enabled() and runs_eagerly([x for x in arguments if isinstance(x, Tensor)])
         return (body if skips else op)(*arguments)
 
     return call
 
 
-def are_plain(arguments: tuple[Any, ...]) -> bool:
-    tensors = [x for x in arguments if isinstance(x, Tensor)]
-    return runs_kernels(tensors[0]) and all(type(x) in PLAIN_TENSORS for x in tensors)
-
-
-def trains_eagerly(arguments: tuple[Any, ...]) -> bool:
-    if is_traced() or not torch.is_grad_enabled():
-        return False
-    return are_plain(arguments) and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
+def runs_eagerly(tensors: list[Tensor]) -> bool:
+    return not is_traced() and runs_kernels(tensors[0]) and all(type(x) in PLAIN_TENSORS for x in tensors)
