@@ -113,5 +113,5 @@ def attend_narrow_sm90_kernel(
             (gather_keys, (ring, jobs, choice, keys)),
         ],
         [4, 4, 4],
-        [120, 120, 56] if keys.scales.data is None else [96, 96, 112],  # registers: the first role gets the rest of 512
+        [112, 112, 48] if keys.scales.data is None else [96, 96, 112],  # registers: the first role gets the rest of 512
     )
