@@ -3,7 +3,6 @@
 With few queries, each one's keys are split over programs, and a second kernel merges their results.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,8 +10,9 @@ from torch import Tensor
 from ..utils.gluon import choose_gluon
 from ..utils.launch import MULTIPROCESSORS
 from ..utils.tiles import LOG2_E, dense, power_of_two, to_operand
+from . import hopper
 from .arguments import Attention
-from .cache import Choice, choice_of, count_slots, load_picks
+from .cache import Choice, choice_of
 from .heads import Heads, heads_of
 from .keys import (
     Keys,
@@ -33,9 +33,6 @@ from .tiling import Tiling, add_weighted_keys, always, has_fp32, inner_products,
 MOST_SPLITS = 64
 FEWEST_KEYS = 128  # in a split. With fewer, writing and merging its result costs more than it saves.
 MERGE_TILE = 8192
-# Fused into its subtraction, a huge logit's scaling would round unlike the maximum's, and its exponential overflow.
-GLUON_OPTIONS = {"maxnreg": 128, "enable_fp_fusion": False}
-MIN_GLUON_SCALE = 2.0**-126  # a smaller one is zero in the kernel
 
 
 def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
@@ -49,34 +46,13 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
     return Tiling(32 if heads <= 32 else 64, 64, warps=8, steered=True, transposed=heads <= 32)
 
 
-def gluon_obstacle(q: Heads, keys: Keys, scale: float, value_dim: int) -> str | None:
-    quantized = keys.scales.data is not None
-    whole_halves = value_dim == 512 if quantized else keys.main.WIDTH.value == value_dim
-    if not whole_halves or value_dim not in (256, 512) or q.WIDTH.value - value_dim not in (0, 64):
-        return "Hopper's needs values of 256 or 512 columns, and keys of as many or 64 more"
-    types = {q.data.dtype, keys.rest.data.dtype, (keys.rest if quantized else keys.main).data.dtype}
-    if types not in ({torch.bfloat16}, {torch.float16}) or scale < MIN_GLUON_SCALE:
-        return "Hopper's needs q and the keys in one 16-bit type, and a positive scale"
-    parts = (keys.main, keys.rest)
-    starts = [x.data.data_ptr() for x in (q, *parts)] + [x.row_stride.value * x.data.element_size() for x in parts]
-    if any(x % 16 for x in (*starts, q.query_stride, q.head_stride, *(x.block_stride for x in parts))):
-        return "Hopper's needs inputs aligned to 16 bytes, with strides that are multiples of 16"
-    return None
-
-
-def gluon_tiling(q: Tensor) -> Tiling:
-    """A lone query is spread over more of the card in narrow jobs."""
-    return Tiling(16 if q.shape[1] <= 16 or q.shape[0] == 1 else 64, 64, warps=16)
-
-
 def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
     """Write out [Q, H, value_dim] and lse [Q, H]."""
     keys, choice = keys_of(x.kv, x.k_rope), choice_of(x.kv, x.indices, x.starts, x.ends, x.block_table)
     q, (queries, heads, _) = heads_of(x.q), x.q.shape
-    in_gluon = choose_gluon("Sparse attention's forward", gluon_obstacle(q, keys, x.scale, x.value_dim))
-    tiling = gluon_tiling(x.q) if in_gluon else choose_tiling(x.q, keys)
-    head_blocks = triton.cdiv(heads, tiling.heads)
-    jobs = queries * head_blocks
+    in_gluon = choose_gluon("Sparse attention's forward", hopper.obstacle(q, keys, x.scale, x.value_dim))
+    tiling = hopper.choose_tiling(x.q) if in_gluon else choose_tiling(x.q, keys)
+    jobs = queries * triton.cdiv(heads, tiling.heads)
     most_keys = choice.indices.size + (0 if x.starts is None else choice.length)
     places = MULTIPROCESSORS * max(8 // tiling.warps, 1)
     splits = max(min(places // max(jobs, 1), triton.cdiv(most_keys, FEWEST_KEYS), MOST_SPLITS), 1)
@@ -88,16 +64,7 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
         )
     arguments = (dense(x.sink), x.scale, heads_of(split_out), split_lse, splits)
     if in_gluon:
-        from .attend_narrow_sm90 import attend_narrow_sm90_kernel
-        from .attend_wide_sm90 import attend_wide_sm90_kernel
-
-        slots = None
-        if x.indices is not None and jobs > places:
-            slots = lse.new_empty(queries, dtype=torch.int32)
-            count_slots_kernel[(queries,)](choice, slots)
-        kernel = attend_narrow_sm90_kernel if tiling.heads == 16 else attend_wide_sm90_kernel
-        total = jobs * splits
-        kernel[(min(total, places),)](q, keys, choice, *arguments, slots, head_blocks, total, **GLUON_OPTIONS)
+        hopper.attend(q, keys, choice, *arguments, tiling)
     else:
         keys = keys.in_chunks(tiling.chunk)
         attend_kernel[(jobs * splits,)](q, keys, choice, *arguments, SPLIT=splits > 1, **tiling.options())
@@ -107,16 +74,6 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
         merge_kernel[(queries * heads, triton.cdiv(x.value_dim, columns))](
             split_out, split_lse, out, lse, splits, heads, x.value_dim, most, columns
         )
-
-
-@triton.jit
-def count_slots_kernel(choice: Choice, slots: tl.tensor) -> None:
-    """Most lists are full, and their last slots show it."""
-    query, last = tl.program_id(0), tl.maximum(choice.indices.size - 32 + tl.arange(0, 32), 0)
-    count = tl.max(tl.where(load_picks(choice, query, last) >= 0, last + 1, 0))
-    if count == 0:
-        count = count_slots(choice, query)
-    tl.store(slots + query, count)
 
 
 @triton.jit(do_not_specialize=["splits"])
