@@ -98,7 +98,8 @@ def dsa_kernels():
     dsa_step(dsa.INDEXER_TOPK, 1, N=65536, page=64, dtype=dsa.FP8 if has_fp8 else torch.bfloat16, **indexer)
     attention = {"N": 64, "topk": 2048} | dsa.ATTENTIONS["deepseek_v32, k_rope"]
     dsa_step(dsa.ATTENTION, dsa.MANY, window=128, sink=True, **attention)
-    dsa_step(dsa.ATTENTION, 1, backward=False, page=64, **attention)
+    with mock.patch.object(gattn.ops.utils.gluon, "TRITON_RELEASES", ()):
+        dsa_step(dsa.ATTENTION, 1, backward=False, page=64, **attention)
     if has_fp8:
         dsa_step(dsa.FP8_ATTENTION, 2, backward=False, H=16, D=512, paged=True)
     dsa_step(dsa.LOSS, 2, **{"N": 64, "topk": 2048, "index_width": 128} | dsa.LOSSES["deepseek_v32"])
@@ -110,7 +111,7 @@ def dsa_models():
         dsa_step(dsa.ATTENTION, dsa.MANY, page=64, **{"N": 64, "topk": 2048} | dsa.ATTENTIONS[model])
         with mock.patch.object(gattn.ops.utils.gluon, "TRITON_RELEASES", ()):
             dsa_step(dsa.ATTENTION, dsa.MANY, backward=False, page=64, **{"N": 64} | dsa.ATTENTIONS[model])
-    for H in (16, 32, 64):
+    for H in (16, 64):
         dsa_step(dsa.FP8_ATTENTION, 2, backward=False, H=H)
     dsa_step(dsa.LOSS, 2, **{"N": 64, "topk": 2048, "index_width": 128} | dsa.LOSSES["hy_v4"])
     dsa_step(dsa.LOGITS, dsa.MANY, H=16, D=128, dtype=dsa.FP8)

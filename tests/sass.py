@@ -89,10 +89,17 @@ def successors(address, instruction):
         yield address + INSTRUCTION_BYTES
 
 
+def all_successors(code):
+    """The listing lacks jump tables, as among a kernel's roles. Their targets are what nothing else reaches."""
+    following = {address: list(successors(address, instruction)) for address, instruction in code.items()}
+    unreached = code.keys() - {0}.union(*following.values())
+    return following | {address: [*following[address], *unreached] for address in code if code[address].name == "BRX"}
+
+
 def sound_places(code):
     """For each instruction that can be reached, the places that are sound on every path to it."""
     effects = {address: writes(instruction) for address, instruction in code.items()}
-    sound, pending = {0: frozenset()}, {0}
+    paths, sound, pending = all_successors(code), {0: frozenset()}, {0}
     while pending:
         pending.remove(address := min(pending))
         before = sound[address]
@@ -100,7 +107,7 @@ def sound_places(code):
         after = before.difference(effects[address]) | made
         if code[address].conditional:
             after &= before
-        for following in successors(address, code[address]):
+        for following in paths[address]:
             if following in code and (following not in sound or not sound[following] <= after):
                 sound[following] = sound.get(following, after) & after
                 pending.add(following)

@@ -66,7 +66,8 @@ def check_every_kernel(arch):
     has_gluon = arch == 90 and ".".join(release.split(".")[:2]) in gattn.ops.utils.gluon.TRITON_RELEASES
     expected = {(module, name) for module, name in kernels_in_the_source() if has_gluon or "_sm90_" not in name}
     needing_fp8 = {("ops.dsa.quantize", "quantize_kernel")} if arch < 89 else set()
-    assert {(launch["module"], launch["name"]) for launch in launches} == expected - needing_fp8
+    needing_gluon = set() if has_gluon else {("ops.dsa.hopper", "count_slots_kernel")}
+    assert {(launch["module"], launch["name"]) for launch in launches} == expected - needing_fp8 - needing_gluon
     return release
 
 
