@@ -90,9 +90,9 @@ def successors(address, instruction):
 
 
 def all_successors(code):
-    """The listing lacks jump tables, as among a kernel's roles. Their targets are what nothing else reaches."""
+    """The listing lacks jump tables, as among a kernel's roles. Their targets are what no earlier place reaches."""
     following = {address: list(successors(address, instruction)) for address, instruction in code.items()}
-    unreached = code.keys() - {0}.union(*following.values())
+    unreached = code.keys() - {0} - {to for address in code for to in following[address] if to > address}
     return following | {address: [*following[address], *unreached] for address in code if code[address].name == "BRX"}
 
 

@@ -41,6 +41,12 @@ def test_descriptors(case):
     assert len(found) == (case in UNSOUND)
 
 
+@pytest.mark.parametrize(("setup", "expected"), [("UMOV UR7, URZ", []), ("NOP", ["0x70"])])
+def test_a_jump_table_leads_to_a_role_that_begins_with_a_loop(setup, expected):
+    before = f"UMOV UR6, 0x1; {setup}; BRX R2 -0x30; NOP; EXIT; NOP; @P0 BRA 0x50"
+    assert unsound_wgmmas(listing(before, WGMMA.replace("gdesc", "R16, gdesc"), "EXIT")) == expected
+
+
 def test_an_operand_in_registers_needs_no_descriptor():
     from_registers = WGMMA.replace("gdesc", "R16, gdesc")
     assert unsound_wgmmas(listing("UMOV UR6, 0x1; UMOV UR7, URZ", from_registers, WGMMA)) == ["0x30"]
