@@ -244,7 +244,7 @@ def stop_once_shared_memory_is_allocated():
 def inspect_code(ir, cubin, pipelined):
     """`unsound_wgmmas` is None where there are wgmmas but no machine code. Gluon's loops are not `pipelined`."""
     unsound = []
-    if "warp_group_dot" in ir:
+    if "warp_group_dot" in ir and triton.knobs.nvidia.ptxas.version == "12.8":  # the release with the fault
         unsound = sass.unsound_wgmmas(sass.disassemble(cubin)) if cubin else None
     return {
         "overlaps_steps": pipelined and ttgir.overlaps_steps(ir),
