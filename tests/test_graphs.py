@@ -72,7 +72,10 @@ CALLS = {
 each_call = pytest.mark.parametrize(("function", "make", "backward"), CALLS.values(), ids=CALLS)
 
 
-@each_call
+@pytest.mark.parametrize(
+    ("function", "make", "backward"),
+    [pytest.param(*call, id=name, marks=[pytest.mark.thorough] * ("packed" in name)) for name, call in CALLS.items()],
+)
 def test_opcheck(function, make, backward):
     check_registration(function, make(), backward)
 
