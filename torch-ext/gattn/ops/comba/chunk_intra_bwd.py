@@ -30,10 +30,10 @@ def chunk_gradients(inputs: DeltaInputs, workspace: Workspace, do: Strided, reve
 
     beta, dv = strided(inputs.beta), inputs.v.new_empty(inputs.v.shape)
     d_products, shares = torch.empty_like(record.pairs), new_rows(inputs, 2, torch.float32)  # of dbeta and dg
-    shared = (gates, beta, do, strided(dv), inputs.scale, record, d_products, shares)
+    shared = (beta, do, strided(dv), record, d_products, shares, *inputs.sequences.kernel_arguments)
     # With 168 registers, three programs share a multiprocessor. That is worth the few spills.
     launch(pairs_backward_comba_kernel, slots * heads)(
-        terms.inverse, d_errors, *shared, *inputs.sequences.kernel_arguments, **sizes, maxnreg=168 if pipelined else 255
+        terms.inverse, d_errors, gates, inputs.scale, *shared, **sizes, maxnreg=168 if pipelined else 255
     )
     del d_errors  # the results take its memory
 
@@ -44,7 +44,6 @@ def chunk_gradients(inputs: DeltaInputs, workspace: Workspace, do: Strided, reve
         terms.decay,
         d_states,
         *shared,
-        *inputs.sequences.kernel_arguments,
         GROUP=heads // inputs.q.shape[2],
         K=inputs.q.shape[3],
         KP=key_columns,
@@ -63,10 +62,10 @@ def pairs_backward_comba_kernel(
     inverse: tl.tensor,
     d_errors: tl.tensor,
     gates: tl.tensor,
+    scale: tl.tensor,
     beta: Strided,
     do: Strided,
     dv: Strided,
-    scale: tl.tensor,
     record: ChunkRecord,
     d_products: tl.tensor,
     shares: tl.tensor,
@@ -147,11 +146,9 @@ def keys_backward_kernel(
     d_beta_out: Strided,
     decay: tl.tensor,
     d_states: tl.tensor,
-    gates: tl.tensor,
     beta: Strided,
     do: Strided,
     dv: Strided,
-    scale: tl.tensor,
     record: ChunkRecord,
     d_products: tl.tensor,
     shares: tl.tensor,

@@ -1,22 +1,20 @@
 """Gluon's layouts for a chunk's tiles on Hopper, and the moves between them that stay inside a thread's registers.
 
 A program has four warps, and warp w holds the tokens 16 w to 16 w + 15.
-This and the other Gluon modules are imported only once `hopper.serves` has said yes.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2, warpgroup_mma
 
+from ..utils.sharing_sm90 import ROWS, SHARED
 from .solve import BLOCK, BLOCKS
 from .workspace import TILE
 
-# [64, 64] tiles: a wgmma's result, its left operand, whole rows for global memory, and an operand in shared memory.
+# [64, 64] tiles: a wgmma's result, and its left operand.
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 LEFT = gl.constexpr(gl.DotOperandLayout(0, PRODUCT.value, 2))
-ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-# The first three for [64, 128].
+# The same for [64, 128], and its whole rows for global memory.
 WIDE_PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 WIDE_LEFT = gl.constexpr(gl.DotOperandLayout(0, WIDE_PRODUCT.value, 2))
 WIDE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))

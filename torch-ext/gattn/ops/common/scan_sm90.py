@@ -17,8 +17,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..utils.sequences import head_major_row
+from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED, arrive_together, new_barriers
 from ..utils.tiles import Buffer, Strided, StridedState, state_pointers, token_pointers
-from .fragments_sm90 import LEFT, PRODUCT, ROWS, SHARED, WIDE_LEFT, WIDE_PRODUCT, WIDE_ROWS, indices, relabel
+from .fragments_sm90 import LEFT, PRODUCT, WIDE_LEFT, WIDE_PRODUCT, WIDE_ROWS, indices, relabel
 from .scan import load_start
 from .segments import Segment, Segments, locate_segment
 from .solve import BLOCK
@@ -51,18 +52,10 @@ def new_tiles(COLUMNS: gl.constexpr) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def new_barriers(ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(barriers.index(stage), ARRIVALS)
-    return barriers
-
-
-@gluon.jit
 def new_ring() -> Ring:
-    decay = gl.allocate_shared_memory(gl.float32, (STAGES, KP), gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    decay = gl.allocate_shared_memory(gl.float32, (STAGES, KP), PLAIN)
     terms = ChunkTerms(new_tiles(KP), new_tiles(KP), new_tiles(KP), new_tiles(TILE), new_tiles(TILE), decay)
-    return Ring(terms, new_tiles(TILE), new_barriers(128), new_barriers(1))
+    return Ring(terms, new_tiles(TILE), new_barriers(STAGES, 128), new_barriers(STAGES, 1))
 
 
 @gluon.jit
@@ -177,12 +170,6 @@ def take_stage(ring: Ring, step: gl.tensor) -> tuple[ChunkTerms, gl.shared_memor
 
 
 @gluon.jit
-def release_stage(ring: Ring, step: gl.tensor) -> None:
-    tl.debug_barrier()  # one thread arrives for all
-    mbarrier.arrive(ring.emptied.index(step % STAGES))
-
-
-@gluon.jit
 def transposed(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     return tile.permute((1, 0))
 
@@ -231,7 +218,7 @@ def carry_state(
         out, _, _ = warpgroup_mma_wait(1, deps=[out, entering, narrow_error])
         transposed(value).store(out.to(gl.bfloat16))
         state, _ = warpgroup_mma_wait(0, deps=[next_state, wide_error])
-        release_stage(ring, step)
+        arrive_together(ring.emptied.index(step % STAGES))
     if final_state is not None:
         pointers = state_pointers(final_state, walk.segment.n, walk.head, keys, values)
         gl.store(pointers, state, in_state & (walk.segment.after == 0))
@@ -262,7 +249,7 @@ def carry_gradient(
         terms.writers.store(leaving)
         transposed(terms.scores).store(d_error)
         d_state, _ = warpgroup_mma_wait(0, deps=[earlier, d_error])
-        release_stage(ring, step)
+        arrive_together(ring.emptied.index(step % STAGES))
     if d_initial_state is not None:
         pointers = state_pointers(d_initial_state, walk.segment.n, walk.head, keys, values)
         gl.store(pointers, d_state, in_state & (walk.segment.before == 0))

@@ -1,7 +1,6 @@
 """What the DSA ops take, and its checks."""
 
 import math
-import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -67,14 +66,6 @@ LOSS_SCHEMA = (
 def count_positions(keys: Tensor, block_table: Tensor | None) -> int:
     """N: the logical positions that a query can name."""
     return math.prod(keys.shape[:-1]) if block_table is None else block_table.shape[1] * keys.shape[1]
-
-
-def checked_count(name: str, value: Any, low: int, high: int) -> Any:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    count: Any = value if isinstance(value, int | torch.SymInt) else int(value)
-    check_range(name, count, low, high)
-    return count
 
 
 def check_queries(name: str, q: Any, device: torch.device | None, width: int, *dtypes: torch.dtype) -> None:

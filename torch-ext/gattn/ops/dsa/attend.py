@@ -27,7 +27,7 @@ from .keys import (
     transposed,
     zero_tiles,
 )
-from .softmax import NO_LOGIT, add_sink, reciprocal, softmax_step
+from .softmax import NO_LOGIT, add_sink, reciprocal, softmax_step, store_lse
 from .tiling import Tiling, add_weighted_keys, always, has_fp32, inner_products, steerable
 
 MOST_SPLITS = 64
@@ -120,7 +120,7 @@ def attend_kernel(
             total = add_weighted_keys(total, to_operand(weights, dtype), k, TRANSPOSED)
 
     store_tiles(out, keys, job, heads, scaled(total, reciprocal(denominator)[:, None]))
-    tl.store(lse + job.to(tl.int64) * q.H + heads, (largest + tl.log2(denominator)) / LOG2_E, mask=heads < q.H)
+    store_lse(lse, job, heads, q.H, largest, denominator)
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -9,14 +9,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
+from ..utils.sharing_sm90 import ROWS
 from ..utils.tiles import LOG2_E
 from .cache import Choice
-from .gather_sm90 import ROWS, gather_keys
+from .gather_sm90 import gather_keys
 from .heads import Heads, head_pointers
-from .jobs_sm90 import Job, Jobs, heads_of_job, open_job, store_lse, store_results
+from .jobs_sm90 import Job, Jobs, heads_of_job, open_job, store_results
 from .keys import Keys
 from .ring_sm90 import TILE, Half, Ring, arrive, columns_at, new_ring, next_turn, stage_of, wait, without_missing_keys
-from .softmax import NO_LOGIT, add_logits, add_sink, reciprocal
+from .softmax import NO_LOGIT, add_logits, add_sink, reciprocal, store_lse
 
 HEADS = gl.constexpr(16)
 STAGES = gl.constexpr(3)
@@ -87,7 +88,7 @@ def weigh_values(
         total *= gl.convert_layout(reciprocal(denominator), BY_HEAD, assert_trivial=True)[:, None]
         store_results(out, job, FIRST, total.to(out.data.dtype.element_ty))
         if FIRST == 0:
-            store_lse(lse, job, heads, out.H, largest, denominator)
+            store_lse(lse, job.row, heads, out.H, largest, denominator)
 
 
 @gluon.jit(do_not_specialize=["splits", "head_blocks", "total"])

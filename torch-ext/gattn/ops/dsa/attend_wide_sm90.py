@@ -16,27 +16,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED
 from ..utils.tiles import LOG2_E, Buffer
 from .cache import Choice
-from .gather_sm90 import ROWS, copy_rows, gather_keys
+from .gather_sm90 import copy_rows, gather_keys
 from .heads import Heads, head_pointers
-from .jobs_sm90 import Job, Jobs, heads_of_job, open_job, store_lse, store_results
+from .jobs_sm90 import Job, Jobs, heads_of_job, open_job, store_results
 from .keys import Keys
-from .ring_sm90 import (
-    IN_EACH_WARP,
-    PLAIN,
-    SHARED,
-    TILE,
-    Half,
-    Ring,
-    arrive,
-    new_ring,
-    next_turn,
-    stage_of,
-    wait,
-    without_missing_keys,
-)
-from .softmax import NO_LOGIT, add_sink, reciprocal
+from .ring_sm90 import IN_EACH_WARP, TILE, Half, Ring, arrive, new_ring, next_turn, stage_of, wait, without_missing_keys
+from .softmax import NO_LOGIT, add_sink, reciprocal, store_lse
 
 HEADS = gl.constexpr(64)
 STAGES = gl.constexpr(2)  # with the queries, they fill the shared memory
@@ -121,7 +109,7 @@ def weigh_keys(
             fence_async_shared()
             arrive(ring.scored, turn)
             turn = next_turn(ring, turn)
-        store_lse(lse, job, heads, q.H, reference, denominator)
+        store_lse(lse, job.row, heads, q.H, reference, denominator)
 
 
 @gluon.jit

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix
-from ..utils.checks import check_shape, check_tensor
+from ..utils.checks import check_shape, check_tensor, checked_count
 from ..utils.launch import check_fp8_support, choose_kernels, runs_kernels
 from ..utils.reference import in_input_order, reference_gradients
 from . import naive
@@ -16,7 +16,6 @@ from .arguments import (
     check_attention,
     check_indices,
     check_per_query,
-    checked_count,
     checked_fp8_cache,
     checked_scale,
 )

@@ -4,13 +4,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
+from ..utils.sharing_sm90 import ROWS
 from .cache import Choice, row_pointers
 from .fp8_cache import load_scales
 from .jobs_sm90 import Jobs, open_job
 from .keys import Keys, fetch_picks, step_rows
 from .ring_sm90 import TILE, Ring, arrive, columns_at, next_turn, stage_of, wait_for_room
-
-ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit

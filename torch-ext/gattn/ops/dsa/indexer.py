@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix
+from ..utils.checks import checked_count
 from ..utils.launch import check_fp8_support, choose_kernels
 from . import naive
-from .arguments import FP8, INDEXER_SCHEMA, MAX_KEYS, Indexer, check_indexer, checked_count, count_positions
+from .arguments import FP8, INDEXER_SCHEMA, MAX_KEYS, Indexer, check_indexer, count_positions
 from .score import may_share_keys, score
 from .select import select, tile_for, workspace_size
 from .slabs import even_slabs

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..utils.tiles import LOG2_E, Buffer
+from ..utils.tiles import Buffer
 from .cache import Choice
 from .heads import Heads, head_pointers
 from .keys import Walk, walk_over
@@ -60,11 +60,3 @@ def store_results(out: Heads, job: Job, FIRST: gl.constexpr, tile: gl.tensor) ->
     columns = FIRST + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))
     pointers = head_pointers(out, job.row, heads)[:, None] + columns[None, :]
     gl.store(pointers, tile, (heads < out.H)[:, None], cache_modifier=".cs")
-
-
-@gluon.jit
-def store_lse(
-    lse: gl.tensor, job: Job, heads: gl.tensor, H: gl.constexpr, reference: gl.tensor, denominator: gl.tensor
-) -> None:
-    """From Σ exp2(logit − reference)."""
-    gl.store(lse + job.row.to(gl.int64) * H + heads, (reference + gl.log2(denominator)) / LOG2_E, heads < H)

@@ -6,17 +6,15 @@ comparison: from a remainder, LLVM would make a counter for each address.
 
 from typing import NamedTuple
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from ..utils.sharing_sm90 import PLAIN, SHARED, arrive_together, new_barriers
 from ..utils.tiles import Buffer
 from .keys import Keys
 
 TILE = gl.constexpr(64)  # the keys of a step, and the columns of a key's rest
-SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 # Each warp holds a whole copy, so it reduces with no barrier.
 IN_EACH_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))
 
@@ -35,14 +33,6 @@ class Ring(NamedTuple):
     rest: Buffer  # the keys' columns past the values. Once they are read, logits or weights take their place.
     rows: Buffer
     scored: Buffer  # the barrier of what takes the rest's place
-
-
-@gluon.jit
-def new_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(barriers.index(stage), ARRIVALS)
-    return barriers
 
 
 @gluon.jit
@@ -86,8 +76,7 @@ def wait_for_room(half: Half, turn: gl.tensor) -> None:
 
 @gluon.jit
 def arrive(barriers: gl.shared_memory_descriptor, turn: gl.tensor) -> None:
-    tl.debug_barrier()  # one thread arrives for all
-    mbarrier.arrive(barriers.index(stage_of(barriers, turn)))
+    arrive_together(barriers.index(stage_of(barriers, turn)))
 
 
 @gluon.jit

@@ -45,3 +45,11 @@ def add_sink(sink: tl.tensor, heads: tl.tensor, mask: tl.tensor, largest: tl.ten
 def reciprocal(denominator: tl.tensor) -> tl.tensor:
     """Zero for a query with no key."""
     return tl.where(denominator == 0, 0.0, 1 / denominator)
+
+
+@triton.jit
+def store_lse(
+    lse: tl.tensor, row: tl.tensor, heads: tl.tensor, H: tl.constexpr, reference: tl.tensor, denominator: tl.tensor
+) -> None:
+    """From Σ exp2(logit − reference), to one row of [rows, H]."""
+    tl.store(lse + row.to(tl.int64) * H + heads, (reference + tl.log2(denominator)) / LOG2_E, mask=heads < H)

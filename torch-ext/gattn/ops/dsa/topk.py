@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix
-from ..utils.checks import check_range, check_rank, check_tensor
+from ..utils.checks import check_range, check_rank, check_tensor, checked_count
 from ..utils.launch import choose_kernels
 from . import naive
-from .arguments import MAX_KEYS, check_per_query, checked_count
+from .arguments import MAX_KEYS, check_per_query
 from .select import select
 
 

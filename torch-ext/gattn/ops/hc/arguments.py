@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..utils.checks import check_finite, check_range, check_shape, check_tensor
+from ..utils.checks import check_finite, check_range, check_shape, check_tensor, checked_count
 
 FEWEST_STREAMS, MOST_STREAMS = 2, 8
 MAX_WIDTH = 2**20  # keeps the offsets inside fn, and inside one token's streams, within 32 bits
@@ -74,13 +74,10 @@ def check_weights(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, head: bool
 
 
 def checked_options(norm_eps: Any, eps: Any, sinkhorn_iters: Any, post_scale: Any, post_eps: Any) -> Options:
-    if isinstance(sinkhorn_iters, bool) or not isinstance(sinkhorn_iters, int):
-        raise TypeError(f"sinkhorn_iters must be an int, got {type(sinkhorn_iters).__name__}")
-    check_range("sinkhorn_iters", sinkhorn_iters, 1, 2**16)
     return Options(
         check_finite("norm_eps", norm_eps, signed=False),
         check_finite("eps", eps, signed=False),
-        sinkhorn_iters,
+        checked_count("sinkhorn_iters", sinkhorn_iters, 1, 2**16),
         check_finite("post_scale", post_scale, signed=True),
         check_finite("post_eps", post_eps, signed=True),
     )

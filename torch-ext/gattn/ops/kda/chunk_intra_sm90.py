@@ -17,8 +17,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ..common.fragments_sm90 import (
     BLOCK_PRODUCT,
     PRODUCT,
-    ROWS,
-    SHARED,
     WIDE_PRODUCT,
     block_indices,
     block_product,
@@ -37,6 +35,7 @@ from ..common.solve import BLOCK, BLOCKS
 from ..common.solve_sm90 import share_upper, solve
 from ..common.workspace import TILE, ChunkRecord, ChunkTerms
 from ..utils.sequences import head_major_row, locate_chunk
+from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED
 from ..utils.tiles import LOG2_E, Strided, token_pointers
 
 Bases = list[list[int]]
@@ -54,7 +53,6 @@ OWN_BLOCK = [[16, 0], [32, 0]]
 RUNS = linear_layout(64, RUN_REGISTERS, RUN_LANES, OWN_BLOCK)
 WIDE_RUNS = linear_layout(128, [*RUN_REGISTERS, [0, 64]], RUN_LANES, OWN_BLOCK)
 RUNS_SHARED = gl.constexpr(gl.SwizzledSharedLayout(32, 1, 2, [1, 0]))
-VECTOR_SHARED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 # BLOCK_RIGHT, before the tokens are split into blocks.
 GATE_OPERAND = linear_layout(
     64, [[1, 0], [8, 0], [0, 8], [0, 16], [0, 32]], [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]], OWN_BLOCK
@@ -280,8 +278,8 @@ def prepare_sm90_kernel(
     # The pairs and the scores.
     near, q_norm, k_norm = near_pairs(queries, keys, gate_halves)
     write = betas * k_norm
-    shared_norm = gl.allocate_shared_memory(gl.float32, (TILE,), VECTOR_SHARED, k_norm)  # to be read by column
-    shared_write = gl.allocate_shared_memory(gl.float32, (TILE,), VECTOR_SHARED, write)
+    shared_norm = gl.allocate_shared_memory(gl.float32, (TILE,), PLAIN, k_norm)  # to be read by column
+    shared_write = gl.allocate_shared_memory(gl.float32, (TILE,), PLAIN, write)
     level4 = pick_blocks(far_pairs(queries, keys, shared_gates, 4), 1)
     level5 = far_pairs(queries, keys, shared_gates, 5)
     i, j = indices(TILE, TILE, PRODUCT)

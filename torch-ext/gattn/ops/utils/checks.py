@@ -40,6 +40,14 @@ def check_range(name: str, size: int, low: int, high: int) -> None:
         raise ValueError(f"{name} must be from {low} to {high}, got {size}")
 
 
+def checked_count(name: str, value: Any, low: int, high: int) -> Any:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    count: Any = value if isinstance(value, int | torch.SymInt) else int(value)
+    check_range(name, count, low, high)
+    return count
+
+
 def check_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
