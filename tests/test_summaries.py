@@ -45,7 +45,7 @@ def expected_final(case, **changes):
 def expected_transition(case):
     """The final state from the identity, with no values."""
     key_size = case["k"].shape[3]
-    identity = torch.eye(key_size, device=DEVICE).expand(*case["initial_state"].shape[:2], -1, -1)
+    identity = torch.eye(key_size, device=case["k"].device).expand(*case["initial_state"].shape[:2], -1, -1)
     return expected_final(case, initial_state=identity, v=case["v"].new_zeros(*case["v"].shape[:3], key_size))
 
 
