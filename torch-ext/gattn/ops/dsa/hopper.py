@@ -56,10 +56,10 @@ def attend(
     if choice.indices.data is not None and jobs > MULTIPROCESSORS:  # with fewer, a launch costs more than padding
         slots = lse.new_empty(queries, dtype=torch.int32)
         count_slots_kernel[(queries,)](choice, slots)
-    kernel = attend_narrow_sm90_kernel if tiling.heads == 16 else attend_wide_sm90_kernel
-    kernel[(min(jobs, MULTIPROCESSORS),)](
-        q, keys, choice, sink, scale, out, lse, splits, slots, head_blocks, jobs, **OPTIONS
-    )
+    kernel, programs = attend_wide_sm90_kernel, min(jobs, MULTIPROCESSORS)
+    if tiling.heads == 16:  # memory is their limit, and a few idle multiprocessors cost less than a thin last round
+        kernel, programs = attend_narrow_sm90_kernel, triton.cdiv(jobs, max(triton.cdiv(jobs, MULTIPROCESSORS), 1))
+    kernel[(programs,)](q, keys, choice, sink, scale, out, lse, splits, slots, head_blocks, jobs, **OPTIONS)
 
 
 @triton.jit
