@@ -14,7 +14,7 @@ from torch import Tensor
 from package import load_gattn
 
 from . import plain
-from .workloads import Case, Inputs
+from .workloads import PAGE, Case, Inputs
 
 Forward = Callable[[], Tensor]
 
@@ -42,11 +42,17 @@ def deep_gemm_topk(case: Case, inputs: Inputs) -> Forward:
 
 
 def flash_mla(case: Case, inputs: Inputs) -> Forward:
-    """It takes heads in multiples of 64. The padding is not charged to it."""
-    from flash_mla import flash_mla_sparse_fwd
+    """It takes heads in multiples of 64, and a window as more picks. Making those is not charged to it."""
+    from flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 
-    q = torch.nn.functional.pad(inputs["q"], (0, 0, 0, -case.heads % 64))
-    arguments = (q, inputs["kv"][:, None], inputs["indices"][:, None], case.width**-0.5, case.value_dim)
+    q, picks = torch.nn.functional.pad(inputs["q"], (0, 0, 0, -case.heads % 64)), inputs["indices"]
+    if case.window:
+        picks = torch.cat([picks, inputs["starts"][:, None] + torch.arange(case.window).to(picks)], 1)
+    if case.fp8:  # its first call makes a schedule, which the timed ones reuse
+        cache = inputs["kv"].unflatten(0, (-1, PAGE, 1))
+        decode = partial(flash_mla_with_kvcache, q[:, None], cache, None, None, case.value_dim, *get_mla_metadata())
+        return lambda: decode(is_fp8_kvcache=True, indices=picks[:, None])[0][:, 0, : case.heads]
+    arguments = (q, inputs["kv"][:, None], picks[:, None], case.width**-0.5, case.value_dim, inputs.get("sink"))
     return lambda: flash_mla_sparse_fwd(*arguments)[0][:, : case.heads]
 
 

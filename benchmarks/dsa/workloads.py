@@ -62,7 +62,7 @@ CASES = (
     Case("indexer_topk fp8 N800000", INDEXER_TOPK, fp8=True, keys=800_000),
     *(Case(f"Attention H{heads}", ATTENTION, "FlashMLA", heads=heads) for heads in (128, 64, 16)),
     Case("Attention H128 N4096", ATTENTION, "FlashMLA", keys=4096, causal=False),
-    Case("Attention V4", ATTENTION, **V4),
+    Case("Attention V4", ATTENTION, "FlashMLA", **V4),
     *(Case(f"Backward H{heads}", ATTENTION, timed="backward", heads=heads) for heads in (128, 16)),
     Case("Backward H128, deterministic", ATTENTION, timed="backward", deterministic=True),
     Case("Backward V4", ATTENTION, timed="backward", **V4),
@@ -79,7 +79,7 @@ CASES = (
         )
     ),
     *(
-        Case(f"Decode Q{queries}, attention fp8", ATTENTION, None, "decode", queries, 131_072, fp8=True)
+        Case(f"Decode Q{queries}, attention fp8", ATTENTION, "FlashMLA", "decode", queries, 131_072, fp8=True)
         for queries in (1, 64)
     ),
 )
