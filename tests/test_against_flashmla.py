@@ -1,4 +1,4 @@
-"""Where FlashMLA is installed: the calls that docs/migrating.md pairs mean the same, and so do the fp8 caches' bytes."""
+"""Where FlashMLA is installed: the calls that docs/migrating.md pairs mean the same, as do the fp8 caches' bytes."""
 
 import pytest
 import torch

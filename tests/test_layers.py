@@ -8,7 +8,6 @@ import torch
 from kernels import LayerRepository, Mode
 from torch import nn
 from transformers import DynamicCache, KernelConfig
-from transformers.models.kimi_linear import modeling_kimi_linear
 from transformers.utils import kernel_config
 
 from support import DEVICE, REPO_ID, VERSION, gattn
@@ -21,6 +20,7 @@ from tiny_models import (
     count_op_calls,
     error,
     logits_one_by_one,
+    modeling_kimi_linear,
     mute_attention,
     offsets_of,
     tiny_model,

@@ -3,15 +3,24 @@
 import contextlib
 import copy
 import os
+import sys
 from collections import Counter
 from itertools import accumulate
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from support import DEVICE, gattn
+
+# Where these packages are installed, transformers binds them in place of its own code, which is the tests' stock.
+with pytest.MonkeyPatch.context() as hiding:
+    for package in ("fla", "causal_conv1d"):
+        hiding.setitem(sys.modules, package, None)
+    from transformers.models.glm5_next import modeling_glm5_next as modeling_glm5_next
+    from transformers.models.kimi_linear import modeling_kimi_linear as modeling_kimi_linear
 
 # What the ops promise for fp32 inputs. Gradients pass through the kernels' rounding twice.
 TOLERANCE = 2e-3
