@@ -22,14 +22,8 @@ SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227}
 
 
 def pytest_generate_tests(metafunc):
-    """Machine code takes three times as long, so in CI only the release that has run on a GPU gets it."""
     if "release" in metafunc.fixturenames:
-        releases, tried = metafunc.config.option.triton, "3.6.0"
-        cases = [(release, "cubin" if release == tried else "shared memory") for release in releases]
-        cases += [
-            pytest.param(release, "cubin", marks=pytest.mark.thorough) for release in releases if release != tried
-        ]
-        metafunc.parametrize(("release", "until"), cases)
+        metafunc.parametrize("release", metafunc.config.option.triton)
 
 
 def compile_offline(arch, *workloads, until="shared memory"):
@@ -64,9 +58,9 @@ def compiled_in_turn(launches):
     return {launch["name"] for launch in launches if launch["compiled_in_turn"]}
 
 
-def check_every_kernel(arch, until):
-    """Returns the release that compiled them."""
-    report = compile_offline(arch, "every kernel", until=until)
+def check_every_kernel(arch):
+    """Returns the release that compiled them. Machine code takes three times as long, so only Hopper gets it."""
+    report = compile_offline(arch, "every kernel", until="cubin" if arch == 90 else "shared memory")
     launches, release = report["every kernel"], report["Triton"]
     assert_all_fit(launches, arch)
     has_gluon = arch == 90 and ".".join(release.split(".")[:2]) in gattn.ops.utils.gluon.TRITON_RELEASES
@@ -79,20 +73,15 @@ def check_every_kernel(arch, until):
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits(arch):
-    check_every_kernel(arch, "shared memory")
+    check_every_kernel(arch)
 
 
-@pytest.mark.thorough
-def test_every_kernel_becomes_sound_machine_code_for_hopper():
-    check_every_kernel(90, "cubin")
-
-
-def test_every_kernel_compiles_under_another_release(release, until, monkeypatch):
+def test_every_kernel_compiles_under_another_release(release, monkeypatch):
     with tempfile.TemporaryDirectory() as folder:  # not pytest's, which would keep its gigabyte
         install = ["install", "--no-deps", "--no-compile", "--target", folder, f"triton=={release}"]
         run(sys.executable, "-m", "pip", *install, cwd=folder)
         monkeypatch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
-        assert check_every_kernel(90, until) == release
+        assert check_every_kernel(90) == release
 
 
 @pytest.mark.parametrize("arch", [89, *(pytest.param(arch, marks=pytest.mark.thorough) for arch in (80, 90, 100))])
