@@ -16,7 +16,19 @@ from .gather_sm90 import gather_keys
 from .heads import Heads, head_pointers
 from .jobs_sm90 import Job, Jobs, heads_of_job, open_job, store_results
 from .keys import Keys
-from .ring_sm90 import TILE, Half, Ring, arrive, columns_at, new_ring, next_turn, stage_of, wait, without_missing_keys
+from .ring_sm90 import (
+    TILE,
+    Half,
+    Ring,
+    arrive,
+    columns_at,
+    lacks_keys,
+    new_ring,
+    next_turn,
+    stage_of,
+    wait,
+    without_missing_keys,
+)
 from .softmax import NO_LOGIT, add_logits, add_sink, reciprocal, store_lse
 
 HEADS = gl.constexpr(16)
@@ -59,7 +71,9 @@ def score_keys(ring: Ring, jobs: Jobs, choice: Choice, q: Heads, scale: gl.tenso
                     wait(ring.right.filled, turn)
                 keys = columns_at(ring, stage, index * TILE).permute((1, 0)).load(RIGHT)
                 total, other = other, mma_v2(queries[index], keys, total)
-            logits = without_missing_keys((total + other) * (scale * LOG2_E), ring.rows.index(stage))
+            logits = (total + other) * (scale * LOG2_E)
+            if lacks_keys(ring.rows.index(stage)):
+                logits = without_missing_keys(logits, ring.rows.index(stage))
             tl.debug_barrier()  # every warp has read the rest
             logits_tile(ring, stage).store(logits)
             arrive(ring.scored, turn)

@@ -1,7 +1,8 @@
 """Sparse attention's forward for Hopper, on jobs of 64 heads. It is bound by the products, which are wgmmas.
 
 Four warps gather keys, and four turn them into softmax weights. Each of the other two fours sums half of the values'
-columns, while the next keys are being weighed.
+columns. They take turns on the tensor cores: the left half's product runs beside that of the next logits, and the
+right half's during their softmax, when the cores would otherwise idle.
 """
 
 from typing import NamedTuple
@@ -12,18 +13,31 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
+    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED
+from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED, new_barriers
 from ..utils.tiles import LOG2_E, Buffer
 from .cache import Choice
 from .gather_sm90 import copy_rows, gather_keys
 from .heads import Heads, head_pointers
 from .jobs_sm90 import Job, Jobs, heads_of_job, open_job, store_results
 from .keys import Keys
-from .ring_sm90 import IN_EACH_WARP, TILE, Half, Ring, arrive, new_ring, next_turn, stage_of, wait, without_missing_keys
+from .ring_sm90 import (
+    IN_EACH_WARP,
+    TILE,
+    Half,
+    Ring,
+    arrive,
+    lacks_keys,
+    new_ring,
+    next_turn,
+    stage_of,
+    wait,
+    without_missing_keys,
+)
 from .softmax import NO_LOGIT, add_sink, reciprocal, store_lse
 
 HEADS = gl.constexpr(64)
@@ -35,11 +49,12 @@ SLACK = gl.constexpr(6.0)
 BITS_OF_ONE = gl.constexpr(0x3F800000)
 
 
-class Factors(NamedTuple):
-    """[stages, heads], handed over with the weights."""
+class Handover(NamedTuple):
+    """What passes from the softmax to the sums beside the weights, with an entry for each stage."""
 
-    decays: Buffer  # of the earlier keys' sum
-    inverses: Buffer  # 1 / the denominator, at a job's last step
+    decays: Buffer  # [heads], of the earlier keys' sum
+    inverses: Buffer  # [heads], 1 / the denominator, at a job's last step
+    right_due: Buffer  # the barrier that starts the right half's product. It sets the pace, and guards no data.
 
 
 @gluon.constexpr_function
@@ -66,7 +81,7 @@ def copy_queries(q: Heads, job: Job, HALF: gl.constexpr) -> tl.tuple:
 
 
 @gluon.jit
-def inner_products(queries: tl.tuple, ring: Ring, turn: gl.tensor) -> gl.tensor:
+def inner_products(queries: tl.tuple, ring: Ring, handover: Handover, turn: gl.tensor, follows: gl.tensor) -> gl.tensor:
     stage, total = stage_of(ring.scored, turn), gl.zeros((HEADS, TILE), gl.float32, LOGITS)
     wait(ring.left.filled, turn)
     total = warpgroup_mma(queries[0], ring.left.keys.index(stage).permute((1, 0)), total, use_acc=False, is_async=True)
@@ -74,13 +89,19 @@ def inner_products(queries: tl.tuple, ring: Ring, turn: gl.tensor) -> gl.tensor:
     total = warpgroup_mma(queries[1], ring.right.keys.index(stage).permute((1, 0)), total, is_async=True)
     if len(queries) == 3:
         total = warpgroup_mma(queries[2], ring.rest.index(stage).permute((1, 0)), total, is_async=True)
-    return without_missing_keys(warpgroup_mma_wait(0, deps=[total]), ring.rows.index(stage))
+    if follows:  # another step of the job, whose right half is now due
+        mbarrier.arrive(handover.right_due.index(1 - stage))
+    incomplete = lacks_keys(ring.rows.index(stage))  # while the products run
+    total = warpgroup_mma_wait(0, deps=[total])
+    if incomplete:
+        total = without_missing_keys(total, ring.rows.index(stage))
+    return total
 
 
 @gluon.jit
 def weigh_keys(
     ring: Ring,
-    factors: Factors,
+    handover: Handover,
     jobs: Jobs,
     choice: Choice,
     q: Heads,
@@ -96,25 +117,28 @@ def weigh_keys(
         reference = gl.full((HEADS,), NO_LOGIT, gl.float32, gl.SliceLayout(1, LOGITS))
         reference, denominator = add_sink(sink, heads, (heads < q.H) & (job.split == 0), reference)
         for step in range(job.begin, job.stop):
-            stage, products = stage_of(ring.scored, turn), inner_products(queries, ring, turn)
+            stage = stage_of(ring.scored, turn)
+            products = inner_products(queries, ring, handover, turn, step > job.begin)
             largest, previous = gl.max(products, 1) * scale, reference
             reference = gl.where(largest > reference + SLACK, largest, reference)
             weights, decay = gl.exp2(products * scale - reference[:, None]), gl.exp2(previous - reference)
             denominator = denominator * decay + gl.sum(weights, 1)
             tl.debug_barrier()  # every warp has read the rest
             ring.rest.index(stage).store(weights.to(ring.rest.dtype))
-            factors.decays.index(stage).store(decay)
+            handover.decays.index(stage).store(decay)
             if step == job.stop - 1:
-                factors.inverses.index(stage).store(reciprocal(denominator))
+                handover.inverses.index(stage).store(reciprocal(denominator))
             fence_async_shared()
             arrive(ring.scored, turn)
+            if step == job.stop - 1:
+                mbarrier.arrive(handover.right_due.index(stage))
             turn = next_turn(ring, turn)
         store_lse(lse, job.row, heads, q.H, reference, denominator)
 
 
 @gluon.jit
 def sum_values(
-    ring: Ring, factors: Factors, jobs: Jobs, choice: Choice, half: Half, out: Heads, FIRST: gl.constexpr
+    ring: Ring, handover: Handover, jobs: Jobs, choice: Choice, half: Half, out: Heads, FIRST: gl.constexpr
 ) -> None:
     HALF: gl.constexpr = out.WIDTH // 2
     BY_HEAD: gl.constexpr = gl.SliceLayout(1, SUMS)
@@ -125,12 +149,15 @@ def sum_values(
         for step in range(job.begin, job.stop):
             stage = stage_of(ring.scored, turn)
             wait(ring.scored, turn)
-            decays = factors.decays.index(stage)
+            decays = handover.decays.index(stage)
             if gl.min(decays.load(IN_EACH_WARP).to(gl.int32, bitcast=True)) != BITS_OF_ONE:
                 total *= decays.load(BY_HEAD)[:, None]
+            if FIRST > 0:
+                wait(handover.right_due, turn)
+                wait(ring.left.emptied, turn)  # the left keys are the first to be replaced
             total = warpgroup_mma(ring.rest.index(stage), half.keys.index(stage), total)
             if step == job.stop - 1:
-                inverse = factors.inverses.index(stage).load(BY_HEAD)
+                inverse = handover.inverses.index(stage).load(BY_HEAD)
             arrive(half.emptied, turn)
             turn = next_turn(ring, turn)
         results = (total * inverse[:, None]).to(out.data.dtype.element_ty)
@@ -152,15 +179,16 @@ def attend_wide_sm90_kernel(
     total: gl.tensor,
 ) -> None:
     ring, jobs = new_ring(keys, q.data.dtype.element_ty, STAGES, out.WIDTH), Jobs(slots, splits, head_blocks, total)
-    factors = Factors(
+    handover = Handover(
         gl.allocate_shared_memory(gl.float32, (STAGES, HEADS), PLAIN),
         gl.allocate_shared_memory(gl.float32, (STAGES, HEADS), PLAIN),
+        new_barriers(STAGES, 1),
     )
     gl.warp_specialize(
         [
-            (weigh_keys, (ring, factors, jobs, choice, q, sink, scale, lse)),
-            (sum_values, (ring, factors, jobs, choice, ring.left, out, 0)),
-            (sum_values, (ring, factors, jobs, choice, ring.right, out, out.WIDTH // 2)),
+            (weigh_keys, (ring, handover, jobs, choice, q, sink, scale, lse)),
+            (sum_values, (ring, handover, jobs, choice, ring.left, out, 0)),
+            (sum_values, (ring, handover, jobs, choice, ring.right, out, out.WIDTH // 2)),
             (gather_keys, (ring, jobs, choice, keys)),
         ],
         [4, 4, 4],

@@ -91,8 +91,11 @@ def columns_at(ring: Ring, stage: gl.tensor, FIRST: gl.constexpr) -> gl.shared_m
 
 
 @gluon.jit
+def lacks_keys(rows: gl.shared_memory_descriptor) -> gl.tensor:
+    return gl.min(rows.load(IN_EACH_WARP)) < 0
+
+
+@gluon.jit
 def without_missing_keys(logits: gl.tensor, rows: gl.shared_memory_descriptor) -> gl.tensor:
-    if gl.min(rows.load(IN_EACH_WARP)) < 0:
-        found = rows.load(gl.SliceLayout(0, logits.type.layout)) >= 0
-        logits = gl.where(found[None, :], logits, -float("inf"))
-    return logits
+    found = rows.load(gl.SliceLayout(0, logits.type.layout)) >= 0
+    return gl.where(found[None, :], logits, -float("inf"))
