@@ -10,7 +10,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 @cache
-def load_gattn() -> ModuleType:
+def load_gattn(checkout: Path = ROOT) -> ModuleType:
     """A build of the checkout, loaded as users load it."""
     from kernels import get_local_kernel
 
@@ -18,6 +18,6 @@ def load_gattn() -> ModuleType:
     from build import build
 
     folder = tempfile.TemporaryDirectory(prefix="gattn-")
-    package = get_local_kernel(build(Path(folder.name)))
+    package = get_local_kernel(build(Path(folder.name), checkout))
     vars(package)["_build_folder"] = folder  # Triton reads the sources for as long as the package lives
     return package

@@ -29,7 +29,7 @@ import ttgir
 from cases import comba_case, conv_case, kda_case, layer_step_case, norm_case, results, with_tensors
 from hc_cases import MANY, OPS, WITHOUT_COMB, with_tokens
 from promises import step
-from support import gattn
+from support import gattn, untested_triton, without_gluon
 
 
 class OfflineDriver:
@@ -57,7 +57,7 @@ def every_kernel():
     comba = comba_case(lengths=[3, 5], K=128, V=128, heads=case["v"].shape[2])
     with cutting_every_sequence():
         results(gattn.chunk_kda, case)
-        with mock.patch.object(gattn.ops.utils.gluon, "TRITON_RELEASES", ()):  # Hopper runs the portable ones too
+        with without_gluon():
             results(gattn.chunk_kda, case)
             results(gattn.chunk_comba, comba)
     gattn.fused_recurrent_comba(**comba)
@@ -98,7 +98,7 @@ def dsa_kernels():
     dsa_step(dsa.INDEXER_TOPK, 1, N=65536, page=64, dtype=dsa.FP8 if has_fp8 else torch.bfloat16, **indexer)
     attention = {"N": 64, "topk": 2048} | dsa.ATTENTIONS["deepseek_v32, k_rope"]
     dsa_step(dsa.ATTENTION, dsa.MANY, window=128, sink=True, **attention)
-    with mock.patch.object(gattn.ops.utils.gluon, "TRITON_RELEASES", ()):
+    with without_gluon():
         dsa_step(dsa.ATTENTION, 1, backward=False, page=64, **attention)
     if has_fp8:
         dsa_step(dsa.FP8_ATTENTION, 2, backward=False, H=16, D=512, paged=True)
@@ -109,7 +109,7 @@ def dsa_models():
     """Hopper has launch configs for each head count and width. A paged cache deepens their pipelines."""
     for model in ("glm_moe_dsa", "hy_v4", "16 heads, k_rope", "deepseek_v4"):
         dsa_step(dsa.ATTENTION, dsa.MANY, page=64, **{"N": 64, "topk": 2048} | dsa.ATTENTIONS[model])
-        with mock.patch.object(gattn.ops.utils.gluon, "TRITON_RELEASES", ()):
+        with without_gluon():
             dsa_step(dsa.ATTENTION, dsa.MANY, backward=False, page=64, **{"N": 64} | dsa.ATTENTIONS[model])
     for H in (16, 64):
         dsa_step(dsa.FP8_ATTENTION, 2, backward=False, H=H)
@@ -200,8 +200,26 @@ def later_steps():
     dsa_pages([1001, 1002, 1024])
 
 
+def self_check_calls():
+    cases, compare = gattn.diagnostics.cases, gattn.diagnostics.compare
+    for family in cases.FAMILIES.values():
+        for case in family(cases.Inputs(torch.bfloat16, has_fp8=True, interpreted=False)):
+            compare.results(case.op, case, torch.clone)
+
+
+def under_an_untested_release(opt_in):
+    with untested_triton(opt_in):
+        results(gattn.chunk_kda, kda_case(length=3, K=128, V=128))
+        hc_kernels(MANY, D=4096)
+        dsa_step(dsa.ATTENTION, dsa.MANY, **{"N": 64, "topk": 2048} | dsa.ATTENTIONS["deepseek_v32, k_rope"])
+        dsa_step(dsa.LOSS, 2, backward=False, **{"N": 64, "topk": 2048} | dsa.LOSSES["deepseek_v32"])
+
+
 WORKLOADS = {
     "every kernel": every_kernel,
+    "self-check": self_check_calls,
+    "untested release": functools.partial(under_an_untested_release, ""),
+    "untested release, allowed": functools.partial(under_an_untested_release, "1"),
     "largest heads": largest_heads,
     "largest Comba heads": largest_comba_heads,
     "most streams": most_streams,
@@ -247,6 +265,7 @@ def inspect_code(ir, cubin, pipelined):
     if "warp_group_dot" in ir and triton.knobs.nvidia.ptxas.version == "12.8":  # the release with the fault
         unsound = sass.unsound_wgmmas(sass.disassemble(cubin)) if cubin else None
     return {
+        "loads_ahead": "async_copy_global_to_local" in ir,
         "overlaps_steps": pipelined and ttgir.overlaps_steps(ir),
         "buffers_in_branches": ttgir.buffers_read_in_branches(ir) if pipelined else [],
         "unsound_wgmmas": unsound,
@@ -287,6 +306,7 @@ def main():
             facts = {"name": function.__name__, "shared": kernel.metadata.shared, "compiled_in_turn": new}
             facts["module"] = function.__module__.removeprefix(f"{gattn.__name__}.")
             facts["steered_tiles"] = count_steered_tiles(arguments, options)
+            facts["names_fp_fusion"] = "enable_fp_fusion" in options
             launches.append(facts | inspect_code(kernel.asm["ttgir"], kernel.asm["cubin"], not function.is_gluon()))
 
     JITFunction.run = compile_only

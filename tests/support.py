@@ -1,6 +1,7 @@
 """The package under test, built from the current source and loaded by the `kernels` library, and its device."""
 
 import atexit
+import contextlib
 import gc
 import os
 import shutil
@@ -8,6 +9,7 @@ import sys
 import tempfile
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -51,6 +53,21 @@ def forget_plans():
     for name, module in list(sys.modules.items()):
         if name.startswith(f"{gattn.__name__}.ops.") and hasattr(module, "PLANS"):
             module.PLANS.clear()
+
+
+def without_gluon():
+    """A context in which Hopper runs the portable kernels, with its own tilings."""
+    return mock.patch.object(gattn.ops.utils.hopper, "card_obstacle", lambda: "a test asks for it")
+
+
+@contextlib.contextmanager
+def untested_triton(opt_in=""):
+    """The installed Triton under a version that does not exist."""
+    import triton  # not before the interpreter has been chosen
+
+    gattn.ops.utils.hopper.warn_of_untested_release.cache_clear()
+    with mock.patch.object(triton, "__version__", "3.99.0"), mock.patch.dict(os.environ, GATTN_UNTESTED_TRITON=opt_in):
+        yield
 
 
 if DEVICE == "cpu":

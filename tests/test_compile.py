@@ -13,7 +13,7 @@ import tempfile
 import pytest
 
 from isolated import run
-from support import ROOT, gattn
+from support import ROOT
 
 pytestmark = pytest.mark.early
 
@@ -48,6 +48,7 @@ def assert_all_fit(launches, arch):
     # A product that runs on into a loop's next step can race with that step's loads: see `opaque`.
     assert [launch for launch in launches if launch["overlaps_steps"]] == []
     assert [launch for launch in launches if launch["unsound_wgmmas"]] == []
+    assert [launch for launch in launches if not launch["names_fp_fusion"]] == []
     for launch in launches:
         assert len(launch["buffers_in_branches"]) >= launch["steered_tiles"], launch
         assert 1 not in launch["buffers_in_branches"], launch
@@ -63,7 +64,7 @@ def check_every_kernel(arch):
     report = compile_offline(arch, "every kernel", until="cubin" if arch == 90 else "shared memory")
     launches, release = report["every kernel"], report["Triton"]
     assert_all_fit(launches, arch)
-    has_gluon = arch == 90 and ".".join(release.split(".")[:2]) in gattn.ops.utils.gluon.TRITON_RELEASES
+    has_gluon = arch == 90
     expected = {(module, name) for module, name in kernels_in_the_source() if has_gluon or "_sm90_" not in name}
     needing_fp8 = {("ops.dsa.quantize", "quantize_kernel")} if arch < 89 else set()
     needing_gluon = set() if has_gluon else {("ops.dsa.hopper", "count_slots_kernel")}
@@ -102,6 +103,27 @@ def test_the_attention_of_every_model_fits_hopper():
     launches = compile_offline(90, "DSA's models")["DSA's models"]
     assert_all_fit(launches, 90)
     assert any(launch["steered_tiles"] for launch in launches)
+
+
+def test_the_self_check_launches_every_kernel():
+    launches = compile_offline(90, "self-check", until="variants")["self-check"]
+    assert {(launch["module"], launch["name"]) for launch in launches} == kernels_in_the_source()
+
+
+def test_an_untested_release_gets_no_kernel_that_relies_on_the_compiler(capfd):
+    report = compile_offline(90, "untested release", "untested release, allowed")
+    assert capfd.readouterr().err.count("GATTN_UNTESTED_TRITON=1") == 1
+    with_opaque = {"far_backward_kernel", "project_kernel", "project_backward_kernel", "mix_project_kernel"}
+
+    def reliant(launches):
+        assert_all_fit(launches, 90)
+        pipelined = {each["name"] for each in launches if each["loads_ahead"]} & with_opaque
+        return pipelined | {each["name"] for each in launches if "_sm90_" in each["name"] or each["steered_tiles"]}
+
+    assert reliant(report["untested release"]) == set()
+    gluon = {f"{name}_sm90_kernel" for name in ("prepare", "scan", "scan_backward", "attend_wide")}
+    steered = {"query_gradient_kernel", "target_kernel"}
+    assert reliant(report["untested release, allowed"]) == gluon | steered | with_opaque
 
 
 def test_changing_lengths_compile_nothing_after_the_first_steps():

@@ -8,9 +8,9 @@ import torch
 
 from cases import assert_same_bits, between_nans, converted, misaligned, results
 from dsa_cases import ATTENTION, FEW, FP8_ATTENTION, LATENT, MANY, check_dsa, integers, with_nan_in_unused_keys
-from support import DEVICE, gattn
+from support import DEVICE, gattn, without_gluon
 
-dsa, gluon, launch = gattn.ops.dsa, gattn.ops.utils.gluon, gattn.ops.utils.launch
+dsa, launch = gattn.ops.dsa, gattn.ops.utils.launch
 on_hopper = pytest.mark.skipif(DEVICE != "cuda" or launch.architecture() != 90, reason="needs a Hopper GPU")
 each_job_width = pytest.mark.parametrize("H", [16, 128])
 
@@ -24,7 +24,7 @@ def check(caplog):
     """`check_dsa` of the forward, on the path that is named."""
 
     def run(case, path="Hopper's own kernel"):
-        launch.log_path.cache_clear()
+        launch.log_once.cache_clear()
         caplog.clear()
         with caplog.at_level(logging.INFO, "gattn"):
             found = check_dsa(ATTENTION, case, backward=False)
@@ -60,9 +60,9 @@ def test_which_calls_they_take(make, reason):
 
 @on_hopper
 @each_job_width
-def test_the_portable_kernel_serves_other_releases(H, check, monkeypatch):
-    monkeypatch.setattr(gluon, "TRITON_RELEASES", ("0.1",))
-    check(case_of(MANY, H), "the portable kernel, because Hopper's needs Triton 0.1")
+def test_the_portable_kernel_at_the_same_sizes(H, check):
+    with without_gluon():
+        check(case_of(MANY, H), "the portable kernel")
 
 
 @on_hopper

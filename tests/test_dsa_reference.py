@@ -94,7 +94,7 @@ def test_registration_and_fullgraph(form):
 
 @each_op
 def test_the_logger_names_the_path_once(form, caplog):
-    gattn.ops.utils.launch.log_path.cache_clear()
+    gattn.ops.utils.launch.log_once.cache_clear()
     with caplog.at_level(logging.INFO, "gattn"):
         for _ in range(2):
             form(**on_cpu(form.case()))

@@ -1,5 +1,6 @@
 """The delta rules in Gluon for Hopper: when it is chosen, and its results. test_hard_inputs.py runs it too."""
 
+import contextlib
 import logging
 import random
 
@@ -9,9 +10,9 @@ import triton
 
 import oracle
 from cases import assert_all_close, assert_close, between_nans, check, comba_case, kda_case, misaligned, results
-from support import DEVICE, gattn
+from support import DEVICE, gattn, without_gluon
 
-hopper, gluon, launch = gattn.ops.common.hopper, gattn.ops.utils.gluon, gattn.ops.utils.launch
+hopper, choice, launch = gattn.ops.common.hopper, gattn.ops.utils.hopper, gattn.ops.utils.launch
 SIZES = {"K": 128, "V": 128}
 STAGES = ("KDA's token-parallel stage", "The scan", "The reverse scan")
 on_hopper = pytest.mark.skipif(DEVICE != "cuda" or launch.architecture() != 90, reason="needs a Hopper GPU")
@@ -19,7 +20,7 @@ on_hopper = pytest.mark.skipif(DEVICE != "cuda" or launch.architecture() != 90, 
 
 @pytest.fixture
 def logged(caplog):
-    launch.log_path.cache_clear()
+    launch.log_once.cache_clear()
     caplog.set_level(logging.INFO, "gattn")
     return lambda: [message for message in caplog.messages if message.startswith(STAGES)]
 
@@ -28,7 +29,7 @@ def logged(caplog):
     ("change", "reason"),
     [
         ({}, None),
-        ({"release": "3.60.0"}, "Hopper's needs Triton 3.6 or 3.7, and this is 3.60.0"),
+        ({"release": "3.60.0"}, "Triton 3.60.0 is untested"),
         ({"card": 100}, "this is no Hopper card"),
         ({"dtype": torch.float16}, "Hopper's needs bf16 inputs, K = 128 and V a multiple of 16"),
         ({"K": 120}, "Hopper's needs bf16 inputs, K = 128 and V a multiple of 16"),
@@ -39,8 +40,9 @@ def logged(caplog):
     ids=lambda x: ", ".join(x) if isinstance(x, dict) else "",
 )
 def test_the_logger_says_why_a_call_is_not_served(change, reason, logged, monkeypatch):
-    monkeypatch.setattr(gluon, "INTERPRETED", False)
-    monkeypatch.setattr(gluon, "architecture", lambda: change.get("card", 90))
+    monkeypatch.setattr(choice, "INTERPRETED", False)
+    monkeypatch.delenv("GATTN_UNTESTED_TRITON", raising=False)
+    monkeypatch.setattr(choice, "architecture", lambda: change.get("card", 90))
     monkeypatch.setattr(triton, "__version__", change.get("release", "3.6.0"))
     q, v = (torch.empty(1, 3, 2, change.get(size, 128), dtype=change.get("dtype", torch.bfloat16)) for size in "KV")
     inputs = gattn.ops.delta.arguments.checked_tokens({"q": q, "k": q}, v, q, q[..., 0], None, None)
@@ -53,11 +55,11 @@ def test_the_logger_says_why_a_call_is_not_served(change, reason, logged, monkey
 
 
 @on_hopper
-@pytest.mark.parametrize("releases", [gluon.TRITON_RELEASES, ()], ids=["Gluon", "portable"])
-def test_each_path_at_a_models_sizes(releases, logged, monkeypatch):
-    monkeypatch.setattr(gluon, "TRITON_RELEASES", releases)
-    check(gattn.chunk_kda, oracle.kda, kda_case(2, 500, **SIZES))
-    assert ["Hopper's own" in message for message in logged()] == [bool(releases)] * len(STAGES)
+@pytest.mark.parametrize("in_gluon", [True, False], ids=["Gluon", "portable"])
+def test_each_path_at_a_models_sizes(in_gluon, logged):
+    with contextlib.nullcontext() if in_gluon else without_gluon():
+        check(gattn.chunk_kda, oracle.kda, kda_case(2, 500, **SIZES))
+    assert ["Hopper's own" in message for message in logged()] == [in_gluon] * len(STAGES)
 
 
 @on_hopper
@@ -103,10 +105,10 @@ def test_intermediate_states_every_32_tokens():
 
 
 @on_hopper
-def test_a_full_card_repeats_its_bits_and_agrees_with_the_portable_kernels(monkeypatch):
+def test_a_full_card_repeats_its_bits_and_agrees_with_the_portable_kernels():
     """Races show when programs share multiprocessors and loads are slow."""
     case = kda_case(200, 330, **SIZES)
     first, *others = (results(gattn.chunk_kda, case) for _ in range(4))
     assert all(torch.equal(other[name], first[name]) for other in others for name in first)
-    monkeypatch.setattr(gluon, "TRITON_RELEASES", ())
-    assert_all_close(first, results(gattn.chunk_kda, case), torch.bfloat16)
+    with without_gluon():
+        assert_all_close(first, results(gattn.chunk_kda, case), torch.bfloat16)

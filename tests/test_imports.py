@@ -11,8 +11,8 @@ from test_source_rules import VARIANT, run_at_import
 
 # A part may import itself and those of later levels. So the families, which share a level, can't import each other.
 LEVELS = [
-    ["gattn"],
-    ["gattn.layers"],
+    ["gattn", "gattn.__main__"],
+    ["gattn.diagnostics", "gattn.layers"],
     ["gattn.ops"],
     ["gattn.ops.comba", "gattn.ops.dsa", "gattn.ops.hc", "gattn.ops.kda"],
     ["gattn.ops.delta"],

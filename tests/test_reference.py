@@ -77,7 +77,7 @@ def test_registration_and_fullgraph(function, make, backward):
 
 
 def test_the_logger_names_the_path_once(caplog):
-    gattn.ops.utils.launch.log_path.cache_clear()
+    gattn.ops.utils.launch.log_once.cache_clear()
     with caplog.at_level(logging.INFO, "gattn"):
         for _ in range(2):
             gattn.chunk_kda(**on_cpu(kda_case(length=2)))

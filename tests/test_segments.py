@@ -32,7 +32,7 @@ each_family = pytest.mark.parametrize(("op", "expected_op", "make"), FAMILIES.va
 @pytest.fixture
 def cuts(caplog):
     """The test must have cut a sequence."""
-    gattn.ops.utils.launch.log_path.cache_clear()
+    gattn.ops.utils.launch.log_once.cache_clear()
     caplog.set_level(logging.INFO, "gattn")
     yield
     assert any("segments of long sequences" in record.message for record in caplog.get_records("call"))

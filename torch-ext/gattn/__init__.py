@@ -1,6 +1,7 @@
 """Triton kernels for the attention and residual layers of recent open models."""
 
 from . import layers, ops
+from .diagnostics import self_check
 from .layers import indexer_losses, kernelize, unkernelize
 from .ops.comba import chunk_comba, comba_summary, fused_recurrent_comba
 from .ops.cp import CPContext, build_cp_context, merge_summaries
@@ -33,6 +34,7 @@ __all__ = [
     "ops",
     "quantize_fp8",
     "rms_norm_gated",
+    "self_check",
     "sparse_attention",
     "topk_indices",
     "unkernelize",

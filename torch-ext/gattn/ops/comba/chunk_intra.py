@@ -11,6 +11,7 @@ from ..common.gate import inverse_lengths, load_beta
 from ..common.inputs import DeltaInputs
 from ..common.solve import diagonal_blocks, solve
 from ..common.workspace import TILE, ChunkRecord, ChunkTerms, Workspace, new_rows
+from ..utils.launch import launch
 from ..utils.sequences import head_major_row, locate_chunk
 from ..utils.tiles import Strided, strided, to_operand, token_pointers
 from .gate import running_sums, split_exponent
@@ -24,7 +25,7 @@ def new_gates(inputs: DeltaInputs) -> Tensor:
 def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int) -> None:
     assert inputs.p is not None
     sequences, (heads, _, key_columns) = inputs.sequences, workspace.terms.queries.shape
-    prepare_comba_kernel[(sequences.slots(chunk) * heads,)](
+    launch(prepare_comba_kernel, sequences.slots(chunk) * heads)(
         *(strided(x) for x in (inputs.q, inputs.k, inputs.p, inputs.g, inputs.beta)),
         inputs.scale,
         *workspace,

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..utils.gluon import choose_gluon
+from ..utils.hopper import choose_gluon
 from ..utils.tiles import Strided
 from .inputs import DeltaInputs
 

@@ -15,8 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.launch import architecture
-from ..utils.rehearsal import launch
+from ..utils.launch import architecture, launch
 from ..utils.sequences import Sequences, head_major_row
 from ..utils.tiles import Strided, StridedState, load_tokens, state_pointers, strided, to_operand, token_pointers
 from . import hopper
@@ -95,7 +94,7 @@ def scan(
         from .scan_sm90 import scan_sm90_kernel
 
         kernel, config = scan_sm90_kernel, {name: config[name] for name in HOPPER_SIZES}
-    kernel[(count_walks(sequences, cut) * scan_programs(inputs),)](
+    launch(kernel, count_walks(sequences, cut) * scan_programs(inputs))(
         workspace.terms,
         v,
         strided(o),

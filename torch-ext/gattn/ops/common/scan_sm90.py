@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..utils.sequences import head_major_row
-from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED, arrive_together, new_barriers
+from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED, arrive_together, async_load, new_barriers
 from ..utils.tiles import Buffer, Strided, StridedState, state_pointers, token_pointers
 from .fragments_sm90 import LEFT, PRODUCT, WIDE_LEFT, WIDE_PRODUCT, WIDE_ROWS, indices, relabel
 from .scan import load_start
@@ -61,14 +61,16 @@ def new_ring() -> Ring:
 @gluon.jit
 def locate(walk: Walk, chunk: gl.tensor, CHUNK: gl.constexpr, HV: gl.constexpr) -> tuple[gl.tensor, ...]:
     """A chunk's first row in the workspace, first token, number of tokens, and tile among those kept by slot."""
-    skipped, tile = chunk * CHUNK, (walk.segment.first_slot + chunk).to(gl.int64) * HV + walk.head
+    # The bound never applies. Without it Triton 3.9's LLVM gives each address a loop counter, and they spill.
+    skipped = gl.minimum(chunk * CHUNK, walk.segment.count)
+    tile = (walk.segment.first_slot + chunk).to(gl.int64) * HV + walk.head
     return walk.first_row + skipped, walk.segment.start + skipped, gl.minimum(walk.segment.count - skipped, CHUNK), tile
 
 
 @gluon.jit
 def copy_rows(tile: gl.shared_memory_descriptor, pointer: gl.tensor, row: gl.tensor, count: gl.tensor) -> None:
     i, j = indices(TILE, KP, WIDE_ROWS)
-    async_copy.async_copy_global_to_shared(tile, pointer + row * KP + (i * KP + j), i < count)
+    async_load(tile, pointer + row * KP + (i * KP + j), i < count)
 
 
 @gluon.jit
@@ -78,7 +80,7 @@ def copy_triangle(
     """The blocks that are all zeros are not read."""
     i, j = indices(TILE, TILE, ROWS)
     needed = j < (i // BLOCK + 1) * BLOCK if LOWER else j >= i // BLOCK * BLOCK
-    async_copy.async_copy_global_to_shared(tile, pointer + row * TILE + (i * TILE + j), (i < count) & needed)
+    async_load(tile, pointer + row * TILE + (i * TILE + j), (i < count) & needed)
 
 
 @gluon.jit
@@ -98,8 +100,8 @@ def fill_stage(
     i, j = indices(TILE, TILE, ROWS)
     values, keys = walk.first_value + j, gl.arange(0, KP, gl.BlockedLayout([1], [32], [4], [0]))
     pointers = token_pointers(x, walk.segment.batch, first + i, walk.head) + values
-    async_copy.async_copy_global_to_shared(ring.tokens.index(stage), pointers, (i < count) & (values < V))
-    async_copy.async_copy_global_to_shared(ring.terms.decay.index(stage), terms.decay + tile * KP + keys)
+    async_load(ring.tokens.index(stage), pointers, (i < count) & (values < V))
+    async_load(ring.terms.decay.index(stage), terms.decay + tile * KP + keys)
     copy_rows(ring.terms.queries.index(stage), terms.queries, row, count)
     copy_rows(ring.terms.readers.index(stage), terms.readers, row, count)
     copy_rows(ring.terms.writers.index(stage), terms.writers, row, count)

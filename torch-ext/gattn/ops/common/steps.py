@@ -158,9 +158,8 @@ def steps_kernel(
 
         kept = live
         if slots_per_row is not None:
-            target = tl.load(own_slots + index.to(tl.int64) * slot_strides[1], mask=index < slots_per_row, other=-1).to(
-                tl.int64
-            )
+            own_slot = own_slots + tl.cast(index, tl.int64) * slot_strides[1]
+            target = tl.load(own_slot, mask=index < slots_per_row, other=-1).to(tl.int64)
             kept = live & (target >= 0) & (target < pool_size)
             tl.store(pool + target * state_strides[0], state, mask=in_state & kept)
         row = (batch.to(tl.int64) * length + token) * HV + head

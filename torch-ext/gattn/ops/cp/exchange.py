@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix
-from ..utils.rehearsal import REHEARSING
+from ..utils.launch import REHEARSING
 from .merge import merged_states
 
 # Link, as part of an op's schema.

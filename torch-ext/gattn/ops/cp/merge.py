@@ -9,8 +9,7 @@ from ..._ops import add_op_namespace_prefix
 from ..common.scan import load_state
 from ..common.segments import Segments, segments_of
 from ..utils.checks import check_range, check_rank, check_shape, check_tensor
-from ..utils.launch import choose_kernels
-from ..utils.rehearsal import launch
+from ..utils.launch import choose_kernels, launch
 from ..utils.sequences import Sequences
 from ..utils.tiles import StridedState, side, state_pointers, strided_state
 

@@ -13,7 +13,7 @@ from ..common.inputs import DeltaInputs
 from ..common.scan import scan_config, scan_programs, walk, walk_back
 from ..common.segments import Segments, locate_segment
 from ..common.workspace import TILE, ChunkTerms
-from ..utils.rehearsal import launch
+from ..utils.launch import launch
 from ..utils.sequences import head_major_row
 from ..utils.tiles import Strided, StridedState, ones_where, state_pointers, strided, strided_state
 
@@ -28,7 +28,7 @@ def summarise(inputs: DeltaInputs, terms: ChunkTerms, segments: Segments, chunk:
     transitions = inputs.new_transitions(segments.rows(sequences))
     offsets = new_offsets(inputs, len(transitions))
     programs = config["HV"] * (config["VP"] + config["KP"]) // config["BV"]
-    summary_kernel[(sequences.slots(segments.span) * programs,)](
+    launch(summary_kernel, sequences.slots(segments.span) * programs)(
         terms,
         strided(inputs.v),
         strided_state(transitions),

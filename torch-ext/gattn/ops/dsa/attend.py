@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.gluon import choose_gluon
-from ..utils.launch import MULTIPROCESSORS
+from ..utils.hopper import choose_gluon, trusts_compiler
+from ..utils.launch import MULTIPROCESSORS, launch
 from ..utils.tiles import LOG2_E, dense, power_of_two, to_operand
 from . import hopper
 from .arguments import Attention
@@ -28,7 +28,7 @@ from .keys import (
     zero_tiles,
 )
 from .softmax import NO_LOGIT, add_sink, reciprocal, softmax_step, store_lse
-from .tiling import Tiling, add_weighted_keys, always, has_fp32, inner_products, steerable
+from .tiling import Tiling, add_weighted_keys, always, has_fp32, head_operands, inner_products, steerable
 
 MOST_SPLITS = 64
 FEWEST_KEYS = 128  # in a split. With fewer, writing and merging its result costs more than it saves.
@@ -41,7 +41,8 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
         return Tiling(16, 16, warps=4, stages=1)
     if not steerable(q, keys):
         return Tiling(16, 32, warps=4)
-    if heads <= 16 or queries == 1:  # bound by the gather, and two programs share a multiprocessor
+    # Few heads or a lone query are bound by the gather, and two programs share a multiprocessor.
+    if heads <= 16 or queries == 1 or not trusts_compiler():
         return Tiling(16, 64, warps=4)
     return Tiling(32 if heads <= 32 else 64, 64, warps=8, steered=True, transposed=heads <= 32)
 
@@ -67,11 +68,11 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
         hopper.attend(q, keys, choice, *arguments, tiling)
     else:
         keys = keys.in_chunks(tiling.chunk)
-        attend_kernel[(jobs * splits,)](q, keys, choice, *arguments, SPLIT=splits > 1, **tiling.options())
+        launch(attend_kernel, jobs * splits)(q, keys, choice, *arguments, SPLIT=splits > 1, **tiling.options())
     if splits > 1:
         most = next(size for size in (4, 16, MOST_SPLITS) if splits <= size)
         columns = min(power_of_two(x.value_dim), MERGE_TILE // most)
-        merge_kernel[(queries * heads, triton.cdiv(x.value_dim, columns))](
+        launch(merge_kernel, queries * heads, triton.cdiv(x.value_dim, columns))(
             split_out, split_lse, out, lse, splits, heads, x.value_dim, most, columns
         )
 
@@ -97,7 +98,7 @@ def attend_kernel(
     job = tl.program_id(0) // tl.cdiv(q.H, HEADS)
     heads = tl.program_id(0) % tl.cdiv(q.H, HEADS) * HEADS + tl.arange(0, HEADS)
     query, split = job // splits, job % splits
-    q_tiles = load_tiles(q, keys, query, heads, dtype)
+    q_tiles = head_operands(load_tiles(q, keys, query, heads, dtype), TRANSPOSED)
     walk = plan_walk(choice, query, KEYS, TRIM=not SPLIT)
     lanes = tl.arange(0, KEYS)
 

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
-from ..utils.sharing_sm90 import ROWS
+from ..utils.sharing_sm90 import ROWS, reinterpret
 from ..utils.tiles import LOG2_E
 from .cache import Choice
 from .gather_sm90 import gather_keys
@@ -41,7 +41,7 @@ SHARED_LOGITS = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
 
 @gluon.jit
 def logits_tile(ring: Ring, stage: gl.tensor) -> gl.shared_memory_descriptor:
-    return ring.rest.index(stage)._reinterpret(gl.float32, (TILE // 2, TILE), SHARED_LOGITS).slice(0, HEADS)
+    return reinterpret(ring.rest.index(stage), gl.float32, (TILE // 2, TILE), SHARED_LOGITS).slice(0, HEADS)
 
 
 @gluon.jit

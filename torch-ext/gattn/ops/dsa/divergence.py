@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.launch import architecture
+from ..utils.launch import architecture, launch
 from ..utils.tiles import side, to_operand
 from .cache import Cache, Choice, cache_of, choice_of, count_slots, load_picks, load_rows
 from .heads import Heads, heads_of, load_heads, load_scalars, store_heads
@@ -45,7 +45,7 @@ def divergence(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, mass: Ten
     """The loss [Q] and G [Q, topk], for a target in proportion to mass [Q, topk]."""
     config, choice = choose_config(q, k), choice_of(k, indices)
     loss, logits = mass.new_empty(q.shape[0]), torch.zeros_like(mass)
-    picked_logits_kernel[(q.shape[0],)](
+    launch(picked_logits_kernel, q.shape[0])(
         heads_of(q),
         cache_of(k),
         heads_of(weights),
@@ -57,7 +57,7 @@ def divergence(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, mass: Ten
         num_warps=config.warps,
         num_stages=config.stages,
     )
-    divergence_kernel[(q.shape[0],)](choice, mass, logits, loss)
+    launch(divergence_kernel, q.shape[0])(choice, mass, logits, loss)
     return loss, logits  # which now hold G
 
 
@@ -68,8 +68,8 @@ def divergence_backward(
     dq, d_weights, dk = q.new_empty(q.shape), weights.new_empty(weights.shape), d_logits.new_zeros(k.shape)
     inputs = heads_of(q), cache_of(k), heads_of(weights), choice_of(k, indices), d_logits.contiguous()
 
-    def launch(sums: Sums) -> None:
-        divergence_backward_kernel[(q.shape[0] * triton.cdiv(q.shape[1], config.heads),)](
+    def add_gradients(sums: Sums) -> None:
+        launch(divergence_backward_kernel, q.shape[0] * triton.cdiv(q.shape[1], config.heads))(
             *inputs,
             d_loss,
             d_loss.stride(0),
@@ -83,7 +83,7 @@ def divergence_backward(
             num_stages=config.stages,
         )
 
-    accumulate(dk, launch)
+    accumulate(dk, add_gradients)
     return [dq, dk.to(k.dtype), d_weights]
 
 
@@ -102,7 +102,7 @@ def picked_logits_kernel(
     used = count_slots(choice, query)
     for first_head in range(0, q.H, HEADS):
         heads = first_head + tl.arange(0, HEADS)
-        q_tile, head_weights = load_heads(q, query, heads, 0, WIDTH, q.WIDTH), load_scalars(weights, query, heads)
+        q_tile, head_weights = load_heads(q, query, heads, 0, WIDTH, q.WIDTH).T, load_scalars(weights, query, heads)
         for first in range(0, used, KEYS):
             slots = first + tl.arange(0, KEYS)
             rows = load_picks(choice, query, slots)
@@ -168,13 +168,13 @@ def divergence_backward_kernel(
     largest = tl.maximum(tl.max(tl.abs(head_weights)), 1e-30)
     unit_weights = head_weights / largest
 
-    u = tl.zeros((HEADS, WIDTH), tl.float32)
+    q_columns, u = q_tile.T, tl.zeros((HEADS, WIDTH), tl.float32)
     for first in range(0, count_slots(choice, query), KEYS):
         slots = first + tl.arange(0, KEYS)
         rows = load_picks(choice, query, slots)
         g = tl.load(d_logits + query * choice.indices.size + slots, mask=slots < choice.indices.size, other=0.0)
         k_tile = load_rows(k, rows, 0, WIDTH).to(dtype)
-        active = head_scores(k_tile, q_tile) > 0
+        active = head_scores(k_tile, q_columns) > 0
         gated = to_operand(tl.where(active, (g * GRADIENT_SCALE)[:, None], 0.0), dtype)
         u = product(gated.T, to_operand(k_tile, dtype), u, HEADS < 64)
         dk = tl.dot(to_operand(tl.where(active, unit_weights[None, :], 0.0), dtype), to_operand(q_tile, dtype))

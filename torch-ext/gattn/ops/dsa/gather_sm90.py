@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
-from ..utils.sharing_sm90 import ROWS
+from ..utils.sharing_sm90 import ROWS, async_load
 from .cache import Choice, row_pointers
 from .fp8_cache import load_scales
 from .jobs_sm90 import Jobs, open_job
@@ -34,7 +34,7 @@ def gather_keys(ring: Ring, jobs: Jobs, choice: Choice, keys: Keys) -> None:
 def copy_rows(tile: gl.shared_memory_descriptor, pointers: gl.tensor, found: gl.tensor) -> None:
     """Rows that are not found become zeros."""
     columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, ROWS))
-    async_copy.async_copy_global_to_shared(tile, pointers[:, None] + columns[None, :], found[:, None])
+    async_load(tile, pointers[:, None] + columns[None, :], found[:, None])
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.launch import MULTIPROCESSORS
+from ..utils.launch import MULTIPROCESSORS, launch
 from .cache import Choice, count_slots, load_picks
 from .heads import Heads
 from .keys import Keys
@@ -55,11 +55,11 @@ def attend(
     jobs, slots = queries * splits * head_blocks, None
     if choice.indices.data is not None and jobs > MULTIPROCESSORS:  # with fewer, a launch costs more than padding
         slots = lse.new_empty(queries, dtype=torch.int32)
-        count_slots_kernel[(queries,)](choice, slots)
+        launch(count_slots_kernel, queries)(choice, slots)
     kernel, programs = attend_wide_sm90_kernel, min(jobs, MULTIPROCESSORS)
     if tiling.heads == 16:  # memory is their limit, and a few idle multiprocessors cost less than a thin last round
         kernel, programs = attend_narrow_sm90_kernel, triton.cdiv(jobs, max(triton.cdiv(jobs, MULTIPROCESSORS), 1))
-    kernel[(programs,)](q, keys, choice, sink, scale, out, lse, splits, slots, head_blocks, jobs, **OPTIONS)
+    launch(kernel, programs)(q, keys, choice, sink, scale, out, lse, splits, slots, head_blocks, jobs, **OPTIONS)
 
 
 @triton.jit

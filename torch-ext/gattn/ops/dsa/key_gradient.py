@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.launch import architecture
+from ..utils.launch import architecture, launch
 from ..utils.tiles import side, to_operand
 from .cache import Choice, count_slots, load_picks, load_range, rows_at
 from .heads import load_heads, load_scalars
@@ -43,7 +43,7 @@ def add_pick_gradients(slab: Slab, choice: Choice, keys: Keys, stored: Tensor, s
     tiling, (queries, heads, width) = choose_pick_tiling(slab.q.data), slab.q.data.shape
     for first, end in itertools.pairwise(sorted({0, keys.main.WIDTH.value, width})):
         columns = min(side(end - first), tiling.chunk)
-        pick_gradient_kernel[(queries * triton.cdiv(heads, tiling.heads) * triton.cdiv(end - first, columns),)](
+        launch(pick_gradient_kernel, queries * triton.cdiv(heads, tiling.heads) * triton.cdiv(end - first, columns))(
             slab,
             choice,
             stored,
@@ -61,7 +61,7 @@ def add_pick_gradients(slab: Slab, choice: Choice, keys: Keys, stored: Tensor, s
 
 def add_range_gradients(slab: Slab, choice: Choice, keys: Keys, sums: Sums) -> None:
     tiling, (queries, heads, _) = choose_range_tiling(slab.q.data, keys), slab.q.data.shape
-    range_gradient_kernel[(queries * triton.cdiv(heads, tiling.heads),)](
+    launch(range_gradient_kernel, queries * triton.cdiv(heads, tiling.heads))(
         slab,
         choice,
         keys.in_chunks(tiling.chunk),

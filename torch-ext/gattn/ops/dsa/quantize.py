@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix
 from ..utils.checks import check_range, check_tensor
-from ..utils.launch import check_fp8_support, choose_kernels
+from ..utils.launch import check_fp8_support, choose_kernels, launch
 from ..utils.tiles import power_of_two
 from . import naive
 from .arguments import FP8, MAX_KEYS
@@ -44,7 +44,7 @@ def quantize_op(x: Tensor) -> tuple[Tensor, Tensor]:
     x = x.reshape(x.shape[:-2].numel(), inner, width)
     columns = min(power_of_two(width), TILE)
     with torch.cuda.device_of(x):
-        quantize_kernel[(triton.cdiv(scale.numel(), TILE // columns),)](
+        launch(quantize_kernel, triton.cdiv(scale.numel(), TILE // columns))(
             x, *x.stride(), values, scale, scale.numel(), inner, width, TILE // columns, columns
         )
     return values, scale

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..utils.hopper import trusts_compiler
+from ..utils.launch import launch
 from ..utils.tiles import LOG2_E, to_operand
 from .cache import Choice
 from .heads import Heads, heads_of, load_scalars
@@ -21,7 +23,7 @@ from .keys import (
     transposed,
     zero_tiles,
 )
-from .tiling import Tiling, add_weighted_keys, always, has_fp32, inner_products, steerable
+from .tiling import Tiling, add_weighted_keys, always, has_fp32, head_operands, inner_products, steerable
 
 
 class Slab(NamedTuple):
@@ -44,7 +46,7 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
         return Tiling(16, 16, warps=8, stages=1)
     if not steerable(q, keys):
         return Tiling(16, 16, warps=4)
-    if q.shape[1] <= 16:
+    if q.shape[1] <= 16 or not trusts_compiler():
         return Tiling(16, 64, warps=4)
     return Tiling(32, 64, warps=8, steered=True, transposed=True)
 
@@ -52,7 +54,7 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
 def query_gradient(slab: Slab, choice: Choice, keys: Keys, out: Tensor, dq: Tensor, stored: Tensor | None) -> None:
     """Write dq and the slab's delta, and each pick's dS and P to any stored [Q, topk, 2, H rounded up to 16]."""
     tiling = choose_tiling(slab.q.data, keys)
-    query_gradient_kernel[(dq.shape[0] * triton.cdiv(dq.shape[1], tiling.heads),)](
+    launch(query_gradient_kernel, dq.shape[0] * triton.cdiv(dq.shape[1], tiling.heads))(
         slab,
         choice,
         keys.in_chunks(tiling.chunk),
@@ -105,7 +107,7 @@ def query_gradient_kernel(
         delta += tl.sum(d_out[tile].to(tl.float32) * o[tile].to(tl.float32), 1)
     tl.store(slab.delta.data + query.to(tl.int64) * dq.H + heads, delta, mask=heads < dq.H)
     q, lse = load_tiles(slab.q, keys, query, heads, dtype), load_scalars(slab.lse, query, heads)
-    topk = choice.indices.size
+    q, d_out, topk = head_operands(q, TRANSPOSED), head_operands(d_out, TRANSPOSED), choice.indices.size
     if stored is not None:
         stored += query.to(tl.int64) * topk * (2 * STORED_HEADS) + heads[:, None]
 

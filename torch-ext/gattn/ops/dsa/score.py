@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.launch import architecture
+from ..utils.launch import architecture, launch
 from ..utils.tiles import power_of_two, side
 from .arguments import FP8, Indexer
 from .cache import Cache, Choice, below, cache_of, choice_of, load_range, load_rows, row_pointers, rows_at
@@ -56,7 +56,7 @@ def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
     groups = triton.cdiv(queries, together)
     splits = min(triton.cdiv(PROGRAMS, max(groups, 1)), triton.cdiv(choice.length, 4 * config.keys))
     k = cache_of(x.k)
-    score_kernel[(groups * splits,)](
+    launch(score_kernel, groups * splits)(
         heads_of(x.q),
         k,
         heads_of(x.weights),
@@ -78,10 +78,13 @@ def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
 
 @triton.jit
 def head_scores(k: tl.tensor, q: tl.tensor) -> tl.tensor:
-    """k @ qᵀ. Its sign and its rank are what count, so fp32 keeps nearly all its bits."""
+    """k @ q, for q [width, heads]. Its sign and its rank are what count, so fp32 keeps nearly all its bits.
+
+    Callers transpose q before their loop. Within it, Triton 3.9 would copy q to shared memory at every step.
+    """
     if q.dtype == tl.float8e4nv:
         q = q.to(k.dtype)
-    return tl.dot(k.to(q.dtype), q.T, input_precision="tf32x3")
+    return tl.dot(k.to(q.dtype), q, input_precision="tf32x3")
 
 
 @triton.jit
@@ -132,27 +135,36 @@ def fill_unseen(group: Group, begin: tl.tensor, end: tl.tensor, step: tl.tensor)
 
 
 @triton.jit
-def weighted_scores(k: tl.tensor, q: tl.tensor, weights: tl.tensor) -> tl.tensor:
-    """weights · relu(k @ qᵀ). Adds issue at twice the rate of maxima, and in fp8 no score is infinite."""
-    scores = head_scores(k, q)
-    if q.dtype == tl.float8e4nv and k.dtype == tl.float8e4nv:
-        terms = (scores + tl.abs(scores)) * (0.5 * weights)[None, :]
-    else:
-        terms = relu(scores) * weights[None, :]
-    return terms
+def columns_by_thread(x: tl.tensor, QUERIES: tl.constexpr) -> tl.tuple:
+    """Cut an MMA's result [keys, QUERIES · heads] into tiles [keys, QUERIES · 4], with no data leaving its thread.
+
+    Four threads share a row, each with two of every eight columns. A tile has one head of each query from each of them.
+    """
+    KEYS: tl.constexpr = x.shape[0]
+    HEADS: tl.constexpr = x.shape[1] // QUERIES
+    tiles = (tl.reshape(tl.permute(tl.reshape(x, (KEYS, QUERIES, HEADS // 8, 4, 2)), (0, 1, 3, 2, 4)), x.shape),)
+    for _ in tl.static_range(6):  # enough for 256 heads
+        if tiles[0].shape[1] > QUERIES * 4:
+            halves = ()
+            for i in tl.static_range(len(tiles)):
+                halves += tl.split(tl.reshape(tiles[i], (KEYS, tiles[i].shape[1] // 2, 2)))
+            tiles = halves
+    return tiles
 
 
 @triton.jit
-def sum_heads(terms: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
-    """[keys, QUERIES · heads] to [keys, QUERIES].
+def sum_heads(scores: tl.tensor, weights: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
+    """Σ_heads weights · scores, from [keys, QUERIES · heads] to [keys, QUERIES].
 
-    Four threads share a row, each with two of every eight columns. Each sums its own, and the four parts meet in the
-    change of layout that the store needs anyway. One `tl.sum` would shuffle them among the threads first.
+    Each thread sums its own heads in one chain of FMAs. From Triton 3.8 on `tl.sum` is a tree, which takes half as many
+    instructions again. The four threads' sums meet in the store's change of layout, and so need no shuffles.
     """
-    KEYS: tl.constexpr = terms.shape[0]
-    HEADS: tl.constexpr = terms.shape[1] // QUERIES
-    by_thread = tl.permute(tl.reshape(terms, (KEYS, QUERIES, HEADS // 8, 4, 2)), (0, 1, 3, 2, 4))
-    left, right = tl.split(tl.sum(tl.reshape(by_thread, (KEYS, QUERIES, 2, 2, HEADS // 4)), 4))
+    factors = columns_by_thread(tl.broadcast_to(weights[None, :], scores.shape), QUERIES)
+    terms = columns_by_thread(scores, QUERIES)
+    total = terms[0] * factors[0]
+    for i in tl.static_range(1, len(terms)):
+        total = tl.fma(terms[i], factors[i], total)
+    left, right = tl.split(tl.reshape(total, (scores.shape[0], QUERIES, 2, 2)))
     left, right = tl.split(left + right)
     return left + right
 
@@ -172,16 +184,19 @@ def score_tile(
     KEYS: tl.constexpr,
 ) -> None:
     """Add a block of heads to the logits of the keys from `first` on. With no `end`, all the queries see them all."""
-    HEADS: tl.constexpr = q.shape[0] // group.members.shape[1]
+    HEADS: tl.constexpr = q.shape[1] // group.members.shape[1]
     ALL_FOUND: tl.constexpr = end is None and not choice.PAGED
     positions = first + tl.arange(0, KEYS)
     rows = rows_at(choice, group.first, positions if end is None else below(positions, end))
     if k_scale.WIDTH:
         scales = tl.load(row_pointers(k_scale, rows), mask=(rows >= 0) | ALL_FOUND).to(tl.float32)
-    terms = weighted_scores(load_rows(k, rows, 0, q.shape[1], ALL_FOUND), q, weights)
+    scores = head_scores(load_rows(k, rows, 0, q.shape[0], ALL_FOUND), q)
+    # Twice the relu is one add, which issues at twice the rate of a maximum. In fp8 no score is infinite.
+    DOUBLED: tl.constexpr = q.dtype == tl.float8e4nv and k.data.dtype.element_ty == tl.float8e4nv
+    scores = scores + tl.abs(scores) if DOUBLED else relu(scores)
     if H % HEADS:  # an infinite key would make NaN of the padding
-        terms = tl.where(first_head + tl.arange(0, q.shape[0])[None, :] % HEADS < H, terms, 0.0)
-    tile = sum_heads(terms, group.members.shape[1])
+        scores = tl.where(first_head + tl.arange(0, q.shape[1])[None, :] % HEADS < H, scores, 0.0)
+    tile = sum_heads(scores, weights, group.members.shape[1]) * (0.5 if DOUBLED else 1.0)
     if k_scale.WIDTH:
         tile *= scales[:, None]
 
@@ -232,7 +247,7 @@ def score_kernel(
     for first_head in range(0, q.H, HEADS):
         columns = tl.arange(0, QUERIES * HEADS)
         owners, heads = tl.minimum(query + columns // HEADS, count - 1), first_head + columns % HEADS
-        q_tile, head_weights = load_heads(q, owners, heads, 0, WIDTH, q.WIDTH), load_scalars(weights, owners, heads)
+        q_tile, head_weights = load_heads(q, owners, heads, 0, WIDTH, q.WIDTH).T, load_scalars(weights, owners, heads)
         first = begin
         while first < end:
             first = tl.where(first == inner_begin, inner_end, first)

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.launch import MULTIPROCESSORS
+from ..utils.launch import MULTIPROCESSORS, launch
 from ..utils.tiles import Buffer, dense, power_of_two
 from .cache import load_bound
 
@@ -59,9 +59,9 @@ def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: 
         return
     config = choose_config(rows, length, topk)
 
-    def launch(x: Tensor, length: int, segments: int, out: Tensor, **optional: Tensor | None) -> None:
+    def select_round(x: Tensor, length: int, segments: int, out: Tensor, **optional: Tensor | None) -> None:
         room = workspace_size(-(-length // segments), config.tile)
-        select_kernel[(rows * segments,)](
+        launch(select_kernel, rows * segments)(
             x,
             *x.stride(),
             x.shape[1],
@@ -78,12 +78,12 @@ def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: 
         )
 
     if config.segments == 1:
-        launch(logits, length, 1, indices, starts=dense(starts), ends=dense(ends))
+        select_round(logits, length, 1, indices, starts=dense(starts), ends=dense(ends))
         return
     winners = indices.new_empty(rows, config.segments * topk)
     values = torch.empty_like(winners, dtype=torch.float32)
-    launch(logits, length, config.segments, winners, starts=dense(starts), ends=dense(ends), values_out=values)
-    launch(values, values.shape[1], 1, indices, names=winners)
+    select_round(logits, length, config.segments, winners, starts=dense(starts), ends=dense(ends), values_out=values)
+    select_round(values, values.shape[1], 1, indices, names=winners)
 
 
 class Row(NamedTuple):

@@ -5,12 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..utils.hopper import trusts_compiler
+from ..utils.launch import launch
 from ..utils.tiles import LOG2_E, dense, side
 from .cache import Choice, below, choice_of, count_slots
 from .heads import Heads, heads_of
 from .keys import Keys, fetch_picks, keys_of, load_keys, load_tiles, transposed
 from .softmax import NO_LOGIT, softmax_step
-from .tiling import Tiling, always, has_fp32, inner_products, steerable
+from .tiling import Tiling, always, has_fp32, head_operands, inner_products, steerable
 
 
 def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
@@ -18,7 +20,7 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
         return Tiling(16, 16, warps=4, stages=1)
     if not steerable(q, keys):
         return Tiling(16, 32, warps=4)
-    if q.shape[1] <= 16:
+    if q.shape[1] <= 16 or not trusts_compiler():
         return Tiling(16, 64, warps=4)
     return Tiling(min(side(q.shape[1]), 64), 64, warps=4, steered=True, transposed=True)
 
@@ -29,7 +31,7 @@ def attention_mass(
     """fp32, in indices' shape [Q, slots]. Without `lse`, each head's softmax is over these keys."""
     keys = keys_of(kv, k_rope)
     tiling, mass = choose_tiling(q, keys), q.new_zeros(indices.shape, dtype=torch.float32)
-    target_kernel[(q.shape[0],)](
+    launch(target_kernel, q.shape[0])(
         heads_of(q),
         keys.in_chunks(tiling.chunk),
         choice_of(kv, indices),
@@ -61,7 +63,7 @@ def target_kernel(
     lanes = tl.arange(0, KEYS)
     for first_head in range(0, q.H, HEADS):
         heads = first_head + tl.arange(0, HEADS)
-        q_tiles = load_tiles(q, keys, query, heads, dtype)
+        q_tiles = head_operands(load_tiles(q, keys, query, heads, dtype), TRANSPOSED)
         # The log of each head's denominator, in base 2.
         if lse is None:
             largest, total = tl.full((HEADS,), NO_LOGIT, tl.float32), tl.zeros((HEADS,), tl.float32)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..utils.launch import architecture
 from ..utils.tiles import opaque
-from .keys import Keys
+from .keys import Keys, transposed
 
 
 class Tiling(NamedTuple):
@@ -68,18 +68,34 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, TRANSPOSED: tl.
 
 
 @triton.jit
+def head_operands(x: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.tuple:
+    """Tiles [heads, columns] as `inner_products` takes them.
+
+    Call it before the loop. Triton 3.9 copies an operand to shared memory where it is transposed, at every step.
+    """
+    return transposed(x) if TRANSPOSED else x
+
+
+@triton.jit
+def add_inner_products(
+    total: tl.tensor | None, x: tl.tensor, k_columns: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    return tl.dot(k_columns.T, x, None if total is None else total.T).T if TRANSPOSED else tl.dot(x, k_columns, total)
+
+
+@triton.jit
 def inner_products(
     x: tl.tuple, k_columns: tl.tuple, truth: tl.tensor, STEERED: tl.constexpr, TRANSPOSED: tl.constexpr
 ) -> tl.tensor:
-    """x @ kᵀ, [heads, keys]. The keys are transposed by the caller, outside its branch."""
-    total = tl.zeros((x[0].shape[0], k_columns[0].shape[1]), tl.float32)
+    """x @ kᵀ, [heads, keys], for x from `head_operands`. The keys are transposed by the caller, outside its branch."""
+    total = tl.zeros((x[0].shape[1 if TRANSPOSED else 0], k_columns[0].shape[1]), tl.float32)
     if always(truth, STEERED):
-        total = product(x[0], k_columns[0], None, TRANSPOSED)
+        total = add_inner_products(None, x[0], k_columns[0], TRANSPOSED)
         for tile in tl.static_range(1, len(x)):
             if STEERED:  # so that no tile's product feeds the next
-                total = opaque(total) + opaque(product(x[tile], k_columns[tile], None, TRANSPOSED))
+                total = opaque(total) + opaque(add_inner_products(None, x[tile], k_columns[tile], TRANSPOSED))
             else:
-                total = product(x[tile], k_columns[tile], total, TRANSPOSED)
+                total = add_inner_products(total, x[tile], k_columns[tile], TRANSPOSED)
     return total
 
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..utils.launch import launch
 from ..utils.tiles import dense, power_of_two
 from .arguments import Options, Weights
 from .gates import balanced, comb_cells, load_affine, normalised, sum_splits
@@ -29,7 +30,7 @@ def collapse(
         block_tokens, block_splits, block, warps = 4, 8, (2048 if n <= 4 else 1024), 2
     else:
         block_tokens, block_splits, block, warps = min(512 // columns, 16), 4, 1024, 2
-    collapse_kernel[(-(-tokens // block_tokens) + tokens * -(-width // block),)](
+    launch(collapse_kernel, -(-tokens // block_tokens) + tokens * -(-width // block))(
         x,
         partial_sums,
         dense(weights.scale),
@@ -122,7 +123,9 @@ def collapse_backward(x: Streams, d_collapsed: Streams) -> Tensor:
     """d_pre [T, n]. The collapse's share of dx is added in `project_backward`, which writes dx."""
     tokens, n, width = x.data.shape
     d_pre = x.data.new_empty((tokens, n), dtype=torch.float32)
-    collapse_backward_kernel[(tokens,)](x, d_collapsed, d_pre, N=n, D=width, BN=power_of_two(n), BD=512, num_warps=1)
+    launch(collapse_backward_kernel, tokens)(
+        x, d_collapsed, d_pre, N=n, D=width, BN=power_of_two(n), BD=512, num_warps=1
+    )
     return d_pre
 
 

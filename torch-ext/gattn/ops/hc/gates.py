@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..utils.launch import launch
 from ..utils.tiles import dense, power_of_two
 from .arguments import Options, Weights
 from .products import halves
@@ -19,13 +20,24 @@ from .streams import Streams
 def sum_splits(
     rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, splits: tl.tensor, MIXES: tl.constexpr, BS: tl.constexpr
 ) -> tl.tensor:
-    """[tokens, columns], where rows [tokens, 1] points to each token's partial sums [splits, MIXES]."""
-    sums = tl.zeros((rows.shape[0], BS, columns.shape[1]), tl.float32)
-    for start in tl.range(0, splits, BS):
-        split = start + tl.arange(0, BS)[None, :, None]
-        places = (rows + columns)[:, None, :] + split * MIXES
-        sums += tl.load(places, mask=mask[:, None, :] & (split < splits), other=0.0)
-    return tl.sum(sums, 1)
+    """[tokens, columns], where rows [tokens, 1] points to each token's partial sums [splits, MIXES].
+
+    One token's splits are spread over the threads. Of several tokens each thread adds up its own: given a tile
+    [tokens, splits, columns], Triton 3.9 would spread the splits, and those threads would then all repeat Sinkhorn.
+    """
+    if rows.shape[0] == 1:
+        sums = tl.zeros((1, BS, columns.shape[1]), tl.float32)
+        for start in tl.range(0, splits, BS):
+            split = start + tl.arange(0, BS)[None, :, None]
+            places = (rows + columns)[:, None, :] + split * MIXES
+            sums += tl.load(places, mask=mask[:, None, :] & (split < splits), other=0.0)
+        total = tl.sum(sums, 1)
+    else:
+        total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
+        for start in tl.range(0, splits, BS):
+            for offset in tl.static_range(BS):
+                total += tl.load(rows + columns + (start + offset) * MIXES, mask & (start + offset < splits), 0.0)
+    return total
 
 
 @triton.jit
@@ -85,7 +97,7 @@ def gates_backward(
     factors, d_affine = mixes.new_empty(tokens, n + 1), mixes.new_empty(rows + parts, programs)
     steps = 2 * options.sinkhorn_iters
     history = None if d_comb is None else mixes.new_empty(programs, steps, block_tokens, power_of_two(n))
-    gates_backward_kernel[(programs,)](
+    launch(gates_backward_kernel, programs)(
         mixes,
         dense(weights.scale),
         dense(weights.base),

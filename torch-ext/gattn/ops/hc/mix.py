@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..utils.launch import launch
 from ..utils.tiles import dense, power_of_two
 from .streams import FEW_TOKENS, Streams, fold_rows, load_streams, streams_of
 
@@ -15,7 +16,7 @@ def mix(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
     out, streams = x.new_empty(x.shape), streams_of(x)
     tokens, n, width = streams.data.shape
     block, warps = (256, 4) if tokens <= FEW_TOKENS else (512, 2)
-    mix_kernel[(tokens * -(-width // block),)](
+    launch(mix_kernel, tokens * -(-width // block))(
         streams_of(y.unsqueeze(-2)), streams, dense(post), dense(comb), out, n, width, block, num_warps=warps
     )
     return out
@@ -86,7 +87,7 @@ def mix_backward(d_out: Tensor, y: Tensor, x: Tensor, post: Tensor, comb: Tensor
     d_streams = streams_of(d_out)
     tokens, n, width = d_streams.data.shape
     block, warps = (1024, 4) if n <= 4 else (512, 2)
-    mix_backward_kernel[(tokens,)](
+    launch(mix_backward_kernel, tokens)(
         d_streams,
         streams_of(y.unsqueeze(-2)),
         None if comb is None else streams_of(x),

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.launch import INTERPRETED, MULTIPROCESSORS, architecture
+from ..utils.hopper import safe_stages
+from ..utils.launch import INTERPRETED, MULTIPROCESSORS, architecture, launch
 from ..utils.tiles import dense, opaque
 from .mix import load_factors, load_sources, mix, mixed_stream
 from .products import add_halves, dot_halves, halves, stack_halves
@@ -55,9 +56,9 @@ def mix_and_project(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn:
     operands = None
     if not few:  # worth a launch once many tiles read each operand
         operands = fn.new_empty((strips, n, 2 * columns, 32), dtype=torch.bfloat16)
-        fn_operands_kernel[(strips * n,)](fn.contiguous(), operands, **sizes)
+        launch(fn_operands_kernel, strips * n)(fn.contiguous(), operands, **sizes)
     out, partial_sums = x.new_empty(x.shape), x.new_empty((tokens, splits, columns), dtype=torch.float32)
-    mix_project_kernel[(tiles * splits,)](
+    launch(mix_project_kernel, tiles * splits)(
         streams_of(y.unsqueeze(-2)),
         streams_of(x),
         dense(post),
@@ -70,7 +71,7 @@ def mix_and_project(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn:
         splits,
         **sizes,
         BT=block_tokens,
-        STAGES=stages,
+        STAGES=safe_stages(stages),
         PREFETCH=hopper and not few,
         num_warps=warps,
     )

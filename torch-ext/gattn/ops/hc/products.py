@@ -3,6 +3,11 @@
 import triton
 import triton.language as tl
 
+from ..utils.launch import INTERPRETED
+
+# As Triton ships it, the interpreter multiplies the bits of bf16 numbers as integers. fp32 holds the same values.
+OPERAND = tl.constexpr(tl.float32 if INTERPRETED else tl.bfloat16)
+
 
 @triton.jit
 def halves(x: tl.tensor) -> tl.tuple:
@@ -21,7 +26,7 @@ def dot_halves(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
     for i in tl.static_range(len(a)):
         for j in tl.static_range(len(b)):
             if i + j < 2:
-                total = tl.dot(a[i], b[j], total)
+                total = tl.dot(a[i].to(OPERAND), b[j].to(OPERAND), total)
     return total
 
 

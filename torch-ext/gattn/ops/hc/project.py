@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.launch import MULTIPROCESSORS
+from ..utils.hopper import safe_stages
+from ..utils.launch import MULTIPROCESSORS, launch
 from ..utils.tiles import opaque
 from .products import add_halves, dot_halves, halves, stack_halves
 from .streams import FEW_TOKENS, Streams, count_splits, fold_rows, load_streams, mixes_width
@@ -25,7 +26,7 @@ def project(x: Streams, fn: Tensor) -> Tensor:
     steps, slots = n * -(-width // block), resident * MULTIPROCESSORS
     splits = count_splits(jobs, steps, slots=slots, overhead=2, least=2, most=128 if few else 32)
     partial_sums = x.data.new_empty((tokens, splits, mixes_width(rows)), dtype=torch.float32)
-    project_kernel[(jobs * splits,)](
+    launch(project_kernel, jobs * splits)(
         x,
         fn.contiguous(),
         partial_sums,
@@ -37,7 +38,7 @@ def project(x: Streams, fn: Tensor) -> Tensor:
         MIXES=mixes_width(rows),
         BT=block_tokens,
         BD=block,
-        STAGES=stages,
+        STAGES=safe_stages(stages),
         num_warps=4,
     )
     return partial_sums
@@ -124,7 +125,7 @@ def project_backward(
         blocks, -(-tokens // block_tokens), slots=resident * MULTIPROCESSORS, overhead=6 * terms, most=16
     )
     d_fn = fn.new_empty((groups, *fn.shape), dtype=torch.float32)
-    project_backward_kernel[(groups * blocks,)](
+    launch(project_backward_kernel, groups * blocks)(
         x,
         fn.contiguous(),
         d_projection,
@@ -142,6 +143,7 @@ def project_backward(
         BT=block_tokens,
         BD=block,
         BR=block_rows,
+        STAGES=safe_stages(3),
         num_warps=4,
     )
     return d_fn.sum(0).to(fn.dtype)
@@ -166,6 +168,7 @@ def project_backward_kernel(
     BT: tl.constexpr,
     BD: tl.constexpr,
     BR: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """A program keeps one block of fn's columns and its gradient, and walks over its group of the tokens."""
     parts: tl.constexpr = (D + BD - 1) // BD
@@ -173,8 +176,8 @@ def project_backward_kernel(
     rows, columns = tl.arange(0, BR), part * BD + tl.arange(0, BD)[None, :]
     weights = halves(load_fn(fn, rows, stream, columns, N, D, R).to(tl.bfloat16 if TERMS == 1 else tl.float32))
     d_weights = tl.zeros((BD, BR), tl.float32)
-    for tile in tl.range(group, tl.cdiv(T, BT), groups, num_stages=3):
-        tokens = tile.to(tl.int64) * BT + tl.arange(0, BT)[:, None]
+    for tile in tl.range(group, tl.cdiv(T, BT), groups, num_stages=STAGES):
+        tokens = tl.cast(tile, tl.int64) * BT + tl.arange(0, BT)[:, None]
         mask = tokens < T
         values = load_streams(x, tokens, stream, columns, mask, D)
         d_rows = ()

@@ -10,6 +10,7 @@ from ..common.gate import finite_log2, inverse_lengths, load_beta, log_gate
 from ..common.inputs import DeltaInputs
 from ..common.solve import BLOCK, BLOCKS, NEAR_LEVELS, parted_at, repeat_blocks, solve
 from ..common.workspace import TILE, ChunkRecord, ChunkTerms, Workspace, new_rows, padded_keys
+from ..utils.launch import launch
 from ..utils.sequences import head_major_row, locate_chunk
 from ..utils.tiles import Strided, ones_where, strided, to_operand, token_pointers
 from .levels import decayed, level_span
@@ -28,7 +29,7 @@ def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int) -> None:
         from .chunk_intra_sm90 import prepare_sm90_kernel
 
         kernel, config = prepare_sm90_kernel, {"maxnreg": 168}  # so that three programs share a multiprocessor
-    kernel[(sequences.slots(chunk) * heads,)](
+    launch(kernel, sequences.slots(chunk) * heads)(
         q,
         k,
         strided(inputs.g),

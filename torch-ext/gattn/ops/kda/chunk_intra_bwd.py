@@ -22,7 +22,8 @@ from ..common.pairs import DIVISIBLE_BETA, beta_gradient, pair_gradients
 from ..common.solve import BLOCK, BLOCKS, NEAR_LEVELS, parted_at
 from ..common.workspace import CHUNK, TILE, ChunkRecord, ChunkTerms, Workspace, load_rows, new_key_gradient, sum_groups
 from ..delta.stages import ReverseScan
-from ..utils.rehearsal import launch
+from ..utils.hopper import safe_stages
+from ..utils.launch import launch
 from ..utils.sequences import head_major_row, locate_chunk
 from ..utils.tiles import Buffer, Strided, load_tokens, ones_where, opaque, strided, to_operand, token_pointers
 from .levels import FROM_START, TO_END, decayed, level_span
@@ -59,9 +60,12 @@ def sizes(inputs: DeltaInputs, record: ChunkRecord, *names: str) -> dict[str, An
         "V": inputs.v.shape[3],
         "VP": value_columns,
     }
-    optional["num_stages"] = 2 if record.states.element_size() == 2 else 1
     shared = {"HV": heads, "KP": key_columns, "SIGMOID_SCALE": inputs.beta_sigmoid_scale}
     return shared | {name: optional[name] for name in names}
+
+
+def pipeline_stages(record: ChunkRecord) -> int:
+    return 2 if record.states.element_size() == 2 else 1
 
 
 def pairs_backward(
@@ -87,7 +91,8 @@ def pairs_backward(
         record,
         partials,
         *inputs.sequences.kernel_arguments,
-        **sizes(inputs, record, "V", "VP", "num_stages"),
+        **sizes(inputs, record, "V", "VP"),
+        num_stages=pipeline_stages(record),
     )
     return dv, partials
 
@@ -119,7 +124,8 @@ def far_backward(
         record,
         partials,
         *inputs.sequences.kernel_arguments,
-        **sizes(inputs, record, "GROUP", "K", "V", "VP", "num_stages"),
+        **sizes(inputs, record, "GROUP", "K", "V", "VP"),
+        num_stages=safe_stages(pipeline_stages(record)),
     )
 
 

@@ -35,7 +35,7 @@ from ..common.solve import BLOCK, BLOCKS
 from ..common.solve_sm90 import share_upper, solve
 from ..common.workspace import TILE, ChunkRecord, ChunkTerms
 from ..utils.sequences import head_major_row, locate_chunk
-from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED
+from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED, async_load, reinterpret
 from ..utils.tiles import LOG2_E, Strided, token_pointers
 
 Bases = list[list[int]]
@@ -192,8 +192,8 @@ def start_copy(
     tile = gl.allocate_shared_memory(gl.bfloat16, (2 * TILE, TILE), RUNS_SHARED)
     i, j = indices(2 * TILE, TILE, ROWS)
     pointers = token_pointers(x, batch, first + i % TILE, head) + (i // TILE * TILE + j)
-    async_copy.async_copy_global_to_shared(tile, pointers, i % TILE < count)
-    return tile._reinterpret(gl.bfloat16, (2, TILE, TILE), RUNS_SHARED)
+    async_load(tile, pointers, i % TILE < count)
+    return reinterpret(tile, gl.bfloat16, (2, TILE, TILE), RUNS_SHARED)
 
 
 @gluon.jit
@@ -271,7 +271,7 @@ def prepare_sm90_kernel(
     if record is not None:
         gl.store(gates + row * K + (i * K + channels), gate, i < count)
     shared_gates = in_shared(shuffle(gate))
-    gate_halves = shared_gates._reinterpret(gl.float16, (2, TILE, TILE), SHARED)
+    gate_halves = reinterpret(shared_gates, gl.float16, (2, TILE, TILE), SHARED)
     fence_async_shared()
     async_copy.wait_group(0)
 
@@ -296,7 +296,7 @@ def prepare_sm90_kernel(
 
     # The terms that meet the state, rounded as in the portable kernel. All channels at once would spill.
     key_scale = gl.where(gl.abs(scale) > 1e-6, scale, 1.0)
-    read_keys = keys._reinterpret(gl.bfloat16, keys.shape, SHARED)  # they take the place of the raw ones
+    read_keys = reinterpret(keys, gl.bfloat16, keys.shape, SHARED)  # they take the place of the raw ones
     for half in range(2):
         place, gate_half = row * K + half * TILE, gate_halves.index(half)
         to_end = gl.exp2(product(span(i, TILE, j), gate_half))
@@ -306,7 +306,7 @@ def prepare_sm90_kernel(
         read_keys.index(half).store((key * from_start * (key_scale * k_norm)[:, None]).to(gl.bfloat16))
         query = load_half(queries, half)
         store_runs(terms.queries + place, count, query * from_start * (scale * q_norm)[:, None], RUNS)
-    read_keys = read_keys._reinterpret(gl.bfloat16, (TILE, K), SHARED)
+    read_keys = reinterpret(read_keys, gl.bfloat16, (TILE, K), SHARED)
 
     rounded, remainder = high_and_low(solve(near_system, system))
     rounded, remainder = in_shared(rounded), in_shared(remainder)

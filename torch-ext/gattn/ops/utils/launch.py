@@ -1,11 +1,16 @@
-"""Which path a call takes, and what the device offers it."""
+"""Launching a kernel: which path a call takes, and what the device offers it."""
 
 import functools
 import logging
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+
+from .releases import LAUNCH_OPTIONS
 
 logger = logging.getLogger("gattn")
 
@@ -13,16 +18,28 @@ logger = logging.getLogger("gattn")
 INTERPRETED: bool = triton.knobs.runtime.interpret
 # An H100's or H200's. It is fixed, so that the order of sums does not depend on the card's size.
 MULTIPROCESSORS = 132
+REHEARSING = ContextVar("rehearsing", default=False)  # see rehearsal.py
+# For `self_check`: whether CPU tensors run the reference under the interpreter too, and where to list the paths taken.
+FORCES_REFERENCE = ContextVar("forces_reference", default=False)
+PATHS_TAKEN: ContextVar[list[str] | None] = ContextVar("paths_taken", default=None)
+
+
+def launch(kernel: Any, *grid: int) -> Callable[..., Any]:
+    """`kernel[grid]` with gattn's compiler options, which the call may override. In a rehearsal it only compiles."""
+    run = functools.partial(kernel.warmup, grid=grid) if REHEARSING.get() else kernel[grid]
+    return functools.partial(run, **LAUNCH_OPTIONS)
 
 
 def runs_kernels(x: torch.Tensor) -> bool:
     """Whether a call on x runs the kernels rather than the PyTorch reference."""
-    return x.is_cuda or (INTERPRETED and x.is_cpu)
+    return x.is_cuda or (INTERPRETED and x.is_cpu and not FORCES_REFERENCE.get())
 
 
 def choose_kernels(op: str, *inputs: torch.Tensor | None) -> bool:
     """`runs_kernels` for a call that is about to run. It logs the choice, and refuses one that would give garbage."""
     assert inputs[0] is not None
+    if FORCES_REFERENCE.get():
+        return False
     if INTERPRETED:
         if any(x is not None and x.dtype == torch.bfloat16 for x in inputs) and not interpreter_is_mended():
             raise TypeError(f"{op} got bfloat16, which Triton's interpreter computes wrongly: use float16 or float32")
@@ -49,8 +66,14 @@ def check_architecture(subject: str, x: torch.Tensor, least: int) -> None:
             raise ValueError(f"{subject} needs a GPU of compute capability {least / 10} or more, got {found / 10}")
 
 
-@functools.cache
 def log_path(op: str, path: str) -> None:
+    if (taken := PATHS_TAKEN.get()) is not None:
+        taken.append(f"{op} runs {path}")
+    log_once(op, path)
+
+
+@functools.cache
+def log_once(op: str, path: str) -> None:
     logger.info("%s runs %s", op, path)
 
 

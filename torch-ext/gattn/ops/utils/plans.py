@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .eager import PLAIN_TENSORS, is_traced
+from .launch import FORCES_REFERENCE, launch
 
 Tensors = Sequence[Tensor | None]
 
@@ -39,14 +40,15 @@ class Plan:
             if self.compiled is not None:
                 self.compiled(*inputs, *outputs, *self.constants)
             else:
-                kernel = self.kernel[(self.programs,)](*inputs, *outputs, *self.constants, num_warps=self.num_warps)
+                start = launch(self.kernel, self.programs)
+                kernel = start(*inputs, *outputs, *self.constants, num_warps=self.num_warps)
                 self.compiled = kernel and kernel[(self.programs, 1, 1)]  # the interpreter returns None
         return outputs
 
 
 def call_key(tensors: Tensors, options: tuple[Hashable, ...]) -> tuple[Hashable, ...] | None:
     """All that a call's plan depends on, or None if a compiler, a mode, a subclass or autograd must see the op."""
-    if is_traced():
+    if is_traced() or FORCES_REFERENCE.get():
         return None
     tracks_gradients, key = torch.is_grad_enabled(), [*options]
     for x in tensors:

@@ -3,25 +3,18 @@
 Before a chain of kernels first runs, it is *rehearsed*: the same Python runs, and each launch only starts its compile.
 """
 
-import functools
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
-from typing import Any, TypeVar
+from contextvars import copy_context
+from typing import TypeVar
 
 import triton
 
-from .launch import INTERPRETED
+from .launch import INTERPRETED, REHEARSING
 
 Result = TypeVar("Result")
 
-REHEARSING = ContextVar("rehearsing", default=False)
 REHEARSED: set[Hashable] = set()
-
-
-def launch(kernel: Any, programs: int) -> Callable[..., Any]:
-    """`kernel[(programs,)]`, for a kernel that may be part of a rehearsal."""
-    return functools.partial(kernel.warmup, grid=(programs,)) if REHEARSING.get() else kernel[(programs,)]
 
 
 def run_rehearsed(variant: Hashable, chain: Callable[[], Result]) -> Result:

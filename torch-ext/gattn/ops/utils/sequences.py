@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .rehearsal import launch
+from .launch import launch
 from .tiles import dense
 
 

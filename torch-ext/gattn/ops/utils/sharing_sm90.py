@@ -3,7 +3,12 @@
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from .releases import ASYNC_LOAD, REINTERPRET
+
+async_load = getattr(async_copy, ASYNC_LOAD)  # (tile, pointers, mask): cp.async from global to shared memory
+reinterpret = getattr(gl.shared_memory_descriptor, REINTERPRET)  # (tile, dtype, shape, layout): the same bytes
 
 ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # whole rows of 64, for global memory
 SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # a product's operand in shared memory

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .launch import MULTIPROCESSORS
+from .launch import MULTIPROCESSORS, launch
 from .tiles import power_of_two
 
 TILE_ELEMENTS = 4096
@@ -20,7 +20,7 @@ def add_up(sums: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         columns = min(max(power_of_two(-(-size // MULTIPROCESSORS)), 8), 32)
         tile = {"BR": TILE_ELEMENTS // columns, "BC": columns, "num_warps": 8 if columns == 8 else 4}
         count, rows = sums.shape[0], like.shape[0]
-        add_up_kernel[(-(-size // columns),)](sums, total, count, D=rows, W=size // rows, **tile)
+        launch(add_up_kernel, -(-size // columns))(sums, total, count, D=rows, W=size // rows, **tile)
     return total
 
 

@@ -62,7 +62,7 @@ def strided(x: torch.Tensor) -> Strided:
 def token_pointers(x: Strided, batch: tl.tensor, tokens: tl.tensor, head: tl.tensor) -> tl.tensor:
     """&x[batch, tokens, head], in 64-bit arithmetic."""
     start = x.data + (batch.to(tl.int64) * x.batch_stride + head.to(tl.int64) * x.head_stride)
-    return start + tokens.to(tl.int64) * x.token_stride
+    return start + tl.cast(tokens, tl.int64) * x.token_stride
 
 
 @triton.jit

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...utils.launch import launch
 from ...utils.sequences import Sequences, locate_chunk_in, locate_sequence, sequence_of_slot
 from ...utils.sums import add_up
 from ...utils.tiles import Strided, dense, load_tokens, sigmoid, strided, token_pointers
@@ -37,7 +38,7 @@ def convolve(
     channels, width = weight.shape
     if y.numel():
         run = DENSE_RUN if sequences.cu_seqlens is None else PACKED_RUN
-        convolve_kernel[(sequences.slots(run) * -(-channels // FORWARD["BD"]),)](
+        launch(convolve_kernel, sequences.slots(run) * -(-channels // FORWARD["BD"]))(
             one_head(x),
             dense(weight),
             dense(bias),
@@ -74,7 +75,7 @@ def convolve_backward(
     weight_sums = x.new_empty(slots, width, channels, dtype=torch.float32)
     bias_sums = None if bias is None else x.new_empty(slots, channels, dtype=torch.float32)
     if x.numel():
-        convolve_backward_kernel[(slots * -(-channels // BACKWARD["BD"]),)](
+        launch(convolve_backward_kernel, slots * -(-channels // BACKWARD["BD"]))(
             one_head(x),
             dense(weight),
             dense(bias),

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.launch import MULTIPROCESSORS
+from ...utils.launch import MULTIPROCESSORS, launch
 from ...utils.plans import Plan, Tensors
 from ...utils.sums import add_up
 from ...utils.tiles import LOG2_E, dense, power_of_two, sigmoid
@@ -74,7 +74,7 @@ def normalize_backward(
     dx, dg, d_residual = (None if each is None else each.new_empty(each.shape) for each in (x, g, residual))
     sums = [None if each is None else x.new_empty(programs, size, dtype=torch.float32) for each in (weight, bias)]
     tensors, places = zip(*map(as_rows, (x, g, residual, dy, d_total)), strict=True)
-    normalize_backward_kernel[(programs,)](
+    launch(normalize_backward_kernel, programs)(
         *tensors,
         dense(weight),
         dense(bias),
@@ -177,8 +177,9 @@ def normalize_backward_kernel(
     program, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BD)[None, :]
     scale, shift = load_parameter(weight, columns, D, 1.0), load_parameter(bias, columns, D, 0.0)
     d_scale, d_shift = tl.zeros((BR, BD), tl.float32), tl.zeros((BR, BD), tl.float32)
-    for first in tl.range(program * BR, count, tl.num_programs(0) * BR, num_stages=1):
-        rows = first + tl.arange(0, BR).to(tl.int64)[:, None]
+    # Counted in 64 bits, the loop would get a counter for each address from Triton 3.8 on, and they would spill.
+    for block in tl.range(tl.program_id(0), tl.cdiv(count, BR), tl.num_programs(0), num_stages=1):
+        rows = tl.cast(block, tl.int64) * BR + tl.arange(0, BR)[:, None]
         mask, place = (rows < count) & (columns < D), rows * D + columns
         total, gate = load_rows(x, x_places, rows, columns, mask), load_rows(g, g_places, rows, columns, mask)
         d_out = load_rows(dy, dy_places, rows, columns, mask)

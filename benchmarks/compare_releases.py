@@ -1,0 +1,108 @@
+"""Time every op under several releases of Triton, in turns on one GPU, against the first contender."""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from package import ROOT
+from releases.cases import CASES
+from report import GRADIENT_BOUND, Results, checked_error, figure, table
+
+
+class Contender:
+    def __init__(self, label: str, triton: str, checkout: str) -> None:
+        paths = [str(Path(triton).resolve()), *filter(None, [os.environ.get("PYTHONPATH")])]
+        self.label = label
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "releases.worker", Path(checkout).resolve()],
+            cwd=ROOT / "benchmarks",
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def ask(self, *request: str) -> "Contender":
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return self
+
+    def answer(self) -> Any:
+        if not (line := self.process.stdout.readline()):
+            raise RuntimeError(f"{self.label} failed, with the error above")
+        return json.loads(line)
+
+
+def measure_case(contenders: list[Contender], name: str, rounds: int) -> Results:
+    """For each part and contender: the median time, and each kernel's time in that round."""
+    expected, *others = [each.answer() for each in [each.ask("prepare", name) for each in contenders]]
+    rows = {}
+    for part in expected:
+        for samples in others:
+            pairs = [tuple(map(torch.tensor, pair)) for pair in zip(samples[part], expected[part], strict=True)]
+            checked_error("gattn", pairs, GRADIENT_BOUND)
+        turns: dict[str, list[dict[str, float]]] = {each.label: [] for each in contenders}
+        for number in range(rounds):  # heavy work lowers the card's clock, so another goes first in each round
+            first = number % len(contenders)
+            for each in contenders[first:] + contenders[:first]:
+                turns[each.label].append(each.ask("measure", part).answer())
+        rows[f"{name}: {part}"] = {
+            label: {"ms": ms, "kernels": kernels[totals.index(ms)]}
+            for label, kernels in turns.items()
+            for totals in [[sum(times.values()) for times in kernels]]
+            for ms in [statistics.median_low(totals)]
+        }
+    return rows
+
+
+def markdown(rows: Results) -> str:
+    first, *others = next(iter(rows.values()))
+    lines = [
+        [name, figure(row[first]["ms"]), *(f"{row[label]['ms'] / row[first]['ms']:.2f}" for label in others)]
+        for name, row in rows.items()
+    ]
+    return table(["Time, as a multiple of the first's", f"{first}, ms", *others], lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--contender",
+        nargs=3,
+        action="append",
+        required=True,
+        metavar=("LABEL", "TRITON", "CHECKOUT"),
+        help="TRITON is a folder that `pip install --target` filled, and CHECKOUT one of this project",
+    )
+    parser.add_argument("--only", metavar="REGEX", default="", help="the cases whose name matches")
+    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("--json", type=Path, default=ROOT / "build" / "releases.json", help="default: %(default)s")
+    options = parser.parse_args()
+    for _, triton, checkout in options.contender:
+        for path in (Path(triton, "triton"), Path(checkout, "torch-ext")):
+            if not path.is_dir():
+                parser.error(f"{path} is not a folder")
+    if not (names := [name for name in CASES if re.search(options.only, name)]):
+        parser.error(f"--only {options.only!r} matches no case")
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a CUDA GPU, and torch sees none")
+
+    contenders = [Contender(*arguments) for arguments in options.contender]
+    results: Results = {"machines": {each.label: each.ask("describe").answer() for each in contenders}, "rows": {}}
+    options.json.parent.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        results["rows"] |= measure_case(contenders, name, options.rounds)
+        options.json.write_text(json.dumps(results, indent=1))
+    print(*(f"{label}: {machine}" for label, machine in results["machines"].items()), sep="\n")
+    print(markdown(results["rows"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Every op under several releases of Triton, or from several checkouts, timed in turns."""

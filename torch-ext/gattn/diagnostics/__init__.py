@@ -1,0 +1,5 @@
+"""`self_check`: whether the kernels are right on this card, under this Triton."""
+
+from .run import self_check
+
+__all__ = ["self_check"]

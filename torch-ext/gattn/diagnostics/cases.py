@@ -1,0 +1,190 @@
+"""The calls that `self_check` makes: few tokens, but the released models' widths, so that their kernels are chosen."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ..ops import comba, cp, dsa, hc, kda
+from ..ops.kda.layer_step import LayerWeights, layer_step
+
+Arguments = dict[str, Any]
+
+
+class Case(NamedTuple):
+    op: Callable[..., Any]
+    label: str
+    arguments: Arguments  # on the CPU
+    differentiated: tuple[str, ...] = ()
+    reference: Callable[..., Any] | None = None  # by default the op's own
+
+
+class Inputs:
+    """Seeded random tensors, and what the device can take."""
+
+    def __init__(self, dtype: torch.dtype, has_fp8: bool, interpreted: bool) -> None:
+        self.dtype, self.has_fp8, self.interpreted = dtype, has_fp8, interpreted
+        self.generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int, dtype: torch.dtype | None = None, scale: float = 1.0) -> Tensor:
+        return (scale * torch.randn(shape, generator=self.generator, dtype=torch.float32)).to(dtype or self.dtype)
+
+    def normal_fp32(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return self.normal(*shape, dtype=torch.float32, scale=scale)
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self.generator, dtype=torch.int32)
+
+
+def delta_arguments(
+    draw: Inputs, keys: str, batch: int, length: int, size: int = 128, dtype: torch.dtype | None = None
+) -> Arguments:
+    """One head. `keys` names the inputs of q, k and p. Some gates forget at once, and some over hundreds of tokens."""
+    arguments: Arguments = {name: draw.normal(batch, length, 1, size, dtype=dtype) for name in f"{keys}v"}
+    if "p" in keys:
+        g = -0.1 * draw.normal_fp32(batch, length, 1).sigmoid()
+        arguments["p"] = arguments["k"] + arguments["p"] / 2
+    else:
+        g = -torch.logspace(-3, 1, size, dtype=torch.float32) * draw.normal_fp32(batch, length, 1, size).sigmoid()
+    beta = draw.normal(batch, length, 1, dtype=dtype).sigmoid()
+    return arguments | {"g": g, "beta": beta, "use_qk_l2norm_in_kernel": True}
+
+
+def states(draw: Inputs, count: int) -> Arguments:
+    return {"initial_state": draw.normal_fp32(count, 1, 128, 128, scale=0.1), "output_final_state": True}
+
+
+def documents(*bounds: int) -> Arguments:
+    return {"cu_seqlens": torch.tensor(bounds, dtype=torch.int32)}
+
+
+def kda_cases(draw: Inputs) -> Iterator[Case]:
+    tokens = ("q", "k", "v", "g", "beta")
+    length = 140 if draw.interpreted else 3300  # long enough to be cut into segments
+    packed = delta_arguments(draw, "qk", 1, length) | states(draw, 3) | documents(0, 70, 70, length - 5)
+    yield Case(kda.chunk_kda, "packed", packed, (*tokens, "initial_state"))
+    yield Case(kda.chunk_kda, "fp16, heads of 64", delta_arguments(draw, "qk", 2, 100, 64, torch.float16), tokens)
+    gate = {"g": draw.normal(1, 100, 1, 128), "A_log": draw.normal_fp32(1), "dt_bias": draw.normal_fp32(128) - 3}
+    fused = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+    yield Case(kda.chunk_kda, "fused gate", delta_arguments(draw, "qk", 1, 100) | gate | fused, (*tokens, "dt_bias"))
+    yield Case(kda.fused_recurrent_kda, "", delta_arguments(draw, "qk", 3, 2) | states(draw, 3))
+    yield Case(kda.kda_summary, "", delta_arguments(draw, "k", 1, 100))
+
+    taps = {"weight": draw.normal(512, 4), "bias": draw.normal(512), "activation": "silu"}
+    sequence = {"x": draw.normal(1, 150, 512)} | documents(0, 2, 150)
+    yield Case(kda.causal_conv1d, "packed", sequence | taps, ("x", "weight", "bias"))
+    yield Case(kda.causal_conv1d_update, "", {"x": draw.normal(3, 512), "cache": draw.normal(3, 512, 4)} | taps)
+    norm = {"x": draw.normal(50, 2, 128), "g": draw.normal(50, 2, 128), "weight": draw.normal(128), "bias": None}
+    yield Case(kda.rms_norm_gated, "", norm, ("x", "g", "weight"))
+    yield Case(decode_layer, "", decode_layer_arguments(draw), reference=decode_layer_op_by_op)
+
+
+def decode_layer_arguments(draw: Inputs) -> Arguments:
+    """One head of 128, a hidden size of 256, and gates of low rank."""
+    shapes = [(128, 256)] * 5 + [(1, 256)] + [(128, 128)] * 2
+    weights = [draw.normal(*shape, scale=shape[1] ** -0.5) for shape in shapes]
+    weights += [draw.normal(384, 1, 4), draw.normal_fp32(1), draw.normal_fp32(128), draw.normal(128)]
+    caches = {"window": draw.normal(2, 384, 4), "state": draw.normal_fp32(2, 1, 128, 128, scale=0.1)}
+    return {"x": draw.normal(2, 1, 256)} | caches | dict(zip(LayerWeights._fields, weights, strict=True))
+
+
+def decode_layer(x: Tensor, window: Tensor, state: Tensor, **weights: Tensor) -> tuple[Any, ...]:
+    """The step that a kernelized KDA layer decodes with."""
+    return layer_step(x, LayerWeights(**weights), window, state, None, False, 1e-6), window, state
+
+
+def decode_layer_op_by_op(x: Tensor, window: Tensor, state: Tensor, **weights: Tensor) -> tuple[Any, ...]:
+    w, x = weights, x[:, :, None]
+    projected = linear(x[:, 0, 0], torch.cat([w["query"], w["key"], w["value"]]))
+    mixed, window = kda.causal_conv1d_update(projected, window, weight=w["taps"][:, 0], activation="silu")
+    q, k, v = mixed[:, None, None].chunk(3, -1)
+    forget, gate = (linear(linear(x, w[name]), w[f"{name}_up"]) for name in ("forget", "gate"))
+    beta = linear(x, w["beta"])[..., 0].sigmoid()
+    options: Arguments = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "inplace_final_state": True}
+    o, _ = kda.fused_recurrent_kda(q, k, v, forget, beta, w["A_log"], w["dt_bias"], initial_state=state, **options)
+    return kda.rms_norm_gated(o, gate, w["norm"], None, "sigmoid")[:, 0], window, state
+
+
+def comba_cases(draw: Inputs) -> Iterator[Case]:
+    chunks = delta_arguments(draw, "qkp", 2, 100) | states(draw, 2)
+    yield Case(comba.chunk_comba, "", chunks, ("q", "k", "v", "p", "g", "beta", "initial_state"))
+    yield Case(comba.fused_recurrent_comba, "", delta_arguments(draw, "qkp", 3, 2) | states(draw, 3))
+    yield Case(comba.comba_summary, "", delta_arguments(draw, "kp", 1, 100))
+
+
+def cp_cases(draw: Inputs) -> Iterator[Case]:
+    transitions, offsets = draw.normal_fp32(2, 3, 1, 2, 128, 128, scale=0.1)
+    yield Case(cp.merge_summaries, "", {"transitions": transitions, "offsets": offsets})
+
+
+def indexer_arguments(draw: Inputs, queries: int, keys: int, dtype: torch.dtype) -> Arguments:
+    """Small integers: their logits are exact, so the top k must be the reference's very own."""
+    q, k = (draw.integers(-2, 3, *shape).to(dtype) for shape in ((queries, 64, 128), (keys, 128)))
+    ends = torch.arange(keys - queries, keys, dtype=torch.int32) + 1
+    return {"q": q, "k": k, "weights": draw.integers(-3, 4, queries, 64).float(), "starts": ends % 7, "ends": ends}
+
+
+def attention_arguments(draw: Inputs, queries: int, heads: int) -> Arguments:
+    """DeepSeek V3.2's widths. Some indices are −1."""
+    q, kv = draw.normal(queries, heads, 576), draw.normal(300, 576)
+    return {"q": q, "kv": kv, "indices": draw.integers(-20, 300, queries, 200).clamp(min=-1)}
+
+
+def dsa_cases(draw: Inputs) -> Iterator[Case]:
+    many = 3 if draw.interpreted else 140  # more queries than a card has multiprocessors
+    yield Case(dsa.indexer_logits, "", indexer_arguments(draw, many, 400, draw.dtype))
+    yield Case(dsa.topk_indices, "", {"logits": draw.normal_fp32(3, 9000), "topk": 2048})
+    fp8 = torch.float8_e4m3fn if draw.has_fp8 else draw.dtype
+    yield Case(dsa.indexer_topk, "fp8" * draw.has_fp8, indexer_arguments(draw, many, 400, fp8) | {"topk": 100})
+
+    starts = draw.integers(0, 200, many)
+    window = {"starts": starts, "ends": starts + 70, "sink": draw.normal_fp32(64)}
+    values = {"value_dim": 512, "return_lse": True}
+    wide, narrow = attention_arguments(draw, many, 64) | window | values, attention_arguments(draw, 2, 16) | values
+    yield Case(dsa.sparse_attention, "64 heads, a window and a sink", wide, ("q", "kv", "sink"))
+    yield Case(dsa.sparse_attention, "16 heads, split-KV", narrow, ("q", "kv"))
+    small = {"q": draw.normal_fp32(2, 4, 64), "kv": draw.normal_fp32(90, 64), "indices": draw.integers(0, 90, 2, 40)}
+    yield Case(dsa.sparse_attention, "fp32, keys of 64", small)
+    if draw.has_fp8:
+        yield Case(dsa.quantize_fp8, "", {"x": draw.normal(5, 64, 128)})
+        parts = draw.normal(300, 512, dtype=fp8), draw.normal_fp32(300, 4).sigmoid(), draw.normal(300, 64)
+        cache = torch.cat([part.view(torch.uint8) for part in parts], 1)
+        yield Case(dsa.sparse_attention, "fp8 cache", attention_arguments(draw, 2, 64) | {"kv": cache} | values)
+
+    indexer = {"index_q": draw.normal(3, 64, 128), "index_k": draw.normal(300, 128)}
+    indexer["weights"] = draw.normal_fp32(3, 64, scale=0.01)
+    yield Case(dsa.indexer_kl_loss, "", indexer | attention_arguments(draw, 3, 64), tuple(indexer))
+
+
+def hc_cases(draw: Inputs) -> Iterator[Case]:
+    def streams(tokens: int) -> Arguments:
+        return {"x": draw.normal(tokens, 4, 256)}
+
+    def mix(tokens: int) -> Arguments:
+        gates = {"post": draw.normal_fp32(tokens, 4).sigmoid(), "comb": draw.normal_fp32(tokens, 4, 4).softmax(-1)}
+        return {"y": draw.normal(tokens, 256)} | streams(tokens) | gates
+
+    def weights(rows: int = 24, scales: int = 3) -> Arguments:
+        fn, scale = draw.normal_fp32(rows, 1024, scale=0.03), draw.normal_fp32(scales).sigmoid()
+        return {"fn": fn, "scale": scale, "base": draw.normal_fp32(rows)}
+
+    def post_then_pre(y: Tensor, x: Tensor, post: Tensor, comb: Tensor, **pre_weights: Any) -> tuple[Any, ...]:
+        """In fp32, but for the new streams: the op's `hc_pre` sees them rounded."""
+        exact = hc.hc_post(y, x, post, comb)
+        rounded = exact + (exact.to(draw.dtype) - exact).detach()
+        return exact, *hc.hc_pre(rounded, **pre_weights)
+
+    many = 70 if draw.interpreted else 1100  # from 1,025 on, `hc_post_pre` fuses the mix with the projection
+    for op, arguments, reference in (
+        (hc.hc_pre, streams(70) | weights(), None),
+        (hc.hc_post, mix(5), None),
+        (hc.hc_post_pre, mix(many) | weights(), post_then_pre),
+        (hc.hc_head, streams(5) | weights(4, 1), None),
+    ):
+        yield Case(op, "", arguments, tuple(arguments), reference)
+    yield Case(hc.hc_post_pre, "decoding", mix(2) | weights(), reference=post_then_pre)
+
+
+FAMILIES = {"kda": kda_cases, "comba": comba_cases, "cp": cp_cases, "dsa": dsa_cases, "hc": hc_cases}

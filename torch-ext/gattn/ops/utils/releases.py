@@ -1,0 +1,24 @@
+"""All that differs between the releases of Triton, and which of them have run gattn's tests on a GPU."""
+
+import os
+
+import triton
+
+TESTED_RELEASES = ("3.6", "3.7", "3.8", "3.9")
+OPT_IN = "GATTN_UNTESTED_TRITON"
+
+
+def release() -> str:
+    return ".".join(triton.__version__.split(".")[:2])
+
+
+def is_trusted() -> bool:
+    return release() in TESTED_RELEASES or os.environ.get(OPT_IN) == "1"
+
+
+# The names of the Gluon builtins that were renamed. `sharing_sm90.py` looks them up.
+ASYNC_LOAD = "async_copy_global_to_shared" if release() in ("3.6", "3.7") else "async_load"
+REINTERPRET = "_reinterpret" if release() in ("3.6", "3.7", "3.8") else "reinterpret"
+
+# The options of every launch. From 3.10 on, Triton fuses no multiply and add into an FMA unless asked to.
+LAUNCH_OPTIONS = {"enable_fp_fusion": True}
