@@ -11,13 +11,14 @@ from kernels._rust import Build, Digest, DigestAlgorithm, Metadata
 from op_namespace import write_ops_module
 
 ROOT = Path(__file__).resolve().parents[1]
-OLDEST_KERNELS_RELEASE = "0.19.0"
+KERNELS_MINVER = "0.14.0"  # what kernel-builder writes for a build like this one. `kernelize` needs a later one
 
 
 def build(out: Path, root: Path = ROOT) -> Path:
     """Build the project at `root` into `out/torch-cuda`, replacing an earlier build, and return that folder."""
     Build.open(root)  # The official parser refuses a bad build.toml, but exposes few of its fields.
-    general = tomllib.loads((root / "build.toml").read_text())["general"]
+    config = tomllib.loads((root / "build.toml").read_text())
+    general, archs = config["general"], config["torch-noarch"].get("cuda_capabilities")
     source = root / "torch-ext" / general["name"]
     if not (source / "__init__.py").is_file():
         raise FileNotFoundError(f"{source} is not a Python package: it has no __init__.py")
@@ -36,11 +37,11 @@ def build(out: Path, root: Path = ROOT) -> Path:
         "id": namespace,
         "version": general["version"],
         "build-layout": "files",
-        "kernels-minver": OLDEST_KERNELS_RELEASE,
+        "kernels-minver": KERNELS_MINVER,
         "license": general["license"],
         "python-depends": general.get("python-depends", []),
         "kernel-depends": [],
-        "backend": {"type": "cuda"},
+        "backend": {"type": "cuda"} | ({} if archs is None else {"archs": archs}),
         "digest": {"algorithm": "sha256", "files": Digest.hash_variant(DigestAlgorithm.SHA256, variant).files},
     }
     (variant / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n")
