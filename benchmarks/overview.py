@@ -1,4 +1,4 @@
-"""The plot of gattn, the fastest peer and the floor for each op."""
+"""The plot of gattn, the best peer in the run and the floor for each op."""
 
 import re
 from typing import Any, NamedTuple
@@ -11,11 +11,12 @@ from report import DOCUMENT, Results, figure, measured, save_plot
 PLOT = DOCUMENT.with_name("overview.svg")
 TITLES = {"dsa": "DSA", "comba": "Comba", "kda": "KDA", "hc": "Hyper-connections"}
 COLUMNS = (("dsa", "comba"), ("kda", "hc"))
-BARS = {"gattn": "tab:blue", "The fastest peer": "tab:orange", "The floor": "silver"}
+BARS = {"gattn": "tab:blue", "The best peer in this run": "tab:orange", "The floor": "silver"}
 NOTE = (
-    "Milliseconds on the GPU: shorter is faster, and each op has its own scale.\n"
+    "Milliseconds on the GPU: shorter is faster, and each op has its own scale. KDA has mixed gates.\n"
     "The floor is its inputs and results at the card's copy rate or, if that is longer, "
-    "its products at torch.matmul's rate (doubled for fp8)."
+    "its products at torch.matmul's rate (doubled for fp8).\n"
+    "† A faster peer was measured apart, on this op, a part of it or its nearest relative: see docs/benchmarks.md."
 )
 
 
@@ -35,6 +36,7 @@ class Op(NamedTuple):
     case: str
     measure: str
     work: Work
+    faster_peer_apart: bool = False
 
 
 class Times(NamedTuple):
@@ -44,11 +46,12 @@ class Times(NamedTuple):
     gattn: float
     peer: tuple[float, str] | None
     floor: float
+    faster_peer_apart: bool
 
     @property
     def captions(self) -> list[str]:
         peer = f"{figure(self.peer[0])} {self.peer[1]}" if self.peer else "no peer in this run"
-        return [figure(self.gattn), peer, figure(self.floor)]
+        return [figure(self.gattn), f"{peer} †" if self.faster_peer_apart else peer, figure(self.floor)]
 
 
 def delta_work(case: kda.Case, part: str) -> Work:
@@ -101,24 +104,29 @@ def hc_op(label: str, op: str) -> Op:
     return Op(label, f"{case.name}, {op}", "ms", Work(case.least_bytes(op)))
 
 
+def daggered(op: Op) -> Op:
+    """For an op on which docs/benchmarks.md has a faster peer than any that the benchmark runs."""
+    return op._replace(faster_peer_apart=True)
+
+
 OPS = {
     "dsa": [
         dsa_op("indexer_logits\nfp8, 64 heads", "Indexer fp8 H64"),
-        dsa_op("topk_indices", "Top-k of fp32"),
-        dsa_op("indexer_topk\nfp8, 64 heads", "indexer_topk fp8"),
+        daggered(dsa_op("topk_indices", "Top-k of fp32")),
+        daggered(dsa_op("indexer_topk\nfp8, 64 heads", "indexer_topk fp8")),
         dsa_op("sparse_attention\n128 heads", "Attention H128"),
         dsa_op("sparse_attention\n16 heads", "Attention H16"),
-        dsa_op("sparse_attention\nbackward, 128 heads", "Backward H128"),
+        daggered(dsa_op("sparse_attention\nbackward, 128 heads", "Backward H128")),
         dsa_op("sparse_attention\npaged decode, batch 64", "Decode Q64 paged, attention"),
-        dsa_op("indexer_kl_loss\nwith its backward", "Loss forward + backward"),
+        daggered(dsa_op("indexer_kl_loss\nwith its backward", "Loss forward + backward")),
     ],
     "comba": [
-        chunk_op("chunk_comba\n8,192 tokens", kda.COMBA_CASES[0], "forward"),
-        chunk_op("chunk_comba\nwith its backward", kda.COMBA_CASES[0], "training"),
+        daggered(chunk_op("chunk_comba\n8,192 tokens", kda.COMBA_CASES[0], "forward")),
+        daggered(chunk_op("chunk_comba\nwith its backward", kda.COMBA_CASES[0], "training")),
         decode_op(kda.COMBA_DECODE_CASES[1]),
     ],
     "kda": [
-        chunk_op("chunk_kda\n8,192 tokens", kda.CHUNK_CASES[0], "forward"),
+        daggered(chunk_op("chunk_kda\n8,192 tokens", kda.CHUNK_CASES[0], "forward")),
         chunk_op("chunk_kda\nwith its backward", kda.CHUNK_CASES[0], "training"),
         chunk_op("chunk_kda\n8 × 2,048 tokens", kda.CHUNK_CASES[1], "forward"),
         decode_op(kda.DECODE_CASES[1]),
@@ -126,8 +134,9 @@ OPS = {
         layer_op(kda.LAYER_CASES[2]),
     ],
     "hc": [
-        *(hc_op(f"hc_{op}", op) for op in ("pre", "post", "post_pre", "head")),
-        hc_op("hc_pre and hc_post\nwith their backward", "training"),
+        *(daggered(hc_op(f"hc_{op}", op)) for op in ("pre", "post", "post_pre")),
+        hc_op("hc_head", "head"),
+        daggered(hc_op("hc_pre and hc_post\nwith their backward", "training")),
     ],
 }
 
@@ -141,7 +150,7 @@ def read_family(family: str, results: Results) -> list[Times]:
         if "gattn" in times:
             ours = times.pop("gattn")
             peer = min(((time, name) for name, time in times.items()), default=None)
-            rows.append(Times(op.label, ours, peer, op.work.least_ms(results)))
+            rows.append(Times(op.label, ours, peer, op.work.least_ms(results), op.faster_peer_apart))
     return rows
 
 
@@ -165,8 +174,8 @@ def draw(results: dict[str, Results]) -> None:
     # A row of the grid for each op, and one for each title, so that all bars are equally thick.
     height = max(sum(len(found[family]) + 1 for family in column) for column in COLUMNS)
     with pyplot.rc_context({"font.size": 9}):
-        plot = pyplot.figure(figsize=(11, 0.55 * height + 0.9))
-        grid = plot.add_gridspec(height, 2, left=0.155, right=0.98, top=1, bottom=0.11, wspace=0.55, hspace=0)
+        plot = pyplot.figure(figsize=(11, 0.55 * height + 1.1))
+        grid = plot.add_gridspec(height, 2, left=0.155, right=0.98, top=1, bottom=0.125, wspace=0.55, hspace=0)
         for x, column in enumerate(COLUMNS):
             top = 1
             for family in filter(found.get, column):
@@ -175,6 +184,6 @@ def draw(results: dict[str, Results]) -> None:
                 draw_family(panel, f"{TITLES[family]}, on one {card}", found[family])
                 top += len(found[family]) + 1
         keys = [patches.Patch(color=color, label=label) for label, color in BARS.items()]
-        plot.legend(handles=keys, loc="lower center", bbox_to_anchor=(0.5, 0.055), ncols=3, frameon=False)
+        plot.legend(handles=keys, loc="lower center", bbox_to_anchor=(0.5, 0.072), ncols=3, frameon=False)
         plot.text(0.5, 0.015, NOTE, horizontalalignment="center", linespacing=1.4)
         save_plot(plot, PLOT)

@@ -249,6 +249,12 @@ def test_the_overview_finds_each_of_its_ops_among_the_jobs(family):
     assert all(row.gattn == 1.5 and row.peer is None and row.floor > 0 for row in found)
 
 
+def test_the_overview_marks_a_peer_that_is_not_the_fastest_known():
+    row = {"gattn": {"ms": 1.0}, "peer": {"ms": 2.0}}
+    found = overview_of("dsa", {"Indexer fp8 H64": row, "Top-k of fp32": row, "Backward H128": {"gattn": {"ms": 1.0}}})
+    assert [times.captions[1] for times in found] == ["2.00 peer", "2.00 peer †", "no peer in this run †"]
+
+
 def test_the_overview_takes_the_fastest_peer_that_ran():
     row = {"gattn": {"training_ms": 2.0}, "fla": {"training_ms": 5.0}, "FlashKDA": {"training_mib": 1.0}}
     for cudnn, peer in [({"training_ms": 1.25}, (1.25, "cuDNN")), ({"failure": "..."}, (5, "fla"))]:
