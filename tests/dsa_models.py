@@ -16,6 +16,8 @@ SETTINGS = {
     "deepseek_v32": FEW_PICKS,
     "glm_moe_dsa": FEW_PICKS,
     "hy_v4": FEW_PICKS,
+    "hy_v4_vl": FEW_PICKS,
+    "dots3_note": FEW_PICKS,
     "glm5_next": FEW_PICKS
     | {"layer_types": ["indexed_attention"] * 2, "indexer_types": ["full", "shared"], "index_kpool": 2},
     "deepseek_v4": FEW_PICKS

@@ -22,6 +22,7 @@ LAYERS = {
     "deepseek_v4": ("DeepseekV4DecoderLayer", "ManifoldHyperConnection", "HyperHead"),
     "glm5_next": ("Glm5NextTextDecoderLayer", "ManifoldHyperConnection", None),
     "hy_v4": ("HYV4DecoderLayer", "IndependentHyperConnection", "HyperHead"),
+    "hy_v4_vl": ("HYV4DecoderLayer", "IndependentHyperConnection", "HyperHead"),
 }
 # Far from the ops' defaults and from each other, so that a setting that is lost or misplaced shows.
 SETTINGS = {"hc_eps": 0.05, "rms_norm_eps": 0.01, "hc_sinkhorn_iters": 2, "hc_magnitude": 1.5}

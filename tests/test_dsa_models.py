@@ -41,7 +41,7 @@ def test_reports_its_swaps_and_keeps_signatures_and_checkpoint(name):
     stock, model = dsa_model(name), dsa_model(name)
     swapped = gattn.kernelize(model, families=["dsa"])
     parts = (".self_attn", ".indexer", ".compressor")
-    expected = {path for path, _ in model.named_modules() if path.endswith(parts)}
+    expected = {path for path, _ in model.named_modules() if path.endswith(parts) and "vision" not in path}
     assert swapped.keys() == expected | ({"model"} if name == "deepseek_v4" else set())
     for path, (layer,) in swapped.items():
         forward = model.get_submodule(path).forward
@@ -72,7 +72,7 @@ def test_logits_and_gradients(name, calls):
 
 
 @pytest.mark.parametrize("padding", ["left", "right", pytest.param("holes", marks=pytest.mark.gpu)])
-@every_model_but_on_the_cpu_only("glm5_next", "deepseek_v4")
+@every_model_but_on_the_cpu_only("glm5_next", "deepseek_v4", "dots3_note", "hy_v4_vl")
 def test_padding(name, padding):
     check_training(*stock_and_kernelized(name), batch(padding))
 
@@ -124,7 +124,7 @@ def new_cache(kind, model):
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
-@every_model_but_on_the_cpu_only("deepseek_v32", "glm5_next", "deepseek_v4")
+@every_model_but_on_the_cpu_only("deepseek_v32", "glm5_next", "deepseek_v4", "dots3_note", "hy_v4_vl")
 @torch.no_grad()
 def test_prefill_in_pieces_fills_the_stock_cache(name, kind):
     (stock, model), inputs = stock_and_kernelized(name), batch("left")
@@ -141,6 +141,16 @@ def test_prefill_in_pieces_fills_the_stock_cache(name, kind):
     found, expected = (cache.layers[0] for cache in caches.values())
     for part in ("keys", "values", "compressed_states", "compression_tails"):
         torch.testing.assert_close(getattr(found, part), getattr(expected, part), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_the_fp32_angles_of_dots3_note_leave_the_cache_its_stock_types():
+    def types(model):
+        layer = model(tokens(1, 2)).cache.layers[0]
+        return [x.dtype for x in (layer.keys, layer.values, *layer.compressed_states.values())]
+
+    stock, model = stock_and_kernelized("dots3_note", dtype=torch.bfloat16)
+    assert types(model) == types(stock) == [torch.bfloat16, torch.bfloat16, torch.float32]
 
 
 GENERATIONS = {
@@ -208,7 +218,7 @@ def test_nothing_of_size_queries_by_keys_is_built(name, way, monkeypatch):
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
-@every_model_but_on_the_cpu_only("deepseek_v32")
+@every_model_but_on_the_cpu_only("deepseek_v32", "dots3_note")
 def test_16_bits_are_as_exact_as_stock(name, autocast):
     """Every key is kept, since in 16 bits many picks would differ."""
     stock, model = stock_and_kernelized(name, index_topk=32, dtype=torch.float32 if autocast else torch.bfloat16)
@@ -222,7 +232,7 @@ def test_16_bits_are_as_exact_as_stock(name, autocast):
         assert error(actual, expected) < 1.5 * error(rounded, expected)
 
 
-@every_model_but_on_the_cpu_only("deepseek_v32", thorough=["glm5_next", "deepseek_v4"])
+@every_model_but_on_the_cpu_only("deepseek_v32", "dots3_note", thorough=["glm5_next", "deepseek_v4", "hy_v4_vl"])
 def test_compiled_training(name):
     _, model = stock_and_kernelized(name)
     twin, inputs = copy.deepcopy(model), batch("left", 6)

@@ -51,6 +51,12 @@ def test_an_adapter_on_kv_b_proj_counts_and_trains(adapter, kernelize_first):
     assert any("kv_b_proj.lora_A" in key and x.grad is not None for key, x in model.named_parameters())
 
 
+@pytest.mark.parametrize("name", ["dots3_note", "hy_v4_vl"])
+def test_adapters_on_every_projection_of_an_attention(name):
+    projections = r".*layers\.\d+\.self_attn\.\w*proj\w*"
+    check_training(*(with_lora(each, target_modules=projections) for each in stock_and_kernelized(name)))
+
+
 def test_an_adapter_can_be_switched_off_and_merged():
     stock, model = (with_lora(each) for each in stock_and_kernelized())
     with stock.disable_adapter(), model.disable_adapter():

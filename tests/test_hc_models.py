@@ -29,6 +29,7 @@ from support import DEVICE, gattn
 from tiny_models import (
     KDA_PASS,
     TOLERANCE,
+    VISION,
     compiled,
     error,
     tokens,
@@ -43,7 +44,7 @@ def test_reports_its_swaps_and_keeps_signatures_and_checkpoint(name):
         return [(p.name, p.kind, p.default) for p in inspect.signature(forward).parameters.values()]
 
     stock, model = hc_model(name), hc_model(name)
-    root = "model.language_model" if name == "glm5_next" else "model"
+    root = "model.language_model" if name in VISION else "model"
     decoder, connection, head = LAYERS[name]
     expected = {"layers.0": decoder, "layers.0.attn_hc": connection, "layers.0.ffn_hc": connection, "hc_head": head}
     swapped = gattn.kernelize(model, families=["hc"])

@@ -30,6 +30,7 @@ from hc_models import (
 from support import DEVICE, REPO_ID, VERSION, gattn
 from tiny_models import (
     TOLERANCE,
+    VISION,
     error,
     process_group,
     tokens,
@@ -91,7 +92,7 @@ def test_fsdp2_mixed_precision_rounds_no_mixing_weight(connection_policy, calls)
 def test_offloading(name, kernelize_first, tmp_path, calls):
     stock, model, ids = hc_model(name, layers=2), hc_model(name, layers=2, device="cpu"), tokens(1, 2)
     main = 0 if DEVICE == "cuda" else "cpu"
-    text = "model.language_model" if name == "glm5_next" else "model"
+    text = "model.language_model" if name in VISION else "model"
     device_map = {"": main, f"{text}.layers.1": "disk", f"{text}.hc_head": "disk"}
     if kernelize_first:
         gattn.kernelize(model, families=["hc"])

@@ -70,7 +70,11 @@ CONFIGS = {
     "axk2": INDEXED,
     "glm_moe_dsa": INDEXED | SHARED_PICKS,
     "hy_v4": INDEXED | SHARED_PICKS,
+    "hy_v4_vl": INDEXED
+    | SHARED_PICKS
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}},
     "mistral_large4": INDEXED | SHARED_PICKS,
+    "dots3_note": INDEXED | {"head_dim": 32, "kv_lora_rank": 48},  # so that its two latents have different scales
     # It has no dense MLP, so each token goes to both experts. Of their implementations, this one compiles anywhere.
     "deepseek_v4": COMMON
     | INDEXER
@@ -92,10 +96,18 @@ VISION = {
     "glm5_next": TOWER
     | {"depth": 1, "num_heads": 2, "out_hidden_size": COMMON["hidden_size"], "projection_intermediate_size": 32},
     "mistral_large4": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14},
+    "hy_v4_vl": TOWER
+    | {
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "out_hidden_size": COMMON["hidden_size"],
+        "patch_size": 2,
+        "max_image_size": 8,
+    },
 }
 KDA_MODELS = ["kimi_linear", "bailing_hybrid", "glm5_next"]
 KDA_PASS = {"causal_conv1d": 3, "chunk_kda": 1, "rms_norm_gated": 1}  # the ops of one layer
-HC_MODELS = ["deepseek_v4", "glm5_next", "hy_v4"]
+HC_MODELS = ["deepseek_v4", "glm5_next", "hy_v4", "hy_v4_vl"]
 
 
 def tiny_model(name="kimi_linear", dtype=torch.float32, device=DEVICE, **overrides):
@@ -105,7 +117,8 @@ def tiny_model(name="kimi_linear", dtype=torch.float32, device=DEVICE, **overrid
         config = AutoConfig.for_model(name, text_config=settings, vision_config=dict(VISION[name]))
         model = AutoModelForImageTextToText.from_config(config, dtype=dtype)
     else:
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **settings), dtype=dtype)
+        config = AutoConfig.for_model("dots3_note_text" if name == "dots3_note" else name, **settings)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     for key, buffer in model.named_buffers():
         if key.endswith("tid2eid"):  # A checkpoint brings this table of each token's experts.
             buffer[:] = torch.arange(buffer.shape[1])

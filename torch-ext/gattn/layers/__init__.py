@@ -17,6 +17,7 @@ from .dsa.indexers import (
 from .dsa.latent import (
     AXK2Attention,
     DeepseekV32Attention,
+    Dots3NoteTextAttention,
     Glm5NextTextAttention,
     GlmMoeDsaAttention,
     HYV4Attention,
@@ -41,6 +42,7 @@ __all__ = [
     "MistralLarge4TextIndexer",
     "AXK2Attention",
     "DeepseekV32Attention",
+    "Dots3NoteTextAttention",
     "Glm5NextTextAttention",
     "GlmMoeDsaAttention",
     "HYV4Attention",

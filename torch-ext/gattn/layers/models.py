@@ -1,5 +1,6 @@
 """Which class of which transformers model takes which layers."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,11 +24,13 @@ class Rule(NamedTuple):
     model_type: str
     class_name: str
     swap: Swap
+    only_if: Callable[[Any], bool] = lambda module: True  # for a class that also makes layers of other kinds
 
     def names(self, module: nn.Module) -> bool:
         """Subclasses count, as FSDP2 makes one. A class of the same name from a checkpoint's own code does not."""
         source = f"transformers.models.{self.model_type}.modeling_{self.model_type}"
-        return any(cls.__name__ == self.class_name and cls.__module__ == source for cls in type(module).__mro__)
+        is_named = any(cls.__name__ == self.class_name and cls.__module__ == source for cls in type(module).__mro__)
+        return is_named and self.only_if(module)
 
     @property
     def is_sparse_attention(self) -> bool:
@@ -61,6 +64,10 @@ def serves_v4_generation(causal_lm: Any) -> bool:
     return V4_MODEL.fits(causal_lm.model)
 
 
+def has_indexer(attention: Any) -> bool:
+    return getattr(attention, "indexer", None) is not None
+
+
 V4_ATTENTION = ReplaceForward(compressed.DeepseekV4Attention, serves_v4_attention)
 V4_MODEL = ReplaceForward(window.DeepseekV4Model)
 V4_GENERATE = SetAttribute("create_masks_for_generate", window.MasksForGenerate(), serves_v4_generation)
@@ -83,12 +90,19 @@ RULES = (
     Rule("hc", "hy_v4", "HYV4DecoderLayer", hc(HYV4DecoderLayer)),
     Rule("hc", "hy_v4", "HYV4HyperConnection", hc(IndependentHyperConnection)),
     Rule("hc", "hy_v4", "HYV4HyperHead", hc(HyperHead)),
+    Rule("hc", "hy_v4_vl", "HYV4VLDecoderLayer", hc(HYV4DecoderLayer)),
+    Rule("hc", "hy_v4_vl", "HYV4VLHyperConnection", hc(IndependentHyperConnection)),
+    Rule("hc", "hy_v4_vl", "HYV4VLHyperHead", hc(HyperHead)),
     Rule("dsa", "deepseek_v32", "DeepseekV32Attention", mla(latent.DeepseekV32Attention)),
     Rule("dsa", "deepseek_v32", "DeepseekV32Indexer", indexer(indexers.DeepseekV32Indexer)),
     Rule("dsa", "glm_moe_dsa", "GlmMoeDsaAttention", mla(latent.GlmMoeDsaAttention)),
     Rule("dsa", "glm_moe_dsa", "GlmMoeDsaIndexer", indexer(indexers.GlmMoeDsaIndexer)),
     Rule("dsa", "hy_v4", "HYV4Attention", mla(latent.HYV4Attention)),
     Rule("dsa", "hy_v4", "HYV4Indexer", indexer(indexers.HYV4Indexer)),
+    Rule("dsa", "hy_v4_vl", "HYV4VLAttention", mla(latent.HYV4Attention)),
+    Rule("dsa", "hy_v4_vl", "HYV4VLIndexer", indexer(indexers.HYV4Indexer)),
+    Rule("dsa", "dots3_note", "Dots3NoteTextAttention", mla(latent.Dots3NoteTextAttention), only_if=has_indexer),
+    Rule("dsa", "dots3_note", "Dots3NoteTextIndexer", indexer(indexers.GlmMoeDsaIndexer)),
     Rule("dsa", "glm5_next", "Glm5NextTextAttention", mla(latent.Glm5NextTextAttention)),
     Rule("dsa", "glm5_next", "Glm5NextTextIndexer", indexer(indexers.Glm5NextTextIndexer)),
     Rule("dsa", "axk2", "AXK2Attention", mla(latent.AXK2Attention)),

@@ -45,12 +45,21 @@ def _up_projection(attention: Any, hidden_states: Tensor, kwargs: dict[str, Any]
     return up
 
 
-def _latents(attention: Any, hidden_states: Tensor, rope: Rope | None, cache: Any, kwargs: dict[str, Any]) -> Latents:
+def _projected_latents(attention: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """kv [B, S, kv_lora_rank], and k_rope [B, S, 1, R] before its rotation."""
     sizes = [attention.kv_lora_rank, attention.qk_rope_head_dim]
     kv, k_rope = attention.kv_a_proj_with_mqa(hidden_states).split(sizes, 2)
-    kv, k_rope = attention.kv_a_layernorm(kv)[:, None], k_rope[:, :, None]
-    k_rope = (k_rope if rope is None else torch.cat(rotated(k_rope, rope), 3)).transpose(1, 2)
-    return Latents(*((kv, k_rope) if cache is None else cache.update(kv, k_rope, attention.layer_idx, kwargs=kwargs)))
+    return attention.kv_a_layernorm(kv), k_rope[:, :, None]
+
+
+def _with_past(attention: Any, kv: Tensor, k_rope: Tensor, cache: Any, kwargs: dict[str, Any]) -> Latents:
+    new = kv[:, None], k_rope.transpose(1, 2)
+    return Latents(*(new if cache is None else cache.update(*new, attention.layer_idx, kwargs=kwargs)))
+
+
+def _latents(attention: Any, hidden_states: Tensor, rope: Rope | None, cache: Any, kwargs: dict[str, Any]) -> Latents:
+    kv, k_rope = _projected_latents(attention, hidden_states)
+    return _with_past(attention, kv, k_rope if rope is None else torch.cat(rotated(k_rope, rope), 3), cache, kwargs)
 
 
 def _picks(attention: Any, previous: Tensor | None, kwargs: dict[str, Any], **inputs: Any) -> Picked:
@@ -209,6 +218,35 @@ class AXK2Attention(nn.Module):
             self, hidden_states, position_embeddings, attention_mask, cache, None, kwargs, (q_resid, q)
         )
         return self.o_proj((out * gate.flatten(2).float().sigmoid()).to(out.dtype)), None
+
+
+class Dots3NoteTextAttention(nn.Module):
+    """For its layers with an indexer. It scales both latents, normalises the RoPE key, and gates each head."""
+
+    has_backward = True
+    can_torch_compile = True
+
+    @attention_forward
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None]:
+        up, rope = _up_projection(self, hidden_states, kwargs), rope_of(position_embeddings, "interleaved")
+        q_resid = self.q_lora_scale * self.q_a_layernorm(self.q_a_proj(hidden_states))
+        q = self.q_b_proj(q_resid).unflatten(2, (-1, self.qk_head_dim))
+        kv, k_rope = _projected_latents(self, hidden_states)
+        k_rope = self.k_rope_only_layernorm(k_rope)
+        # The angles are fp32 in a 16-bit model too, and the cache must not follow them.
+        k_rope = torch.cat(rotated(k_rope, rope), 3).to(k_rope.dtype)
+        latents = _with_past(self, self.kv_lora_scale * kv, k_rope, cache, kwargs)
+        inputs = {"position_embeddings": position_embeddings, "attention_mask": attention_mask, "cache": cache}
+        picked = _picks(self, None, kwargs, hidden_states=hidden_states, q_resid=q_resid, **inputs)
+        out = _attend(self, up, q, rope, latents, picked, kwargs).unflatten(2, (-1, self.v_head_dim))
+        return self.o_proj((out * self.g_proj(hidden_states).sigmoid()[..., None]).flatten(2)), None
 
 
 class MistralLarge4TextAttention(nn.Module):
