@@ -1,6 +1,7 @@
 """What `kernelize` changes, what it leaves alone, and the tools it has to work with."""
 
 import copy
+import json
 import pickle
 
 import accelerate.hooks
@@ -28,6 +29,7 @@ from tiny_models import (
     offsets_of,
     positions_of,
     process_group,
+    snapshot,
     stock_and_kernelized,
     tiny_model,
     tokens,
@@ -40,6 +42,17 @@ LAYERS = (
     "causal_conv1d_fn",
     "causal_conv1d_update",
 )
+OWN_CODE = """
+from transformers import PreTrainedConfig, PreTrainedModel
+
+
+class OwnConfig(PreTrainedConfig):
+    model_type = "own"
+
+
+class KimiLinearModel(PreTrainedModel):
+    config_class = OwnConfig
+"""
 
 pytestmark = pytest.mark.usefixtures("own_mapping")
 
@@ -92,15 +105,6 @@ def has_other_norm(model):
 def decode_layer(model):
     swapped = kernels.get_kernelized_layers(model).funcs.get(("model.layers.0.self_attn", "fused_recurrent_kda"))
     return swapped and swapped.repo.load()
-
-
-def snapshot(model):
-    """Each module's attributes and its class's, by identity, and the same for what its dictionaries hold."""
-
-    def identities(mapping):
-        return {key: identities(value) if isinstance(value, dict) else id(value) for key, value in mapping.items()}
-
-    return [(identities(vars(module)), identities(vars(type(module)))) for module in model.modules()]
 
 
 @pytest.mark.parametrize("name", KDA_MODELS)
@@ -208,11 +212,13 @@ def test_keeps_the_default_kernels_of_from_pretrained(tmp_path, runs_gattn):
     [
         ({"families": "kda"}, TypeError, r"expected a list such as \['kda'\]"),
         ({"families": ["kda", "mamba"]}, ValueError, r"\['kda', 'mamba'\], expected one or more of .*'kda'"),
-        ({"families": ["hc"]}, ValueError, "no gattn layer fits KimiLinearForCausalLM: .* DeepseekV4DecoderLayer"),
+        ({"families": ["hc"]}, ValueError, r"fits KimiLinearForCausalLM: it has only the families \['kda'\]"),
         ({"families": []}, ValueError, "expected one or more of"),
+        ({"strict": "no"}, TypeError, "strict is 'no', expected True or False"),
+        ({"strict": 0}, TypeError, "strict is 0"),
     ],
 )
-def test_bad_families(options, kind, message):
+def test_bad_options(options, kind, message):
     with pytest.raises(kind, match=message):
         gattn.kernelize(tiny_model(), **options)
 
@@ -225,18 +231,29 @@ def test_a_model_must_be_a_module(function):
 
 def test_nothing_fits():
     namesake = type("KimiLinearDeltaAttention", (nn.Module,), {})()
-    for model in (nn.Linear(1, 1), namesake, tiny_model(layer_types=["full_attention"] * 2)):
+    causes = {
+        nn.Linear(1, 1): "it is none of transformers' own axk2, ",
+        namesake: "it is none of",
+        tiny_model(layer_types=["full_attention"] * 2): "it holds no KimiLinearDeltaAttention",
+    }
+    for model, cause in causes.items():
         before = snapshot(model)
-        with pytest.raises(ValueError, match=f"no gattn layer fits {type(model).__name__}"):
+        with pytest.raises(ValueError, match=f"no gattn layer fits {type(model).__name__}: {cause}"):
             gattn.kernelize(model)
         assert snapshot(model) == before
 
 
-def test_unknown_transformers(monkeypatch):
-    model = tiny_model()
-    monkeypatch.setattr("transformers.__version__", "5.270.0")
-    with pytest.raises(RuntimeError, match="transformers is version 5.270.0"):
+def test_a_model_with_the_checkpoints_own_code_gets_the_cause_and_the_remedy(tmp_path, monkeypatch):
+    (tmp_path / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModel": "own.KimiLinearModel"}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path)  # so that the path is put back
+    config = transformers.AutoConfig.from_pretrained(tmp_path, trust_remote_code=True)
+    model = transformers.AutoModel.from_config(config, trust_remote_code=True)
+    with pytest.raises(ValueError, match="fits KimiLinearModel: it runs the checkpoint's own code. Load it") as refusal:
         gattn.kernelize(model)
+    assert "trust_remote_code=False" in str(refusal.value) and len(str(refusal.value)) < 160
 
 
 def test_disabled_kernel_mapping(monkeypatch):
@@ -266,6 +283,7 @@ def test_a_rule_for_a_class_with_no_hook(hooked, monkeypatch):
     swap = gattn.layers.swaps.ReplaceForward(IdentityMlp)
     rule = gattn.layers.models.Rule("mlp", "kimi_linear", "KimiLinearMLP", swap)
     monkeypatch.setattr(gattn.layers.install, "RULES", (*gattn.layers.models.RULES, rule))
+    monkeypatch.setattr(gattn.layers.install, "doubts", lambda *_: ())  # it does not agree with the stock MLP
     model = tiny_model()
     mlp, x = model.model.layers[0].mlp, torch.ones(1, 64, device=DEVICE)
     expected, hook = mlp(x), accelerate.hooks.ModelHook()

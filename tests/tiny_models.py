@@ -176,6 +176,15 @@ def assert_same_gradients(actual, expected):
         assert size < GRADIENT_TOLERANCE, f"the gradients of {module} are off by {size:.1e}"
 
 
+def snapshot(model):
+    """Each module's attributes and its class's, by identity, and the same for what its dictionaries hold."""
+
+    def identities(mapping):
+        return {key: identities(value) if isinstance(value, dict) else id(value) for key, value in mapping.items()}
+
+    return [(identities(vars(module)), identities(vars(type(module)))) for module in model.modules()]
+
+
 def count_op_calls(monkeypatch):
     """A counter, by name, of the ops that gattn's layers call from now on."""
     calls = Counter()

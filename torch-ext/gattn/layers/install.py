@@ -1,17 +1,21 @@
 """`kernelize` and `unkernelize`: apply the rules of models.py to a model, and take them back."""
 
+import warnings
 from collections.abc import Iterable
 from typing import get_args
 
 from torch import nn
 
 from ..ops.utils.launch import logger
+from .agreement.verdict import doubts
 from .dsa.refusals import OPTIONAL
-from .models import RULES, TRANSFORMERS_RELEASES, Rule
-from .swaps import SetAttribute, Swap, check_model
+from .models import RULES, Rule
+from .swaps import PIP_COMMAND, SetAttribute, Swap, check_model
 
 
-def kernelize(model: nn.Module, *, families: Iterable[str] | None = None) -> dict[str, tuple[str, ...]]:
+def kernelize(
+    model: nn.Module, *, families: Iterable[str] | None = None, strict: bool = True
+) -> dict[str, tuple[str, ...]]:
     """Swap gattn's layers into a transformers model, in place, until `unkernelize`.
 
     Nothing is downloaded, and the model's other kernels stay as they are. If it raises, nothing has changed.
@@ -19,36 +23,36 @@ def kernelize(model: nn.Module, *, families: Iterable[str] | None = None) -> dic
     Args:
         model: a transformers model, a part of one, or a wrapper around one, on any device.
         families: the kernel families to use, such as `["kda"]`. By default, all that fit.
+        strict: whether to raise, or only to warn, if the installed transformers' code for this model can't be shown to
+            agree with the layers.
 
     Returns:
         The names of the layers now in each module, by the module's path.
     """
     check_model(model)
+    if not isinstance(strict, bool):
+        raise TypeError(f"strict is {strict!r}, expected True or False")
     rules = _rules_of(families)
-    _check_transformers()
 
     named = [(path, module, rule) for path, module in model.named_modules() for rule in rules if rule.names(module)]
-    matches = [(path, module, rule) for path, module, rule in named if rule.swap.fits(module)]
+    matches = [(path, module, rule) for path, module, rule in named if _fits(module, rule, strict)]
     fitting = {rule.family for _, _, rule in matches if rule.swap.layers}
     if not fitting:
-        classes = ", ".join(dict.fromkeys(rule.class_name for rule in rules if rule.swap.layers))
-        raise ValueError(
-            f"no gattn layer fits {type(model).__name__}: it holds none of transformers' own {classes} "
-            "(not counting those with trust_remote_code=True, a patched forward, an hc_mult outside 2 to 8, "
-            "or other sizes past the ops' limits)"
-        )
+        raise ValueError(f"no gattn layer fits {type(model).__name__}: {_why_nothing_fits(model, rules)}")
+    matches = [(path, module, rule) for path, module, rule in matches if rule.family in fitting]
 
     # A call that the other families serve must not start to fail because DSA came along unasked.
     optional = SetAttribute(OPTIONAL, families is None and fitting != {"dsa"})
     changes = []
     swapped: dict[str, tuple[str, ...]] = {}
     for path, module, rule in matches:
-        if rule.family in fitting:
-            changes.append(rule.swap.prepare(module))
-            if rule.is_sparse_attention:
-                changes.append(optional.prepare(module))
-            for layer in rule.swap.layers:
-                swapped[path] = (*swapped.get(path, ()), layer.__name__)
+        changes.append(rule.swap.prepare(module))
+        if rule.is_sparse_attention:
+            changes.append(optional.prepare(module))
+        for layer in rule.swap.layers:
+            swapped[path] = (*swapped.get(path, ()), layer.__name__)
+    for doubt in doubts(model, [(module, rule) for _, module, rule in matches]):
+        _refuse_or_warn(doubt, strict)
     for apply in changes:
         apply()
     if left := [path for path, _, rule in named if rule.is_sparse_attention and path not in swapped]:
@@ -81,11 +85,32 @@ def _rules_of(families: Iterable[str] | None) -> list[Rule]:
     return [rule for rule in RULES if rule.family in families]
 
 
-def _check_transformers() -> None:
-    import transformers
+def _fits(module: nn.Module, rule: Rule, strict: bool) -> bool:
+    try:
+        return rule.swap.fits(module)
+    except AttributeError as error:
+        _refuse_or_warn(f"{rule.class_name} has changed: it lacks what gattn's layer reads ({error})", strict)
+        return False
 
-    if ".".join(transformers.__version__.split(".")[:2]) not in TRANSFORMERS_RELEASES:
-        raise RuntimeError(
-            f"transformers is version {transformers.__version__}, and gattn.kernelize knows only "
-            f"{', '.join(TRANSFORMERS_RELEASES)}"
+
+def _refuse_or_warn(doubt: str, strict: bool) -> None:
+    if strict:
+        raise RuntimeError(f"{doubt}. Run `{PIP_COMMAND}`, or pass strict=False to swap the layers in regardless")
+    warnings.warn(f"{doubt}. With strict=False, the results may be wrong; `{PIP_COMMAND}` is tested", stacklevel=3)
+
+
+def _why_nothing_fits(model: nn.Module, rules: list[Rule]) -> str:
+    sources = {cls.__module__ for module in model.modules() for cls in type(module).__mro__}
+    if any(source.startswith("transformers_modules.") for source in sources):
+        return "it runs the checkpoint's own code. Load it with trust_remote_code=False, to get transformers' classes"
+    held = [rule for rule in RULES if rule.swap.layers and any(map(rule.names, model.modules()))]
+    if asked := dict.fromkeys(rule.class_name for rule in held if rule in rules):
+        return (
+            f"each {' and '.join(asked)} has a patched forward, an hc_mult outside 2 to 8, "
+            "or other sizes past the ops' limits"
         )
+    if held:
+        return f"it has only the families {sorted({rule.family for rule in held})}"
+    if usual := dict.fromkeys(rule.class_name for rule in rules if rule.swap.layers and rule.source in sources):
+        return f"it holds no {' or '.join(usual)}. If transformers has renamed that, run `{PIP_COMMAND}`"
+    return f"it is none of transformers' own {', '.join(sorted({rule.model_type for rule in rules}))}"

@@ -15,9 +15,6 @@ from .kda_attention import BailingHybridDeltaAttention, Glm5NextTextLinearAttent
 from .packing import add_document_offsets
 from .swaps import AddPreHook, ReplaceForward, ReplaceHooks, SetAttribute, Swap
 
-# The layers rely on how these releases call them and keep their caches.
-TRANSFORMERS_RELEASES = ("5.27",)
-
 
 class Rule(NamedTuple):
     family: str
@@ -26,10 +23,14 @@ class Rule(NamedTuple):
     swap: Swap
     only_if: Callable[[Any], bool] = lambda module: True  # for a class that also makes layers of other kinds
 
+    @property
+    def source(self) -> str:
+        return f"transformers.models.{self.model_type}.modeling_{self.model_type}"
+
     def names(self, module: nn.Module) -> bool:
         """Subclasses count, as FSDP2 makes one. A class of the same name from a checkpoint's own code does not."""
-        source = f"transformers.models.{self.model_type}.modeling_{self.model_type}"
-        is_named = any(cls.__name__ == self.class_name and cls.__module__ == source for cls in type(module).__mro__)
+        classes = type(module).__mro__
+        is_named = any(cls.__name__ == self.class_name and cls.__module__ == self.source for cls in classes)
         return is_named and self.only_if(module)
 
     @property

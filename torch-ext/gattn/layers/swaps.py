@@ -11,9 +11,13 @@ from typing import Any
 
 from torch import nn
 
+from .agreement.tested import RELEASES
+
 Layer = type[nn.Module]
 # The modules that a stock forward and its decorators come from. The last has `torch.no_grad`'s.
 STOCK_SOURCES = ("transformers.", "kernels.", "torch.utils._contextlib")
+# The extra brings the release of `kernels` without which transformers declares no hooks.
+PIP_COMMAND = f'pip install "transformers[kernels]=={RELEASES[-1]}"'
 
 
 def check_model(model: object) -> None:
@@ -53,6 +57,23 @@ def kernelized(target: nn.Module, layer: Layer) -> nn.Module:
     return target
 
 
+def stand_in_for(layer: Layer, name: str) -> nn.Module:
+    """A module with a hook of that name, which takes `layer` whatever the stock signature: that is checked apart."""
+    import kernels
+
+    stand_in = type(layer.__name__, (nn.Module,), {"forward": layer.forward})
+    kernels.replace_kernel_forward_from_hub(stand_in, name)
+    return stand_in()
+
+
+def kernelized_hook(stock: Any, layer: Layer) -> nn.Module:
+    """A hook of the stock type can be pickled, but `kernels` gives it only a layer with the same parameters."""
+    try:
+        return kernelized(type(stock)(), layer)
+    except TypeError:
+        return kernelized(stand_in_for(layer, stock.kernel_layer_name), layer)
+
+
 class HookOverlay(dict[str, nn.Module]):
     """A module's `_kernel_funcs`, with gattn's hooks laid over the module's own.
 
@@ -86,12 +107,12 @@ class ReplaceHooks:
         current = vars(module).get("_kernel_funcs", {})
         if missing := [name for name in self.hooks if name not in current]:
             raise RuntimeError(
-                f"{type(module).__name__} has no kernel hook {missing[0]!r}; "
-                "transformers adds its hooks only if it finds a version of `kernels` that it supports"
+                f"{type(module).__name__} has no kernel hook {missing[0]!r}; transformers adds its hooks only if it "
+                f"finds a version of `kernels` that it supports. Run `{PIP_COMMAND}`"
             )
         overlay = HookOverlay(getattr(current, "own", current))
         overlay.update(current.items())
-        overlay.update({name: kernelized(type(current[name])(), layer) for name, layer in self.hooks.items()})
+        overlay.update({name: kernelized_hook(current[name], layer) for name, layer in self.hooks.items()})
         return lambda: vars(module).update(_kernel_funcs=overlay)
 
     @staticmethod
@@ -123,12 +144,9 @@ class ReplaceForward:
         return (mapped or bound in (type(module).forward, self.layer.forward)) and self.serves(module)
 
     def prepare(self, module: nn.Module) -> Callable[[], None]:
-        import kernels
-
         # A stand-in takes the hook, since the real class is shared with every other model.
-        stand_in = type(type(module).__name__, (nn.Module,), {"forward": type(module).forward})
-        kernels.replace_kernel_forward_from_hub(stand_in, self.layer.__name__)
-        forward = MethodType(vars(kernelized(stand_in(), self.layer))["forward"].__func__, module)
+        stand_in = kernelized(stand_in_for(self.layer, self.layer.__name__), self.layer)
+        forward = MethodType(vars(stand_in)["forward"].__func__, module)
 
         def apply() -> None:
             state, slot = vars(module), forward_slot(module)

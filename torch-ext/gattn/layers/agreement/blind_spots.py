@@ -1,0 +1,89 @@
+"""The parts of a function about which a run on a small model says nothing."""
+
+import ast
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+from .coverage import Coverage
+from .source import definition_of, fingerprint, local_names_of
+
+# Branches on a tensor's values, which random weights may never take.
+CLAMPS = ("clamp", "clip", "minimum", "maximum", "hardtanh", "threshold", "nan_to_num", "isnan", "isinf", "isfinite")
+# A smaller constant may vanish in the probe's tolerance, and a larger one may be a limit that it never reaches.
+SMALLEST_VISIBLE, LARGEST_VISIBLE = 1e-3, 4
+
+
+class BlindSpot(NamedTuple):
+    line: int
+    what: str
+    fingerprint: str
+
+
+def blind_spots(code: CodeType, coverage: Coverage) -> list[BlindSpot]:
+    """With a coverage in which nothing ran, these are all that the function could have."""
+    function = definition_of(code)
+    if function is None:
+        return [BlindSpot(code.co_firstlineno, "no source to read", "")]
+    local_names, lines_run = local_names_of(function), coverage.lines_run(code)
+    one_way_lines = coverage.one_way_lines(code)
+    spots: list[tuple[Any, str, list[Any]]] = []  # where it is, what it is, and what its fingerprint covers
+    if not lines_run:
+        spots.append((function, "code that the probe never calls", [code.co_qualname, function]))
+
+    for node in _nodes(function):
+        for condition in _conditions(node):
+            if one_way_lines.intersection(range(node.lineno, condition.end_lineno + 1)):
+                spots.append((node, "a condition that the probe sees go only one way", [condition]))
+        for field in ("body", "orelse") if isinstance(node, ast.stmt | ast.ExceptHandler | ast.match_case) else ():
+            block = getattr(node, field, [])
+            if _can_change_results(block) and lines_run.isdisjoint(range(block[0].lineno, block[-1].end_lineno + 1)):
+                spots.append((block[0], "a branch that the probe never takes", [getattr(node, "test", ""), block]))
+        match node:
+            case ast.Constant(value=int() | float() as x) if x and not SMALLEST_VISIBLE <= x <= LARGEST_VISIBLE:
+                spots.append((node, f"a constant, {x}, whose effect the probe may not see", [node]))
+            case ast.Call(func=ast.Attribute(attr=name)) if name.startswith(CLAMPS):
+                spots.append((node, f"a {name} that the probe may not reach", [name, node.args, node.keywords]))
+            case ast.Name(id=name) if function.args.kwarg and name == function.args.kwarg.arg:
+                spots.append((node, "a use of keywords that the probe does not pass", [code.co_qualname, node]))
+    found = [BlindSpot(node.lineno, what, fingerprint(*parts, local_names=local_names)) for node, what, parts in spots]
+    return sorted(found)
+
+
+def _nodes(parent: Any) -> Iterator[Any]:
+    """Those that can change a result: no guard that only raises or warns, and no name that is only passed on."""
+    for node in parent.body if isinstance(parent, ast.FunctionDef) else ast.iter_child_nodes(parent):
+        is_passed_on = isinstance(node, ast.keyword) and isinstance(node.value, ast.Name)
+        if not is_passed_on and _can_change_results([node]):
+            yield node
+            yield from _nodes(node)
+
+
+def _can_change_results(block: list[Any]) -> bool:
+    def can(node: ast.AST) -> bool:
+        match node:
+            case ast.Raise() | ast.Assert() | ast.Pass() | ast.Expr(value=ast.Constant()):
+                return False
+            case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id="logger" | "warnings")))):
+                return False
+            case ast.If(test=test, body=body, orelse=orelse):
+                assigns = any(isinstance(part, ast.NamedExpr) for part in ast.walk(test))
+                return assigns or _can_change_results(body + orelse)
+        return True
+
+    return any(map(can, block))
+
+
+def _conditions(statement: Any) -> list[Any]:
+    """A statement's own, without those of the statements inside it. Python may put a jump on any of its lines."""
+    if isinstance(statement, ast.If | ast.While):
+        return [statement.test]
+    if not isinstance(statement, ast.stmt):
+        return []
+    expressions = (child for child in ast.iter_child_nodes(statement) if isinstance(child, ast.expr))
+    return [
+        node
+        for expression in expressions
+        for node in ast.walk(expression)
+        if isinstance(node, ast.IfExp | ast.BoolOp) or any(each.ifs for each in getattr(node, "generators", ()))
+    ]

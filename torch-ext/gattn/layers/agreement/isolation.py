@@ -1,0 +1,49 @@
+"""Run the probe so that the caller's settings don't reach it, and it leaves no trace."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import torch
+
+from ...ops.utils import launch
+
+Result = TypeVar("Result")
+
+
+def isolated(function: Callable[[], Result]) -> Result:
+    """A new thread has none of the caller's default device, autocast, grad mode, dispatch modes or kernel mappings.
+
+    The rest belongs to the process, and is put back afterwards.
+    """
+    from unittest.mock import patch  # it takes a while to import
+
+    def ignore(*args: Any, **kwargs: Any) -> None:
+        pass
+
+    def on_one_core() -> Result:
+        """On a busy machine, tiny ops on several threads take tens of times as long."""
+        torch.set_num_threads(1)
+        return function()
+
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        # Under `set_float32_matmul_precision("medium")`, oneDNN would multiply in bf16.
+        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+        torch._C._set_mkldnn_enabled(False)
+        # The ops run their reference, under TRITON_INTERPRET=1 too.
+        stack.enter_context(patch.object(launch, "INTERPRETED", False))
+
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        # What is logged only once is kept for the user's own calls.
+        stack.enter_context(patch.object(launch, "log_path", ignore))
+        stack.enter_context(patch.object(logging.Logger, "warning_once", ignore, create=True))
+        return stack.enter_context(ThreadPoolExecutor(1)).submit(on_one_core).result()

@@ -1,0 +1,135 @@
+"""A model's twin: the same classes and options, with small sizes, few layers and random fp32 weights, on the CPU."""
+
+import copy
+import importlib
+from typing import Any
+
+import torch
+from torch import nn
+
+# Sizes differ from each other, so that a confusion of two shows. Attention heads keep their width, as RoPE's options
+# depend on it.
+SETTINGS = {
+    "vocab_size": 160,
+    "pad_token_id": None,
+    "hidden_size": 40,
+    "intermediate_size": 8,
+    "moe_intermediate_size": 8,
+    "shared_experts_intermediate_size": 8,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_attention_heads": 4,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 32,
+    "o_groups": 2,
+    "o_lora_rank": 12,
+    "linear_num_heads": 3,
+    "linear_head_dim": 16,
+    # Keys are dropped well within the probe's length. With many heads hardly a score is zero, where keys would tie.
+    "index_topk": 6,
+    "index_n_heads": 20,
+    "index_kpool": 2,
+    "sliding_window": 5,
+    # At their real values, a misplaced epsilon or one Sinkhorn iteration more would not show.
+    "rms_norm_eps": 0.01,
+    "hc_eps": 0.05,
+    "hc_sinkhorn_iters": 3,
+    # These are about a call, and the layers see to them there.
+    "attention_dropout": 0.0,
+    "output_attentions": False,
+    "return_dict": True,
+}
+
+
+def modeling_module(model_type: str) -> Any:
+    return importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+
+
+def default_config(model_type: str) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(model_type).get_text_config()
+
+
+def text_configs(model: nn.Module, model_type: str) -> list[Any]:
+    """Those of the outermost modules that have one. A part of a model may have none."""
+    config = vars(model).get("config")
+    if type(config).__module__.startswith(f"transformers.models.{model_type}."):
+        text_config = config.get_text_config()  # type: ignore[union-attr]
+        return [text_config] if hasattr(text_config, "layer_types") else []
+    return [config for child in model.children() for config in text_configs(child, model_type)]
+
+
+def build_twin(model_type: str, config: Any) -> Any:
+    """The text model, with no head. It draws from the global generator, as any module's constructor does."""
+    text_model = getattr(modeling_module(model_type), type(config).__name__.removesuffix("Config") + "Model")
+    twin, generator = text_model(_shrunk(config)), torch.Generator().manual_seed(0)
+    for module in twin.modules():
+        for name, x in module.state_dict(keep_vars=True).items():
+            if "." not in name and x.is_floating_point():
+                # Not `setattr`, which accelerate's `init_empty_weights` diverts to the meta device.
+                drawn = _random_like(name, x, generator)
+                if name in module._parameters:
+                    module._parameters[name] = nn.Parameter(drawn)
+                else:
+                    module._buffers[name] = drawn
+    return twin.float().eval()
+
+
+def _random_like(name: str, x: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Nothing stays zero or one, which would hide a term. Matrices keep their inputs' variance."""
+    normal = torch.randn(x.shape, generator=generator, dtype=torch.float32)
+    if x.ndim > 1:
+        return normal * x.shape[-1] ** -0.5
+    return 1 + 0.3 * normal if name.endswith(("weight", "scale")) else normal
+
+
+def _shrunk(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    overrides: list[dict[str, Any]] = [{} for _ in range(config.num_hidden_layers)]
+    for layer, values in config.to_dict().get("per_layer_config", {}).items():
+        overrides[int(layer)] = {
+            name: x for name, x in values.items() if name not in (*SETTINGS, "num_key_value_heads")
+        }
+    config.per_layer_config = None
+    kept = _keep_one_layer_of_each_kind(config, overrides)
+
+    if config.num_key_value_heads > 1:
+        config.num_key_value_heads = SETTINGS["num_attention_heads"]
+    for name, value in SETTINGS.items():
+        if getattr(config, name, None) is not None:
+            setattr(config, name, value)
+    if hasattr(config, "compress_rates"):
+        config.compress_rates = {kind: 2 + i for i, kind in enumerate(sorted(config.compress_rates))}
+    if any(overrides):
+        config.per_layer_config = {new: overrides[old] for new, old in enumerate(kept)}
+    # Without its tail, an early query has no key. SDPA then gives zeros, as gattn does, and eager attends to all keys.
+    config._attn_implementation = "eager" if getattr(config, "index_kpool_always_select_tail", True) else "sdpa"
+    config._experts_implementation = "eager"
+    return config
+
+
+def _keep_one_layer_of_each_kind(config: Any, overrides: list[dict[str, Any]]) -> list[int]:
+    """Layers are of a kind if the config's lists say the same of them. Returns the old numbers of those kept."""
+    count = config.num_hidden_layers
+    lists = {name: x for name, x in vars(config).items() if isinstance(x, list | tuple) and len(x) == count}
+    lists.pop("architectures", None)
+    sources = lists.pop("kv_source_layers", range(count))  # the layer whose latents each one reads
+    first_of_kind: dict[str, int] = {}
+    for layer in range(count):
+        kind = [overrides[layer], sources[layer] == layer, *(x[layer] for x in lists.values())]
+        first_of_kind.setdefault(repr(kind), layer)
+    needed = set(first_of_kind.values())
+    # A layer that shares picks needs the last one before it that made them.
+    pickers = [layer for layer, kind in enumerate(lists.get("indexer_types", ())) if kind != "shared"]
+    needed |= {max((picker for picker in pickers if picker <= layer), default=layer) for layer in needed}
+    kept = sorted(needed | {sources[layer] for layer in needed})
+
+    config.num_hidden_layers = len(kept)
+    for name, x in lists.items():
+        setattr(config, name, [x[layer] for layer in kept])
+    if hasattr(config, "kv_source_layers"):
+        config.kv_source_layers = [kept.index(sources[layer]) for layer in kept]
+    return kept
