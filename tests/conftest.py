@@ -36,6 +36,20 @@ def pytest_addoption(parser):
         metavar="RELEASE",
         help="have test_compile.py also install this release of Triton, and compile every kernel with it",
     )
+    group.addoption(
+        "--transformers",
+        action="append",
+        default=[],
+        metavar="RELEASE",
+        help="have test_releases.py also install this release of transformers, and test the models with it",
+    )
+    group.addoption(
+        "--refused-transformers",
+        action="append",
+        default=[],
+        metavar="RELEASE",
+        help="have test_releases.py install this release of transformers, and see every model refused",
+    )
 
 
 def pytest_configure(config):
