@@ -27,7 +27,7 @@ from dsa_models import (
     train_step,
 )
 from support import DEVICE, gattn
-from tiny_models import TOLERANCE, compiled, error, offsets_of, positions_of, tiny_model, tokens
+from tiny_models import CONFIGS, TOLERANCE, compiled, error, offsets_of, positions_of, tiny_model, tokens
 
 pytestmark = pytest.mark.usefixtures("own_mapping")
 pieces = gattn.layers.dsa.pieces
@@ -255,7 +255,7 @@ def test_compiled_decoding(name):
 def test_a_saved_model_loads_as_the_stock_one(name, tmp_path, calls):
     stock, model = stock_and_kernelized(name)
     model.save_pretrained(tmp_path)
-    options = {"use_kernels": False, "experts_implementation": stock.config._experts_implementation}
+    options = {"use_kernels": False, "experts_implementation": CONFIGS[name].get("experts_implementation")}
     loaded = type(stock).from_pretrained(tmp_path, **options).to(DEVICE)
     assert torch.equal(loaded(**batch()).logits, stock(**batch()).logits) and not calls
 
