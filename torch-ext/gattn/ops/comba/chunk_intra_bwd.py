@@ -178,6 +178,7 @@ def keys_backward_kernel(
     betas = load_beta(token_pointers(beta, batch, first + t, head), t < count, None)
     q_norm, k_norm, p_norm = load_three(record.norms + (row + t) * 6, t < count)
     q_factor, k_factor, p_factor = load_three(record.norms + (row + t) * 6 + 3, t < count)
+    d_lower, d_upper = load_triangles(d_products, row, valid)
     key = to_operand(load_tokens(k, batch, tokens, head // GROUP, channels, mask), operand)
 
     # Queries read the state.
@@ -185,7 +186,7 @@ def keys_backward_kernel(
     dq = times_state(token_pointers(do, batch, tokens, head), valid, state, V, VP, KP)
     dq *= q_factor[:, None]
     d_from_start = tl.sum(query * dq, 1)
-    dq = tl.dot(load_triangles(d_products, row, valid)[0], key, dq)
+    dq = tl.dot(d_lower, key, dq)
     store_key_gradient(token_pointers(dq_out, batch, tokens, head), dq, query, q_norm, mask, NORMALIZE)
 
     # So does p, to predict v.
@@ -193,7 +194,7 @@ def keys_backward_kernel(
     dp = times_state(token_pointers(dv, batch, tokens, head), valid, state, V, VP, KP)
     dp *= p_factor[:, None]
     d_before = tl.sum(reader * dp, 1)
-    dp = tl.dot(load_triangles(d_products, row, valid)[1].T, key, dp)
+    dp = tl.dot(d_upper.T, key, dp)
     store_key_gradient(token_pointers(dp_out, batch, tokens, head), dp, reader, p_norm, mask, NORMALIZE)
 
     # Keys write to it.
@@ -201,7 +202,8 @@ def keys_backward_kernel(
     dk = times_state(record.errors + (row + i) * VP, valid, d_state, V, VP, KP) * k_factor[:, None]
     d_write = tl.sum(key * dk, 1)
     dk *= betas[:, None]
-    d_lower, d_upper = load_triangles(d_products, row, valid)
+    if operand == tl.float32:  # kept until now, they would not fit in 99 KiB of shared memory beside the widest keys
+        d_lower, d_upper = load_triangles(d_products, row, valid)
     dk = tl.dot(d_lower.T, to_operand(load_tokens(q, batch, tokens, head // GROUP, channels, mask), operand), dk)
     dk = tl.dot(d_upper, to_operand(load_tokens(p, batch, tokens, head // GROUP, channels, mask), operand), dk)
     store_key_gradient(token_pointers(dk_out, batch, tokens, head), dk, key, k_norm, mask, NORMALIZE)

@@ -128,5 +128,5 @@ def attend_narrow_sm90_kernel(
             (gather_keys, (ring, jobs, choice, keys)),
         ],
         [4, 4, 4],
-        [112, 112, 48] if keys.scales.data is None else [96, 96, 112],  # registers: the first role gets the rest of 512
+        [128, 128, 48] if keys.scales.data is None else [96, 96, 112],  # registers: the first role gets the rest of 512
     )

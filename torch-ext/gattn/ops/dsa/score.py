@@ -145,10 +145,11 @@ def columns_by_thread(x: tl.tensor, QUERIES: tl.constexpr) -> tl.tuple:
     tiles = (tl.reshape(tl.permute(tl.reshape(x, (KEYS, QUERIES, HEADS // 8, 4, 2)), (0, 1, 3, 2, 4)), x.shape),)
     for _ in tl.static_range(6):  # enough for 256 heads
         if tiles[0].shape[1] > QUERIES * 4:
-            halves = ()
+            evens, odds = (), ()
             for i in tl.static_range(len(tiles)):
-                halves += tl.split(tl.reshape(tiles[i], (KEYS, tiles[i].shape[1] // 2, 2)))
-            tiles = halves
+                even, odd = tl.split(tl.reshape(tiles[i], (KEYS, tiles[i].shape[1] // 2, 2)))
+                evens, odds = evens + (even,), odds + (odd,)
+            tiles = evens + odds
     return tiles
 
 

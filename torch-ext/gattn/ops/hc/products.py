@@ -37,8 +37,26 @@ def stack_halves(x: tl.tensor) -> tl.tensor:
     A thread of a tensor core's operand or result holds rows r and r + 8, so this and `add_halves` stay in registers.
     """
     high, low = halves(x.to(tl.float32))
-    pairs = tl.reshape(tl.join(high, low), (x.shape[0] // 8, 8, x.shape[1], 2))
-    return tl.reshape(tl.permute(pairs, (0, 3, 1, 2)), (2 * x.shape[0], x.shape[1]))
+    return stack(high, low)
+
+
+@triton.jit
+def stack(high: tl.tensor, low: tl.tensor) -> tl.tensor:
+    pairs = tl.reshape(tl.join(high, low), (high.shape[0] // 8, 8, high.shape[1], 2))
+    return tl.reshape(tl.permute(pairs, (0, 3, 1, 2)), (2 * high.shape[0], high.shape[1]))
+
+
+@triton.jit
+def dot_stacked_halves(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`stack_halves(a)` @ b, without the product of two low halves.
+
+    So each MMA has a left operand of its own. Triton 3.8 would pass a shared one through shared memory.
+    """
+    high, low = halves(a.to(tl.float32))
+    terms, total = halves(b), tl.zeros((2 * a.shape[0], b.shape[1]), tl.float32)
+    for i in tl.static_range(len(terms)):
+        total = dot_halves((stack(high, low if i == 0 else tl.zeros_like(low)),), (terms[i],), total)
+    return total
 
 
 @triton.jit

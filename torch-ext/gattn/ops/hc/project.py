@@ -8,7 +8,7 @@ from torch import Tensor
 from ..utils.hopper import safe_stages
 from ..utils.launch import MULTIPROCESSORS, launch
 from ..utils.tiles import opaque
-from .products import add_halves, dot_halves, halves, stack_halves
+from .products import add_halves, dot_halves, dot_stacked_halves, halves
 from .streams import FEW_TOKENS, Streams, count_splits, fold_rows, load_streams, mixes_width
 
 
@@ -98,8 +98,7 @@ def project_kernel(
     for block in tl.range(split, N * parts, splits, num_stages=STAGES):
         stream, columns = block // parts, block % parts * BD + tl.arange(0, BD)[None, :]
         tile = load_streams(x, tokens, stream, columns, tokens < T, D)
-        weights = stack_halves(load_fn(fn, rows, stream, columns, N, D, R))
-        product = dot_halves((weights,), halves(tl.trans(tile)), tl.zeros((2 * BR, BT), tl.float32))
+        product = dot_stacked_halves(load_fn(fn, rows, stream, columns, N, D, R), tl.trans(tile))
         squares += fold_rows(tile.to(tl.float32) * tile.to(tl.float32), BD // 8)
         products += add_halves(product)  # inside the loop, this also does the job of `opaque`
     places = partial_sums + (tokens * splits + split) * MIXES

@@ -325,7 +325,8 @@ def far_backward_kernel(
     dg = tl.dot(load_span(operand_spans, TO_END).T, d_to_end, tl.broadcast_to(d_decay[None, :], (TILE, TILE)))
     dg = tl.dot(load_span(operand_spans, FROM_START).T, d_from_start, dg)
 
-    for level in tl.range(NEAR_LEVELS, 6, num_stages=1):
+    # What LLVM would hoist out of the loop only spills.
+    for level in tl.range(NEAR_LEVELS, 6, num_stages=1, disable_licm=True):
         d_pairs = load_rows(partials.pairs, row, valid, TILE)
         gate_span, operand_span = load_span(gate_spans, level), load_span(operand_spans, level)
         dq, dk, dg = add_level_gradients(dq, dk, dg, query, key, gate, d_pairs, gate_span, operand_span, level, False)
