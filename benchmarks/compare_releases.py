@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import random
 import re
 import statistics
 import subprocess
@@ -41,7 +42,7 @@ class Contender:
 
 
 def measure_case(contenders: list[Contender], name: str, rounds: int) -> Results:
-    """For each part and contender: the median time, and each kernel's time in that round."""
+    """For each part and contender: the median time, each kernel's time in that round, and all the rounds' times."""
     expected, *others = [each.answer() for each in [each.ask("prepare", name) for each in contenders]]
     rows = {}
     for part in expected:
@@ -49,12 +50,11 @@ def measure_case(contenders: list[Contender], name: str, rounds: int) -> Results
             pairs = [tuple(map(torch.tensor, pair)) for pair in zip(samples[part], expected[part], strict=True)]
             checked_error("gattn", pairs, GRADIENT_BOUND)
         turns: dict[str, list[dict[str, float]]] = {each.label: [] for each in contenders}
-        for number in range(rounds):  # heavy work lowers the card's clock, so another goes first in each round
-            first = number % len(contenders)
-            for each in contenders[first:] + contenders[:first]:
+        for number in range(rounds):  # heavy work lowers the card's clock for the next, so each round has another order
+            for each in random.Random(number).sample(contenders, len(contenders)):
                 turns[each.label].append(each.ask("measure", part).answer())
         rows[f"{name}: {part}"] = {
-            label: {"ms": ms, "kernels": kernels[totals.index(ms)]}
+            label: {"ms": ms, "kernels": kernels[totals.index(ms)], "rounds": totals}
             for label, kernels in turns.items()
             for totals in [[sum(times.values()) for times in kernels]]
             for ms in [statistics.median_low(totals)]

@@ -20,7 +20,7 @@ import torch
 import triton
 from triton._C.libtriton import nvidia
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import CUDABackend
+from triton.backends.nvidia.compiler import CUDABackend, get_ptxas
 from triton.runtime.jit import JITFunction
 
 import dsa_cases as dsa
@@ -262,7 +262,7 @@ def stop_once_shared_memory_is_allocated():
 def inspect_code(ir, cubin, pipelined):
     """`unsound_wgmmas` is None where there are wgmmas but no machine code. Gluon's loops are not `pipelined`."""
     unsound = []
-    if "warp_group_dot" in ir and triton.knobs.nvidia.ptxas.version == "12.8":  # the release with the fault
+    if "warp_group_dot" in ir and get_ptxas(90).version.startswith("12."):  # the fault was seen in 12.8
         unsound = sass.unsound_wgmmas(sass.disassemble(cubin)) if cubin else None
     return {
         "loads_ahead": "async_copy_global_to_local" in ir,

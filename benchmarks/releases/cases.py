@@ -97,7 +97,8 @@ def hc_cases() -> Iterator[Case]:
 
 def dsa_cases() -> Iterator[Case]:
     yield Case("quantize_fp8", "Q4096 H64", lambda: {"x": random(4096, 64, dsa.INDEX_WIDTH)})
-    for case in dsa.CASES:
+    fewer_heads = [dsa.Case(f"Indexer bf16 H{heads}", dsa.LOGITS, index_heads=heads) for heads in (32, 16)]
+    for case in (*dsa.CASES, *fewer_heads):
         yield Case(case.op, case.name, partial(dsa.dsa_inputs, case), case.has_gradients, case.deterministic)
 
 

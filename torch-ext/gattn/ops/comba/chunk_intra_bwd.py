@@ -189,7 +189,8 @@ def keys_backward_kernel(
     dq = tl.dot(d_lower, key, dq)
     store_key_gradient(token_pointers(dq_out, batch, tokens, head), dq, query, q_norm, mask, NORMALIZE)
 
-    # So does p, to predict v.
+    # So does p, to predict v. Each part spells the valid tokens anew, or their addresses would be kept, and spill.
+    tokens = first + tl.minimum(i, count - 1)
     reader = to_operand(load_tokens(p, batch, tokens, head // GROUP, channels, mask), operand)
     dp = times_state(token_pointers(dv, batch, tokens, head), valid, state, V, VP, KP)
     dp *= p_factor[:, None]
@@ -198,6 +199,7 @@ def keys_backward_kernel(
     store_key_gradient(token_pointers(dp_out, batch, tokens, head), dp, reader, p_norm, mask, NORMALIZE)
 
     # Keys write to it.
+    tokens = first + i % count
     key = to_operand(load_tokens(k, batch, tokens, head // GROUP, channels, mask), operand)
     dk = times_state(record.errors + (row + i) * VP, valid, d_state, V, VP, KP) * k_factor[:, None]
     d_write = tl.sum(key * dk, 1)

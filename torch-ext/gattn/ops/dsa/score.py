@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.launch import architecture, launch
-from ..utils.tiles import power_of_two, side
+from ..utils.launch import INTERPRETED, architecture, launch
+from ..utils.tiles import in_registers, power_of_two, side
 from .arguments import FP8, Indexer
 from .cache import Cache, Choice, below, cache_of, choice_of, load_range, load_rows, row_pointers, rows_at
 from .heads import Heads, heads_of, load_heads, load_scalars
@@ -28,6 +28,7 @@ class Config(NamedTuple):
     columns: int  # queries × heads
     stages: int
     registers: int = 255
+    keys_in_registers: bool = False
 
 
 def choose_config(x: Indexer, grouped: bool) -> Config:
@@ -38,8 +39,14 @@ def choose_config(x: Indexer, grouped: bool) -> Config:
         return Config(32, 64, stages=2)
     if dtypes == (FP8, FP8):  # the sum over heads takes as long as the product, and four programs overlap them
         return Config(64, 128, stages=3, registers=128)
+    if not grouped:
+        return Config(64, 256, stages=3)
     # A group's queries and three tiles of keys would leave no room for a second program on a multiprocessor.
-    return Config(64, 256, stages=2 if grouped else 3)
+    if x.k.dtype == FP8:
+        return Config(64, 256, stages=2)
+    # Keys that pass through registers need only two tiles for three stages. Sixteen queries' ranges would spill.
+    columns, registers = (256, 255) if x.q.shape[1] > 16 else (128, 168)
+    return Config(64, columns, stages=3, registers=registers, keys_in_registers=not INTERPRETED)
 
 
 def may_share_keys(x: Indexer) -> bool:
@@ -71,6 +78,7 @@ def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
         HEADS=heads,
         KEYS=config.keys,
         WIDTH=max(power_of_two(width), 32),
+        IN_REGISTERS=config.keys_in_registers,
         num_stages=config.stages,
         maxnreg=config.registers,
     )
@@ -183,6 +191,7 @@ def score_tile(
     first_head: tl.tensor,
     H: tl.constexpr,
     KEYS: tl.constexpr,
+    IN_REGISTERS: tl.constexpr,
 ) -> None:
     """Add a block of heads to the logits of the keys from `first` on. With no `end`, all the queries see them all."""
     HEADS: tl.constexpr = q.shape[1] // group.members.shape[1]
@@ -191,13 +200,14 @@ def score_tile(
     rows = rows_at(choice, group.first, positions if end is None else below(positions, end))
     if k_scale.WIDTH:
         scales = tl.load(row_pointers(k_scale, rows), mask=(rows >= 0) | ALL_FOUND).to(tl.float32)
-    scores = head_scores(load_rows(k, rows, 0, q.shape[0], ALL_FOUND), q)
+    keys = load_rows(k, rows, 0, q.shape[0], ALL_FOUND)
+    scores = head_scores(in_registers(keys) if IN_REGISTERS else keys, q)
     # Twice the relu is one add, which issues at twice the rate of a maximum. In fp8 no score is infinite.
     DOUBLED: tl.constexpr = q.dtype == tl.float8e4nv and k.data.dtype.element_ty == tl.float8e4nv
     scores = scores + tl.abs(scores) if DOUBLED else relu(scores)
     if H % HEADS:  # an infinite key would make NaN of the padding
         scores = tl.where(first_head + tl.arange(0, q.shape[1])[None, :] % HEADS < H, scores, 0.0)
-    tile = sum_heads(scores, weights, group.members.shape[1]) * (0.5 if DOUBLED else 1.0)
+    tile = sum_heads(scores, weights * (0.5 if DOUBLED else 1.0), group.members.shape[1])
     if k_scale.WIDTH:
         tile *= scales[:, None]
 
@@ -226,6 +236,7 @@ def score_kernel(
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
+    IN_REGISTERS: tl.constexpr,
 ) -> None:
     """A program takes a group of queries, and a share of the keys that any of them sees."""
     groups = tl.cdiv(count, QUERIES)
@@ -248,7 +259,7 @@ def score_kernel(
     for first_head in range(0, q.H, HEADS):
         columns = tl.arange(0, QUERIES * HEADS)
         owners, heads = tl.minimum(query + columns // HEADS, count - 1), first_head + columns % HEADS
-        q_tile, head_weights = load_heads(q, owners, heads, 0, WIDTH, q.WIDTH).T, load_scalars(weights, owners, heads)
+        q_tile, factors = load_heads(q, owners, heads, 0, WIDTH, q.WIDTH).T, load_scalars(weights, owners, heads)
         first = begin
         while first < end:
             first = tl.where(first == inner_begin, inner_end, first)
@@ -256,8 +267,8 @@ def score_kernel(
             if FILL:
                 fill_unseen(group, first, seen, FILL_TILE)
             if seen < end:
-                score_tile(q_tile, head_weights, k, k_scale, choice, group, seen, end, first_head, q.H, KEYS)
+                score_tile(q_tile, factors, k, k_scale, choice, group, seen, end, first_head, q.H, KEYS, IN_REGISTERS)
             first = seen + KEYS
         for first in range(inner_begin, inner_end, KEYS):
-            score_tile(q_tile, head_weights, k, k_scale, choice, group, first, None, first_head, q.H, KEYS)
+            score_tile(q_tile, factors, k, k_scale, choice, group, first, None, first_head, q.H, KEYS, IN_REGISTERS)
         tl.debug_barrier()  # the next heads add to these logits

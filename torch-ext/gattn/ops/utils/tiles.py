@@ -115,3 +115,12 @@ def opaque(x: tl.tensor) -> tl.tensor:
     on Hopper the product runs on into the next step, whose load overwrites the tile: Triton keeps one buffer too few.
     """
     return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1], 1)), 2)
+
+
+@triton.jit
+def in_registers(x: tl.tensor) -> tl.tensor:
+    """A 16-bit x, which a wgmma then takes from registers. It costs no instruction, but the interpreter can't run it.
+
+    From Triton 3.7 on, a fence comes before each wgmma that reads a newly loaded tile from shared memory.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=True, pack=2)
