@@ -8,6 +8,7 @@ import re
 import statistics
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 
 from package import ROOT
 from releases.cases import CASES
-from report import GRADIENT_BOUND, Results, checked_error, figure, table
+from report import GRADIENT_BOUND, Results, checked_error, figure, table, write_document
 
 
 class Contender:
@@ -71,6 +72,21 @@ def markdown(rows: Results) -> str:
     return table(["Time, as a multiple of the first's", f"{first}, ms", *others], lines)
 
 
+def summary(rows: Results) -> str:
+    """For each op and part, the least and the greatest ratio over its cases."""
+    first, *others = next(iter(rows.values()))
+    groups = defaultdict(list)
+    for name, row in rows.items():
+        groups[f"`{name.partition(',')[0]}` {name.rpartition(': ')[2]}"].append(row)
+
+    def span(cases: list[Results], label: str) -> str:
+        ratios = [row[label]["ms"] / row[first]["ms"] for row in cases]
+        return " to ".join(dict.fromkeys(f"{ratio:.2f}" for ratio in (min(ratios), max(ratios))))
+
+    lines = [[name, str(len(cases)), *(span(cases, label) for label in others)] for name, cases in groups.items()]
+    return table([f"Time over that of {first}", "Cases", *others], lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -84,6 +100,7 @@ def main() -> None:
     parser.add_argument("--only", metavar="REGEX", default="", help="the cases whose name matches")
     parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
     parser.add_argument("--json", type=Path, default=ROOT / "build" / "releases.json", help="default: %(default)s")
+    parser.add_argument("--write-docs", action="store_true", help="rewrite the table in docs/benchmarks.md")
     options = parser.parse_args()
     for _, triton, checkout in options.contender:
         for path in (Path(triton, "triton"), Path(checkout, "torch-ext")):
@@ -102,6 +119,8 @@ def main() -> None:
         options.json.write_text(json.dumps(results, indent=1))
     print(*(f"{label}: {machine}" for label, machine in results["machines"].items()), sep="\n")
     print(markdown(results["rows"]))
+    if options.write_docs:
+        write_document("releases", summary(results["rows"]))
 
 
 if __name__ == "__main__":

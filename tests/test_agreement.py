@@ -382,7 +382,7 @@ def process_state():
         (torch.get_default_device(), torch.get_default_dtype(), torch.get_num_threads()),
         (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.backends.mkldnn.enabled),
         (list(warnings.filters), logging.root.manager.disable, logging.Logger.warning_once, sys.gettrace()),
-        (gattn.ops.utils.launch.INTERPRETED, gattn.ops.utils.launch.log_path.cache_info(), torch.cuda.is_initialized()),
+        (gattn.ops.utils.launch.INTERPRETED, gattn.ops.utils.launch.log_once.cache_info(), torch.cuda.is_initialized()),
         dict(kernels._internals.layer.globals._KERNEL_MAPPING.get()),
     )
 

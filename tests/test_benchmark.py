@@ -14,7 +14,7 @@ import torch
 import oracle
 from cases import assert_close, comba_case, converted, kda_case
 from hc_cases import PARAMETERS, TOKEN_INPUTS, each_op, without_options
-from support import ROOT
+from support import ROOT, gattn
 
 sys.path.insert(0, str(ROOT / "benchmarks"))
 
@@ -299,3 +299,41 @@ def test_write_docs_draws_the_overview_only_from_all_its_families(tmp_path, monk
     write_docs(files)
     texts = [element.text for element in ElementTree.parse(overview.PLOT).findall(".//{*}text")]
     assert texts.count("1.50") == sum(map(len, overview.OPS.values())) and "KDA, on one card" in texts
+
+
+class ScriptedContender:
+    """In place of a process on a GPU. It gives each of `times` in turn."""
+
+    def __init__(self, label, times, result=1.0):
+        self.label, self.times, self.result = label, iter(times), result
+
+    def ask(self, method, argument):
+        self.reply = {"forward": [[self.result]]} if method == "prepare" else {"a": next(self.times), "b": 1.0}
+        return self
+
+    def answer(self):
+        return self.reply
+
+
+def test_releases_are_compared_by_their_medians():
+    from compare_releases import measure_case, summary
+
+    rows = {}
+    for name, times in {"hc_pre, short": [9.0, 1.2, 0.1], "hc_pre, long": [0.8, 0.8, 0.8]}.items():
+        rows |= measure_case([ScriptedContender("old", [1.0, 7.0, 1.0]), ScriptedContender("new", times)], name, 3)
+    cells = [cell.strip() for cell in summary(rows).splitlines()[-1].split("|")[1:-1]]
+    assert cells == ["`hc_pre` forward", "2", "0.90 to 1.10"]
+
+
+def test_a_release_with_other_results_stops_the_comparison():
+    from compare_releases import measure_case
+
+    with pytest.raises(AssertionError, match="gattn is wrong"):
+        measure_case([ScriptedContender("old", []), ScriptedContender("new", [], result=1.02)], "hc_pre, short", 3)
+
+
+def test_releases_are_compared_on_every_op():
+    from releases.cases import CASES
+
+    ops = {name for family in gattn.ops.__all__ for name in getattr(gattn.ops, family).__all__}
+    assert {case.op for case in CASES.values()} == ops - {"CPContext", "build_cp_context"}

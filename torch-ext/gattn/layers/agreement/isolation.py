@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ...ops.utils import launch
+from ...ops.utils.launch import FORCES_REFERENCE
 
 Result = TypeVar("Result")
 
@@ -24,9 +24,9 @@ def isolated(function: Callable[[], Result]) -> Result:
     def ignore(*args: Any, **kwargs: Any) -> None:
         pass
 
-    def on_one_core() -> Result:
-        """On a busy machine, tiny ops on several threads take tens of times as long."""
-        torch.set_num_threads(1)
+    def in_new_thread() -> Result:
+        torch.set_num_threads(1)  # on a busy machine, tiny ops on several threads take tens of times as long
+        FORCES_REFERENCE.set(True)  # under TRITON_INTERPRET=1 too
         return function()
 
     with ExitStack() as stack:
@@ -37,13 +37,10 @@ def isolated(function: Callable[[], Result]) -> Result:
         # Under `set_float32_matmul_precision("medium")`, oneDNN would multiply in bf16.
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)
-        # The ops run their reference, under TRITON_INTERPRET=1 too.
-        stack.enter_context(patch.object(launch, "INTERPRETED", False))
 
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
         # What is logged only once is kept for the user's own calls.
-        stack.enter_context(patch.object(launch, "log_path", ignore))
         stack.enter_context(patch.object(logging.Logger, "warning_once", ignore, create=True))
-        return stack.enter_context(ThreadPoolExecutor(1)).submit(on_one_core).result()
+        return stack.enter_context(ThreadPoolExecutor(1)).submit(in_new_thread).result()
