@@ -7,7 +7,9 @@ import importlib.util
 import logging
 import re
 import sys
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import accelerate
@@ -15,6 +17,7 @@ import kernels
 import peft
 import pytest
 import torch
+import transformers
 from torch.distributed.fsdp import fully_shard
 
 from support import DEVICE, gattn
@@ -37,6 +40,12 @@ def probes(monkeypatch):
 
 
 @pytest.fixture
+def recorded_release():
+    if transformers.__version__ not in gattn.layers.agreement.tested.RELEASES:
+        pytest.skip("needs a release of transformers whose code is known")
+
+
+@pytest.fixture
 def unseen(monkeypatch):
     """No fingerprint of a file or a function is known, but the code does what it did."""
     for name in ("files_fingerprint", "function_fingerprint"):
@@ -44,7 +53,7 @@ def unseen(monkeypatch):
 
 
 @pytest.fixture
-def edited_model(monkeypatch, tmp_path):
+def edited_model(recorded_release, monkeypatch, tmp_path):
     """Builds a tiny model from a copy of its modeling file, in which each edit is `(class or function, old, new)`."""
 
     def build(name, *edits, **settings):
@@ -77,7 +86,7 @@ def each(cases):
     return pytest.mark.parametrize("case", cases.values(), ids=cases)
 
 
-def test_the_version_number_plays_no_part(monkeypatch, probes):
+def test_the_version_number_plays_no_part(recorded_release, monkeypatch, probes):
     model = tiny_model("glm5_next")
     monkeypatch.setattr("transformers.__version__", "7.0.0")
     assert gattn.kernelize(model) and not probes
@@ -259,6 +268,27 @@ UNSEEN = {
         "a condition",
     ),
     "a clamp": ("attn_output = attn_output.clamp(max=self.hidden_size)", "a clamp"),
+    "a scale that steps with the position": (
+        "attn_output = attn_output * (1 + torch.floor(position_ids / self.config.max_position_embeddings))[..., None]",
+        "a floor",
+    ),
+    "a scale past a length": (
+        "attn_output = attn_output * max(1, seq_length / self.config.max_position_embeddings)",
+        "a max",
+    ),
+    "a choice by position": (
+        "attn_output = torch.where(position_ids[..., None] < self.config.max_position_embeddings, attn_output, 0)",
+        "a comparison",
+    ),
+    "a mask as a factor": (
+        "attn_output = attn_output * (position_ids[..., None] < self.config.max_position_embeddings)",
+        "a comparison",
+    ),
+    "a quotient": (
+        "attn_output = attn_output + seq_length // self.config.max_position_embeddings",
+        "a rounded division",
+    ),
+    "a slice": ("attn_output[:, self.config.max_position_embeddings :] = 0", "a slice"),
     "a small constant": ("attn_output = attn_output + 1e-07", "a constant, 1e-07"),
     "a keyword": ("attn_output = attn_output * kwargs.get('head_scale', 1)", "a use of keywords"),
 }
@@ -332,7 +362,7 @@ def test_strict_false_is_silent_where_the_layers_agree(unseen, recwarn):
 
 
 @pytest.mark.parametrize("patch", ["the same", "other results", "needs a GPU"])
-def test_a_patched_helper_is_probed_if_it_can_be(patch, monkeypatch, probes):
+def test_a_patched_helper_is_probed_if_it_can_be(patch, recorded_release, monkeypatch, probes):
     model, rotate = tiny_model("glm_moe_dsa"), modeling("glm_moe_dsa").apply_rotary_pos_emb_interleave
 
     @functools.wraps(rotate)
@@ -381,7 +411,7 @@ def process_state():
         torch.get_rng_state().tolist(),
         (torch.get_default_device(), torch.get_default_dtype(), torch.get_num_threads()),
         (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.backends.mkldnn.enabled),
-        (list(warnings.filters), logging.root.manager.disable, logging.Logger.warning_once, sys.gettrace()),
+        (list(warnings.filters), logging.Logger.handle, logging.Logger.warning_once, sys.gettrace()),
         (gattn.ops.utils.launch.INTERPRETED, gattn.ops.utils.launch.log_once.cache_info(), torch.cuda.is_initialized()),
         dict(kernels._internals.layer.globals._KERNEL_MAPPING.get()),
     )
@@ -409,3 +439,31 @@ def test_the_probe_and_the_process_leave_each_other_alone(case, unseen, probes, 
         assert gattn.kernelize(model) and probes
         assert process_state() == state
     assert capfd.readouterr() == ("", "") and not caplog.records
+
+
+def test_probes_from_two_threads_take_turns_and_mute_no_other_thread(caplog):
+    isolated, first_began, second_began = (
+        gattn.layers.agreement.isolation.isolated,
+        threading.Event(),
+        threading.Event(),
+    )
+
+    def first():
+        first_began.set()
+        logging.getLogger("gattn").error("from the probe")
+        return second_began.wait(0.5)
+
+    with setting(torch.get_default_dtype, torch.set_default_dtype, torch.bfloat16), ThreadPoolExecutor() as threads:
+        state = process_state()
+        overlapped = threads.submit(isolated, first)
+        first_began.wait()
+        logging.getLogger("gattn").error("from the user")
+        isolated(second_began.set)
+        assert not overlapped.result() and process_state() == state
+    assert caplog.messages == ["from the user"]
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_the_twin_attends_as_the_model_does(attention):
+    config = tiny_model("deepseek_v32", attn_implementation=attention).config
+    assert twins.build_twin("deepseek_v32", config).config._attn_implementation == attention

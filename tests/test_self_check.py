@@ -1,5 +1,6 @@
 """`gattn.self_check` and `python -m gattn` pass on the real kernels, and fail on planted ones."""
 
+import contextvars
 import inspect
 import math
 import os
@@ -118,6 +119,13 @@ def test_the_reference_is_never_a_planned_kernel(plant):
 )
 def test_the_error(found, expected, error):
     assert compare.relative_error(torch.tensor(found), torch.tensor(expected)) == pytest.approx(error)
+
+
+@pytest.mark.parametrize(("dtype", "ok"), [(torch.float32, False), (torch.float16, True)])
+def test_the_bound_goes_by_the_floating_inputs(dtype, ok):
+    arguments = {"x": torch.ones(3, dtype=dtype), "indices": torch.arange(3)}
+    case = gattn.diagnostics.cases.Case(lambda x, indices: 1.004 * x, "", arguments, reference=lambda x, indices: x)
+    assert contextvars.Context().run(gattn.diagnostics.compare.check_case, case, torch.device(DEVICE)).ok == ok
 
 
 def test_the_callers_modes_and_seed_do_not_matter():

@@ -34,7 +34,10 @@ jobs:
       - name: Print the versions
         run: python -m pip list --format freeze | grep -E '^(torch|triton|transformers|kernels)==' | tee -a "$GITHUB_STEP_SUMMARY"
       - name: Test
-        run: ./run test -m "not thorough"
+        run: ./run test -m "not thorough" -k "not test_the_installed_release_is_recorded"
+      - name: Is this release of transformers recorded? If only this fails, nothing is broken
+        if: ${{ !cancelled() && steps.install.outcome == 'success' }}
+        run: ./run test tests/test_releases.py
       - name: Build and load with the newest kernels, even if transformers does not allow it yet
         if: ${{ !cancelled() && steps.install.outcome == 'success' }}
         run: |

@@ -159,15 +159,17 @@ def dsa_cases(draw: Inputs) -> Iterator[Case]:
 
 
 def hc_cases(draw: Inputs) -> Iterator[Case]:
+    width = 256 if draw.interpreted else 4096  # so that the pipelined loops take several steps, and could race
+
     def streams(tokens: int) -> Arguments:
-        return {"x": draw.normal(tokens, 4, 256)}
+        return {"x": draw.normal(tokens, 4, width)}
 
     def mix(tokens: int) -> Arguments:
         gates = {"post": draw.normal_fp32(tokens, 4).sigmoid(), "comb": draw.normal_fp32(tokens, 4, 4).softmax(-1)}
-        return {"y": draw.normal(tokens, 256)} | streams(tokens) | gates
+        return {"y": draw.normal(tokens, width)} | streams(tokens) | gates
 
     def weights(rows: int = 24, scales: int = 3) -> Arguments:
-        fn, scale = draw.normal_fp32(rows, 1024, scale=0.03), draw.normal_fp32(scales).sigmoid()
+        fn, scale = draw.normal_fp32(rows, 4 * width, scale=0.48 * width**-0.5), draw.normal_fp32(scales).sigmoid()
         return {"fn": fn, "scale": scale, "base": draw.normal_fp32(rows)}
 
     def post_then_pre(y: Tensor, x: Tensor, post: Tensor, comb: Tensor, **pre_weights: Any) -> tuple[Any, ...]:

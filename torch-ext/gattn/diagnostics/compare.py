@@ -37,13 +37,15 @@ def check_case(case: Case, device: torch.device) -> Outcome:
         outputs, gradients = results(case.op, case, lambda x: x.to(device, copy=True))
         FORCES_REFERENCE.set(True)
         expected = results(case.reference or case.op, case, lambda x: x.float() if x.dtype in HALVES else x.clone())
-        outcome.output_error = max(map(relative_error, outputs, expected[0]))
+        outcome.output_error = max(relative_error(*pair) for pair in zip(outputs, expected[0], strict=True))
         outcome.gradient_error = max(map(relative_error, gradients, expected[1]), default=None)
     except Exception as error:
         outcome.failure = f"{type(error).__name__}: {error}".strip()
         return outcome
 
-    is_fp32 = all(x.dtype == torch.float32 for x in case.arguments.values() if isinstance(x, Tensor))
+    is_fp32 = all(
+        x.dtype == torch.float32 for x in case.arguments.values() if isinstance(x, Tensor) and x.is_floating_point()
+    )
     output_bound, gradient_bound = BOUNDS_FP32 if is_fp32 else BOUNDS_16_BIT
     if outcome.output_error > output_bound:
         outcome.failure = f"an output is wrong: its error may be {output_bound:.0e} at most"

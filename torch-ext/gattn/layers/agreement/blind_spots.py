@@ -1,6 +1,7 @@
 """The parts of a function about which a run on a small model says nothing."""
 
 import ast
+import re
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
@@ -8,8 +9,12 @@ from typing import Any, NamedTuple
 from .coverage import Coverage
 from .source import definition_of, fingerprint, local_names_of
 
-# Branches on a tensor's values, which random weights may never take.
-CLAMPS = ("clamp", "clip", "minimum", "maximum", "hardtanh", "threshold", "nan_to_num", "isnan", "isinf", "isfinite")
+# Functions with a step or a kink, which random weights or a short input may never reach.
+PIECEWISE = re.compile(
+    r"(clamp.*|clip|f?min|f?max|minimum|maximum|hardtanh|threshold|relu6?|nan_to_num|isnan|isinf|isfinite|where"
+    r"|masked_fill|floor|floor_divide|ceil|round|trunc|int|long|fmod|remainder|divmod|bucketize|searchsorted|heaviside"
+    r"|tril|triu|topk|narrow|lt|le|gt|ge|eq|ne)_?"
+)
 # A smaller constant may vanish in the probe's tolerance, and a larger one may be a limit that it never reaches.
 SMALLEST_VISIBLE, LARGEST_VISIBLE = 1e-3, 4
 
@@ -31,8 +36,10 @@ def blind_spots(code: CodeType, coverage: Coverage) -> list[BlindSpot]:
     if not lines_run:
         spots.append((function, "code that the probe never calls", [code.co_qualname, function]))
 
+    followed: set[ast.AST] = set()  # the comparisons that Python jumps on, and so the coverage shows
     for node in _nodes(function):
         for condition in _conditions(node):
+            followed.update(_jumped_on(condition))
             if one_way_lines.intersection(range(node.lineno, condition.end_lineno + 1)):
                 spots.append((node, "a condition that the probe sees go only one way", [condition]))
         for field in ("body", "orelse") if isinstance(node, ast.stmt | ast.ExceptHandler | ast.match_case) else ():
@@ -42,8 +49,14 @@ def blind_spots(code: CodeType, coverage: Coverage) -> list[BlindSpot]:
         match node:
             case ast.Constant(value=int() | float() as x) if x and not SMALLEST_VISIBLE <= x <= LARGEST_VISIBLE:
                 spots.append((node, f"a constant, {x}, whose effect the probe may not see", [node]))
-            case ast.Call(func=ast.Attribute(attr=name)) if name.startswith(CLAMPS):
-                spots.append((node, f"a {name} that the probe may not reach", [name, node.args, node.keywords]))
+            case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)) if PIECEWISE.fullmatch(name):
+                spots.append((node, f"a {name} whose other side the probe may not reach", [node]))
+            case ast.BinOp(op=ast.FloorDiv() | ast.Mod()) | ast.Call(keywords=[*_, ast.keyword(arg="rounding_mode")]):
+                spots.append((node, "a rounded division whose next step the probe may not reach", [node]))
+            case ast.Compare() if node not in followed:
+                spots.append((node, "a comparison that the probe may see go only one way", [node]))
+            case ast.Slice() if any(isinstance(part, ast.Attribute) for part in ast.walk(node)):
+                spots.append((node, "a slice whose bound the probe may not reach", [node]))
             case ast.Name(id=name) if function.args.kwarg and name == function.args.kwarg.arg:
                 spots.append((node, "a use of keywords that the probe does not pass", [code.co_qualname, node]))
     found = [BlindSpot(node.lineno, what, fingerprint(*parts, local_names=local_names)) for node, what, parts in spots]
@@ -72,6 +85,15 @@ def _can_change_results(block: list[Any]) -> bool:
         return True
 
     return any(map(can, block))
+
+
+def _jumped_on(condition: ast.AST) -> list[ast.AST]:
+    match condition:
+        case ast.IfExp(test=inner) | ast.UnaryOp(op=ast.Not(), operand=inner):
+            return _jumped_on(inner)
+        case ast.BoolOp(values=values):
+            return [node for value in values for node in _jumped_on(value)]
+    return [condition]
 
 
 def _conditions(statement: Any) -> list[Any]:

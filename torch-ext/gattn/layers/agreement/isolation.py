@@ -1,6 +1,7 @@
 """Run the probe so that the caller's settings don't reach it, and it leaves no trace."""
 
 import logging
+import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,9 @@ from ...ops.utils.launch import FORCES_REFERENCE
 
 Result = TypeVar("Result")
 
+ONE_AT_A_TIME = threading.Lock()  # or a probe would put back the settings of another
+THREAD_NAME = "gattn-probe"
+
 
 def isolated(function: Callable[[], Result]) -> Result:
     """A new thread has none of the caller's default device, autocast, grad mode, dispatch modes or kernel mappings.
@@ -21,15 +25,12 @@ def isolated(function: Callable[[], Result]) -> Result:
     """
     from unittest.mock import patch  # it takes a while to import
 
-    def ignore(*args: Any, **kwargs: Any) -> None:
-        pass
-
     def in_new_thread() -> Result:
         torch.set_num_threads(1)  # on a busy machine, tiny ops on several threads take tens of times as long
         FORCES_REFERENCE.set(True)  # under TRITON_INTERPRET=1 too
         return function()
 
-    with ExitStack() as stack:
+    with ONE_AT_A_TIME, ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -39,8 +40,15 @@ def isolated(function: Callable[[], Result]) -> Result:
         torch._C._set_mkldnn_enabled(False)
 
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable()
-        # What is logged only once is kept for the user's own calls.
-        stack.enter_context(patch.object(logging.Logger, "warning_once", ignore, create=True))
-        return stack.enter_context(ThreadPoolExecutor(1)).submit(in_new_thread).result()
+        # transformers adds `warning_once`. What it logs only once is kept for the user's own calls.
+        for method in ("handle", "warning_once"):
+            stack.enter_context(patch.object(logging.Logger, method, _muted(getattr(logging.Logger, method))))
+        return stack.enter_context(ThreadPoolExecutor(1, THREAD_NAME)).submit(in_new_thread).result()
+
+
+def _muted(method: Callable[..., None]) -> Callable[..., None]:
+    def in_other_threads(*args: Any, **kwargs: Any) -> None:
+        if not threading.current_thread().name.startswith(THREAD_NAME):
+            method(*args, **kwargs)
+
+    return in_other_threads

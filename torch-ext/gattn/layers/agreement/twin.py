@@ -106,7 +106,8 @@ def _shrunk(config: Any) -> Any:
     if any(overrides):
         config.per_layer_config = {new: overrides[old] for new, old in enumerate(kept)}
     # Without its tail, an early query has no key. SDPA then gives zeros, as gattn does, and eager attends to all keys.
-    config._attn_implementation = "eager" if getattr(config, "index_kpool_always_select_tail", True) else "sdpa"
+    if config._attn_implementation != "sdpa":
+        config._attn_implementation = "eager" if getattr(config, "index_kpool_always_select_tail", True) else "sdpa"
     config._experts_implementation = "eager"
     return config
 

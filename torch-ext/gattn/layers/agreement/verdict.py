@@ -62,7 +62,7 @@ def _doubt(model: nn.Module, model_type: str, family: str, matches: list[Match])
     # A part with no config gets the default one, and brings its own coefficients.
     coefficients = {} if configs else {type(module).__name__: _floats_of(module) for module in model.modules()}
     for config in configs or [default_config(model_type)]:
-        key = (files, family, repr(config.to_dict()), repr(coefficients), *changed.items())
+        key = (files, family, repr(config.to_dict()), config._attn_implementation, repr(coefficients), *changed.items())
         if key not in VERDICTS:
             VERDICTS[key] = isolated(partial(_probe, model_type, family, config, coefficients, changed))
             if VERDICTS[key] is None:
