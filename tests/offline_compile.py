@@ -276,7 +276,7 @@ def count_steered_tiles(arguments, options):
     """How many tiles of keys a step of a steered kernel loads."""
     if not options.get("STEERED"):
         return 0
-    (keys,) = (x for x in arguments if isinstance(x, gattn.ops.dsa.keys.Keys))
+    (keys,) = (x for x in arguments if isinstance(x, gattn.ops.dsa.common.keys.Keys))
     return triton.cdiv(keys.main.WIDTH.value, keys.CHUNK.value) + (keys.REST.value > 0)
 
 

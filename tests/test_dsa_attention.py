@@ -117,7 +117,7 @@ def test_one_input_alone_may_need_a_gradient(name):
 
 
 def test_frozen_keys_cost_no_gradient(monkeypatch):
-    monkeypatch.setattr(gattn.ops.dsa.attend_backward, "accumulate", lambda *_: pytest.fail("it was summed"))
+    monkeypatch.setattr(gattn.ops.dsa.attention.bwd, "accumulate", lambda *_: pytest.fail("it was summed"))
     case = PAGED.case(1)
     assert results(lambda q: PAGED(**case | {"q": q}), {"q": case["q"]})["dq"].any()
 
@@ -178,7 +178,7 @@ def test_any_page_size(page):
     ids=["a query is over the budget", "deterministic", "many"],
 )
 def test_the_backward_in_slabs(Q, budget, deterministic, monkeypatch):
-    monkeypatch.setattr(gattn.ops.dsa.attend_backward, "SLAB_BYTES", budget)
+    monkeypatch.setattr(gattn.ops.dsa.attention.bwd, "SLAB_BYTES", budget)
     check_dsa(PAGED, PAGED.case(Q), deterministic=deterministic)
 
 

@@ -43,7 +43,7 @@ def test_padded_blocks_and_the_key_heads_dimension_are_read_in_place(D):
     case = small_case(D=D)
     expected, cache = check_on_fp8_cache(case), case["kv"]
     padded = torch.nn.functional.pad(cache.flatten(1), (0, 576), value=255)[:, :-576].unflatten(1, cache.shape[1:])
-    assert gattn.ops.dsa.fp8_cache.parts_of(padded).quantized.data_ptr() == padded.data_ptr()
+    assert gattn.ops.dsa.common.fp8_cache.parts_of(padded).quantized.data_ptr() == padded.data_ptr()
     assert_same_bits(results(FP8_ATTENTION, case | {"kv": padded[:, :, None]}, backward=False), expected)
 
 
@@ -81,9 +81,9 @@ def test_an_empty_cache(D):
 @pytest.mark.parametrize("paged", [False, True])
 def test_the_reference(D, paged):
     case = on_cpu(small_case(D=D, paged=paged))
-    arguments = dict.fromkeys(gattn.ops.dsa.arguments.Attention._fields) | case | {"scale": D**-0.5}
+    arguments = dict.fromkeys(gattn.ops.dsa.common.arguments.Attention._fields) | case | {"scale": D**-0.5}
     del arguments["return_lse"]
-    found = FP8_ATTENTION.named(gattn.ops.dsa.attention.reference(*arguments.values()))
+    found = FP8_ATTENTION.named(gattn.ops.dsa.attention.api.reference(*arguments.values()))
     assert_accurate(found, exact_on_fp8_cache(case), torch.bfloat16)
 
 

@@ -53,8 +53,8 @@ def check(caplog):
 )
 def test_which_calls_they_take(make, reason):
     case = make()
-    q, keys = dsa.heads.heads_of(case["q"]), dsa.keys.keys_of(case["kv"], case.get("k_rope"))
-    found = dsa.hopper.obstacle(q, keys, case.get("scale", 0.1), case["value_dim"])
+    q, keys = dsa.common.heads.heads_of(case["q"]), dsa.common.keys.keys_of(case["kv"], case.get("k_rope"))
+    found = dsa.attention.hopper.obstacle(q, keys, case.get("scale", 0.1), case["value_dim"])
     assert found is None if reason is None else reason in found
 
 

@@ -124,7 +124,7 @@ def test_an_expanded_table_gives_the_logits_of_the_flat_cache(Q):
     ids=["ragged", "a row is over the budget", "many", "many in slabs of few"],
 )
 def test_slabs_change_no_pick(Q, rows, options, monkeypatch):
-    monkeypatch.setattr(gattn.ops.dsa.indexer, "SLAB_BYTES", rows * 160 * 4 + 1)
+    monkeypatch.setattr(gattn.ops.dsa.indexer.api, "SLAB_BYTES", rows * 160 * 4 + 1)
     check_indexer_topk(INDEXER_TOPK.case(Q, **options))
 
 

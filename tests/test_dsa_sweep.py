@@ -30,15 +30,15 @@ from support import gattn
 
 dsa = gattn.ops.dsa
 ATTENTION_CHOOSERS = [
-    (dsa.attend, "choose_tiling"),
-    (dsa.query_gradient, "choose_tiling"),
-    (dsa.key_gradient, "choose_range_tiling"),
-    (dsa.target, "choose_tiling"),
+    (dsa.attention.fwd, "choose_tiling"),
+    (dsa.attention.bwd_dq, "choose_tiling"),
+    (dsa.attention.bwd_dkv, "choose_range_tiling"),
+    (dsa.loss.target, "choose_tiling"),
 ]
 CHOOSERS = [
     *ATTENTION_CHOOSERS,
-    (dsa.key_gradient, "choose_pick_tiling"),
-    *((module, "choose_config") for module in (dsa.score, dsa.select, dsa.divergence)),
+    (dsa.attention.bwd_dkv, "choose_pick_tiling"),
+    *((module, "choose_config") for module in (dsa.indexer.logits, dsa.topk.kernels, dsa.loss.divergence)),
 ]
 HEADS = {16: (1, 16), 32: (17, 32), 64: (33, 64), 128: (65, 130)}
 # D, and how much of it is k_rope.
@@ -77,7 +77,7 @@ TOPK_CALLS = [
 
 
 def pretend_to_be(arch, monkeypatch):
-    for module in (dsa.tiling, dsa.key_gradient, dsa.divergence, dsa.score):
+    for module in (dsa.common.tiling, dsa.attention.bwd_dkv, dsa.loss.divergence, dsa.indexer.logits):
         monkeypatch.setattr(module, "architecture", lambda: arch)
 
 
@@ -176,17 +176,17 @@ def ask_for_every_tiling(monkeypatch):
     for arch, dtype, D in itertools.product([80, 90], [torch.bfloat16, torch.float32], [64, 100, 128, 256, 576, 640]):
         pretend_to_be(arch, monkeypatch)
         kv = torch.empty(1, D, dtype=dtype)
-        keys = dsa.keys.keys_of(kv, None)
+        keys = dsa.common.keys.keys_of(kv, None)
         for Q, H in itertools.product([1, FEW, MANY], [1, 16, 17, 32, 33, 64, 65, 128, 256]):
             q = kv.expand(Q, H, D)
             for module, name in ATTENTION_CHOOSERS:
                 getattr(module, name)(q, keys)
-            dsa.key_gradient.choose_pick_tiling(q)
-            dsa.divergence.choose_config(q, kv)
+            dsa.attention.bwd_dkv.choose_pick_tiling(q)
+            dsa.loss.divergence.choose_config(q, kv)
             for x in (q, kv.to(FP8).expand(Q, H, D)):
-                dsa.score.choose_config(dsa.arguments.Indexer(x, x[0], *[None] * 5), Q == MANY)
+                dsa.indexer.logits.choose_config(dsa.common.arguments.Indexer(x, x[0], *[None] * 5), Q == MANY)
     for Q, N, topk in itertools.product([1, FEW, MANY, 10**4], [10**3, 10**5, 10**7], [2**n for n in range(17)]):
-        dsa.select.choose_config(Q, N, topk)
+        dsa.topk.kernels.choose_config(Q, N, topk)
 
 
 def make_the_calls(monkeypatch):
@@ -201,7 +201,7 @@ def make_the_calls(monkeypatch):
             pretend_to_be(90, monkeypatch)
             step(form, draw(call, monkeypatch)[0], form.trains)
     for call in TOPK_CALLS:
-        dsa.select.choose_config(*call)
+        dsa.topk.kernels.choose_config(*call)
 
 
 def choices_made_by(calls):

@@ -211,7 +211,7 @@ def test_compiled_training(name, monkeypatch):
         note()
         return gattn.ops.hc.hc_post_pre(*args, **kwargs)
 
-    monkeypatch.setattr(gattn.layers.hc, "hc_post_pre", fused)
+    monkeypatch.setattr(gattn.layers.hc.connections, "hc_post_pre", fused)
     # On CUDA, inductor in torch 2.11 can't lower the searchsorted in the indexer of hy_v4, and is slow on glm5_next.
     logits, grads = train_step(compiled(model, inductor=DEVICE == "cuda" and name == "deepseek_v4"))
     assert_same_step((logits, {key.removeprefix("_orig_mod."): grad for key, grad in grads.items()}), train_step(stock))

@@ -49,7 +49,7 @@ def test_shapes(shape):
 
 @pytest.mark.parametrize("options", [{}, {"bias": None, "residual": None, "prenorm": False}], ids=["full", "lean"])
 def test_a_program_sums_over_several_blocks_of_rows(monkeypatch, options):
-    monkeypatch.setattr(gattn.ops.kda.norm.rows, "MULTIPROCESSORS", 1)
+    monkeypatch.setattr(gattn.ops.norm.kernels, "MULTIPROCESSORS", 1)
     check(op, expected_op, norm_case((7, 31, 128), **options))
 
 
@@ -89,7 +89,7 @@ def test_a_planned_call_gives_the_same_bits():
         results(op, norm_case(seed=1, **options), backward=False)
         planned = results(op, norm_case(**options), backward=False)
         assert_same_bits(planned, {name: tracked[name] for name in planned})
-    assert gattn.ops.kda.norm.gated.PLANS
+    assert gattn.ops.norm.api.PLANS
 
 
 @pytest.mark.parametrize("options", [{}, AS_IN_A_MODEL], ids=["everything", "as in a model"])

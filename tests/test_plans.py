@@ -25,7 +25,7 @@ from support import DEVICE, forget_plans, gattn
 from test_graphs import CALLS
 
 kda, comba = gattn.ops.kda, gattn.ops.comba
-recurrent, update = gattn.ops.delta.recurrent, gattn.ops.kda.conv.update
+recurrent, update = gattn.ops.delta.recurrent, gattn.ops.conv.update
 
 
 @pytest.fixture(autouse=True)

@@ -72,7 +72,7 @@ def test_every_op_passes_and_is_printed(capsys):
     ids=["2% off", "one NaN", "one inf"],
 )
 def test_a_wrong_forward_kernel_fails(spoil, plant, capsys):
-    plant(gattn.ops.kda.norm.rows, "normalize_kernel", "y", spoil)
+    plant(gattn.ops.norm.kernels, "normalize_kernel", "y", spoil)
     draw = cases.Inputs(torch.bfloat16, has_fp8=True, interpreted=True)
     [case] = [each for each in cases.kda_cases(draw) if each.op is gattn.rms_norm_gated]
     with pytest.MonkeyPatch.context() as patch:
@@ -99,7 +99,7 @@ def test_a_kernel_that_raises_fails_and_the_rest_still_run(plant, capsys):
 
 def test_the_reference_is_never_a_planned_kernel(plant):
     """In fp32 under the interpreter, both calls have the same shapes, types and device."""
-    plant(gattn.ops.kda.norm.rows, "normalize_kernel", "y", torch.Tensor.neg_)
+    plant(gattn.ops.norm.kernels, "normalize_kernel", "y", torch.Tensor.neg_)
     arguments = {"x": torch.randn(4, 32), "g": torch.randn(4, 32), "weight": None, "bias": None}
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(cases.FAMILIES, "kda", lambda draw: [cases.Case(gattn.rms_norm_gated, "", arguments)])

@@ -198,13 +198,13 @@ def count_op_calls(monkeypatch):
 
         monkeypatch.setattr(module, name, counted)
 
-    watch(gattn.layers.kda, "chunk_kda")
-    watch(gattn.layers.kda, "fused_recurrent_kda")
-    watch(gattn.layers.norm, "rms_norm_gated")
-    watch(gattn.ops.kda.conv, "causal_conv1d")
-    watch(gattn.ops.kda.conv, "causal_conv1d_update")
+    watch(gattn.layers.delta.kda, "chunk_kda")
+    watch(gattn.layers.delta.kda, "fused_recurrent_kda")
+    watch(gattn.layers.delta.norm, "rms_norm_gated")
+    watch(gattn.ops.conv, "causal_conv1d")
+    watch(gattn.ops.conv, "causal_conv1d_update")
     for name in ("hc_pre", "hc_post", "hc_post_pre", "hc_head"):
-        watch(gattn.layers.hc, name)
+        watch(gattn.layers.hc.connections, name)
     watch(gattn.layers.dsa.picks, "indexer_topk")
     watch(gattn.layers.dsa.attend, "sparse_attention")
     watch(gattn.layers.dsa.attend, "indexer_kl_loss")

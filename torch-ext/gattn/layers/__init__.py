@@ -3,9 +3,11 @@
 A layer's `forward` is bound to the module it replaces, so it has that module's signature and never uses `self`'s class.
 """
 
-from .comba import chunk_comba, fused_recurrent_comba
-from .conv import causal_conv1d_fn, causal_conv1d_forward, causal_conv1d_update
-from .decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
+from .delta.comba import chunk_comba, fused_recurrent_comba
+from .delta.conv import causal_conv1d_fn, causal_conv1d_forward, causal_conv1d_update
+from .delta.kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
+from .delta.kda_attention import BailingHybridDeltaAttention, Glm5NextTextLinearAttention, KimiLinearDeltaAttention
+from .delta.norm import RMSNormGated
 from .dsa.compressed import DeepseekV4Attention, DeepseekV4Compressor, DeepseekV4Indexer
 from .dsa.indexers import (
     DeepseekV32Indexer,
@@ -25,11 +27,9 @@ from .dsa.latent import (
 )
 from .dsa.losses import indexer_losses
 from .dsa.window import DeepseekV4Model
-from .hc import HyperHead, IndependentHyperConnection, ManifoldHyperConnection
+from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyperConnection
+from .hc.decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
 from .install import kernelize, unkernelize
-from .kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
-from .kda_attention import BailingHybridDeltaAttention, Glm5NextTextLinearAttention, KimiLinearDeltaAttention
-from .norm import RMSNormGated
 
 __all__ = [
     "DeepseekV4Attention",

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .conv import causal_conv1d_fn, causal_conv1d_forward, causal_conv1d_update
-from .decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
+from .delta.conv import causal_conv1d_fn, causal_conv1d_forward, causal_conv1d_update
+from .delta.kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
+from .delta.kda_attention import BailingHybridDeltaAttention, Glm5NextTextLinearAttention, KimiLinearDeltaAttention
 from .dsa import compressed, indexers, latent, window
-from .hc import HyperHead, IndependentHyperConnection, ManifoldHyperConnection, has_servable_streams
-from .kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
-from .kda_attention import BailingHybridDeltaAttention, Glm5NextTextLinearAttention, KimiLinearDeltaAttention
+from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyperConnection, has_servable_streams
+from .hc.decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
 from .packing import add_document_offsets
 from .swaps import AddPreHook, ReplaceForward, ReplaceHooks, SetAttribute, Swap
 

@@ -1,4 +1,4 @@
-"""The ops, by family. Imports run one way: a family → `delta` → `cp` → `common` → `utils`."""
+"""The ops, by family. Imports run one way: a family → `conv`, `norm` or `delta` → `cp` → `common` → `utils`."""
 
 from . import comba, cp, dsa, hc, kda
 

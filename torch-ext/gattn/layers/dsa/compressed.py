@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ops.dsa.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
+from ...ops.dsa.common.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
 from ..calls import accepts_past_key_values
 from .attend import attend, checked_picks, indices_of
 from .indexers import Scored, indexer_forward

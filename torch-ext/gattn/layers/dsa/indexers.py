@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from ...ops.dsa.arguments import MAX_INDEXER_WIDTH
+from ...ops.dsa.common.arguments import MAX_INDEXER_WIDTH
 from ..calls import Forward, accepts_past_key_values
 from .losses import KEYWORD
 from .picks import Scoring, pick, token_positions

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...ops.dsa.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
+from ...ops.dsa.common.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
 from .absorb import matrix_of
 from .attend import attend, checked_picks, indices_of
 from .indexers import Picked

@@ -13,7 +13,6 @@ from ..._ops import add_op_namespace_prefix
 from ..common.inputs import SCHEMA, DeltaInputs
 from ..common.workspace import ChunkRecord, ChunkTerms, Workspace
 from ..cp.context import Slice
-from ..cp.cut import Transitions, new_transitions
 from ..cp.exchange import ALONE, LINK_SCHEMA, Link
 from ..utils.eager import eager_backward, needs_gradients, with_autograd
 from ..utils.launch import choose_kernels, runs_kernels
@@ -21,6 +20,7 @@ from ..utils.reference import in_input_order
 from ..utils.rehearsal import run_rehearsed
 from . import reference
 from .arguments import check_initial_state
+from .cut import Transitions, new_transitions
 from .stages import Family, run_backward, run_forward
 
 FIELDS = f"{LINK_SCHEMA}, {SCHEMA}"

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix
 from ..common import naive
+from ..common.fused_recurrent import plan_steps
 from ..common.inputs import SCHEMA, DeltaInputs
-from ..common.steps import plan_steps
 from ..utils.checks import INDICES, check_rank, check_shape, check_tensor, check_writable
 from ..utils.launch import choose_kernels, runs_kernels
 from ..utils.plans import Plans, Tensors, call_key

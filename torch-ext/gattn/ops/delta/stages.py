@@ -1,4 +1,4 @@
-"""The order of a chunked call's launches. The stages in brackets run only where a sequence is cut (see `cp.cut`).
+"""The order of a chunked call's launches. The stages in brackets run only where a sequence is cut (see `cut.py`).
 
 forward     the family's prepare  →  [summary  →  merge]  →  scan
 backward    [summary_backward  →  merge]  →  scan_backward  →  the family's chunk_gradients
@@ -14,10 +14,10 @@ from ..common.inputs import DeltaInputs
 from ..common.naive import Step
 from ..common.scan import scan, scan_backward
 from ..common.workspace import CHUNK, Workspace, new_workspace
-from ..cp.cut import Transitions, cut_backward, cut_forward, summarise_sequences
 from ..cp.exchange import Link
 from ..utils.launch import log_path
 from ..utils.tiles import Strided, strided
+from .cut import Transitions, cut_backward, cut_forward, summarise_sequences
 
 # It returns the gradients of the errors and of the states. The family calls it, so that it can free them early.
 ReverseScan = Callable[[], tuple[Tensor, Tensor]]

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._ops import add_op_namespace_prefix
 from ..common import naive
 from ..common.inputs import SCHEMA, DeltaInputs
-from ..cp.summary import new_offsets
+from ..common.summary import new_offsets
 from ..utils.launch import choose_kernels
 from .stages import Family, run_summary
 

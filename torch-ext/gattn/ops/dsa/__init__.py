@@ -1,9 +1,9 @@
 """DeepSeek Sparse Attention (arXiv:2512.02556): a light indexer picks the keys that each query attends to."""
 
-from .attention import sparse_attention
-from .indexer import indexer_logits, indexer_topk
-from .loss import indexer_kl_loss
-from .quantize import quantize_fp8
-from .topk import topk_indices
+from .attention.api import sparse_attention
+from .indexer.api import indexer_logits, indexer_topk
+from .indexer.quantize import quantize_fp8
+from .loss.api import indexer_kl_loss
+from .topk.api import topk_indices
 
 __all__ = ["indexer_kl_loss", "indexer_logits", "indexer_topk", "quantize_fp8", "sparse_attention", "topk_indices"]

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..utils.launch import launch
 from ..utils.tiles import dense, power_of_two
 from .arguments import Options, Weights
-from .products import halves
+from .matmul import halves
 from .sinkhorn import row_softmax, sinkhorn, sinkhorn_backward
 from .streams import Streams
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from ..utils.hopper import safe_stages
 from ..utils.launch import INTERPRETED, MULTIPROCESSORS, architecture, launch
 from ..utils.tiles import dense, opaque
+from .matmul import add_halves, dot_halves, halves, stack_halves
 from .mix import load_factors, load_sources, mix, mixed_stream
-from .products import add_halves, dot_halves, halves, stack_halves
 from .project import load_fn, project, store_partial_sums
 from .streams import (
     FEW_TOKENS,

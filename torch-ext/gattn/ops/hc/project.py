@@ -8,7 +8,7 @@ from torch import Tensor
 from ..utils.hopper import safe_stages
 from ..utils.launch import MULTIPROCESSORS, launch
 from ..utils.tiles import opaque
-from .products import add_halves, dot_halves, dot_stacked_halves, halves
+from .matmul import add_halves, dot_halves, dot_stacked_halves, halves
 from .streams import FEW_TOKENS, Streams, count_splits, fold_rows, load_streams, mixes_width
 
 

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..common.fused_recurrent import finished_key
 from ..common.gate import log_gate
-from ..common.steps import finished_key
 from ..utils.launch import choose_kernels, runs_kernels
 from ..utils.plans import Plan, Plans, call_key
 from ..utils.tiles import power_of_two, sigmoid

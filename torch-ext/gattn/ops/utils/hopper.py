@@ -1,8 +1,8 @@
 """Whether a call may take the Hopper kernels whose correctness depends on how Triton compiles them.
 
-There are three kinds. The Gluon kernels leave some barriers to the compiler. The loops of `dsa/tiling.py` need it to
-double-buffer their keys. And the loops that use `tiles.opaque` need it to finish a wgmma before the next step's loads.
-A release that has not been tested gets none of them.
+There are three kinds. The Gluon kernels leave some barriers to the compiler. The loops of `dsa/common/tiling.py` need
+it to double-buffer their keys. And the loops that use `tiles.opaque` need it to finish a wgmma before the next step's
+loads. A release that has not been tested gets none of them.
 """
 
 import functools

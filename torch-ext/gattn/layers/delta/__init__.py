@@ -1,0 +1,1 @@
+"""Layers for the delta rules, and for the convolution and the norm around them."""

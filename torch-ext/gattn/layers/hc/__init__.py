@@ -1,0 +1,1 @@
+"""Layers for hyper-connections."""

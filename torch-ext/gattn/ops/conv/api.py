@@ -1,0 +1,167 @@
+"""The convolution over whole sequences: the interface and autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._ops import add_op_namespace_prefix
+from ..cp.context import CPContext, Slice, pad_rows
+from ..cp.exchange import pass_window
+from ..utils.checks import check_packing, check_rank, check_shape, check_tensor
+from ..utils.eager import eager_backward, with_autograd
+from ..utils.launch import choose_kernels, runs_kernels
+from ..utils.reference import in_input_order, reference_gradients
+from ..utils.sequences import Sequences
+from . import naive
+from .arguments import check_filter
+from .kernels import convolve, convolve_backward
+
+# The differentiable inputs, then the rest.
+SCHEMA = "Tensor x, Tensor weight, Tensor? bias, Tensor? residual, Tensor? initial_state, Tensor? cu_seqlens, bool silu"
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool | None = False,
+    activation: str | None = None,
+    backend: str | None = "triton",
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: CPContext | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """y[t] = activation(bias + Σ_w weight[:, w] x[t − (W − 1) + w]) + residual[t], inside each sequence.
+
+    Args:
+        x: [B, T, D]. D may be cut into heads, as [B, T, H, D / H].
+        weight: [D, W], with W from 1 to 16. Required.
+        bias: [D].
+        residual: of x's shape.
+        initial_state: [N, D, W], the W tokens before each sequence, oldest first. Zero by default.
+        output_final_state: whether to return each sequence's last W tokens, in that form and x's type.
+        activation: None, or "silu" ("swish" is the same).
+        cu_seqlens: [N + 1] boundaries of the sequences packed into one row. Tokens outside them give zeros.
+        cp_context: from `build_cp_context`, as for `chunk_kda`.
+        backend, cu_seqlens_cpu, chunk_indices: fla's tuning hints, ignored.
+
+    Returns:
+        y in x's shape and type, and the final states or None.
+    """
+    check_tensor("x", x, None)
+    check_rank("x", x, "[B, T, D] or [B, T, H, D / H]", 3, 4)
+    check_filter(x, weight, bias, residual, activation)
+    assert weight is not None
+    shape, x, residual = x.shape, x.flatten(2), None if residual is None else residual.flatten(2)
+    channels, width = x.shape[2], weight.shape[1]
+    check_shape("weight", weight, "[D, W]", (channels, width))
+    part = None if cp_context is None else Slice(cp_context, "x", x)
+    count = check_packing(cu_seqlens, "x", x) if part is None else part.documents
+    if initial_state is not None:
+        check_tensor("initial_state", initial_state, x.device)
+        check_shape("initial_state", initial_state, "[N, D, W]", (count, channels, width))
+    if backend not in (None, "triton", "cuda", "mix"):
+        raise ValueError(f"backend must be None, 'triton', 'cuda' or 'mix', got {backend!r}")
+
+    if part is not None:
+        cu_seqlens, initial_state = part.cu_seqlens, local_initial_state(x, initial_state, width, part)
+    y = call_conv(x, weight, bias, residual, initial_state, cu_seqlens, activation is not None)
+    y = y if len(shape) == 3 else y.view(shape)
+    if not output_final_state:
+        return y, None
+    before = x.new_zeros(count, channels, width) if initial_state is None else initial_state.to(x.dtype)
+    final_state = last_tokens(x, before, cu_seqlens)
+    return y, final_state if part is None else part.global_final(final_state)
+
+
+def local_initial_state(x: Tensor, initial_state: Tensor | None, width: int, part: Slice) -> Tensor:
+    """The W tokens before each document of a rank's slice, in fp32, with those that lie on earlier ranks."""
+    count = part.stop - part.first
+    before = x.new_zeros(count, x.shape[2], width) if initial_state is None else part.local_initial(initial_state)
+    before = before.float()
+    if x.shape[1] == 0:  # then no rank has tokens
+        return before
+    window = last_tokens(x, before[-1:], part.cu_seqlens[-2:])
+    return before + pad_rows(pass_window(window, x.shape[1], False, *part.link), 0, count - 1)
+
+
+def last_tokens(x: Tensor, before: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """The last W tokens of each sequence, [N, D, W], reaching back into `before` for a short one."""
+    length, width = x.shape[1], before.shape[2]
+    if cu_seqlens is None or length == 0:
+        new = min(length, width)
+        state = before.new_empty(before.shape)
+        state[:, :, : width - new] = before[:, :, new:]
+        state[:, :, width - new :] = x[:, length - new :].mT
+        return state
+    bounds = cu_seqlens.long().clamp(0, length)
+    tokens = bounds[1:, None] - torch.arange(width, 0, -1, device=x.device)  # [N, W]
+    inside = (tokens - bounds[:-1, None])[:, None]  # each token's number in its sequence
+    earlier = before.gather(2, (inside + width).clamp(0, width - 1).expand(before.shape))
+    return torch.where(inside >= 0, x[0, tokens.clamp(min=0)].mT, earlier).contiguous()
+
+
+def forward(*arguments: Any) -> Tensor:
+    x, weight, bias, residual, initial_state, cu_seqlens, silu = arguments
+    sequences = Sequences.of(x, cu_seqlens)
+    if not choose_kernels("causal_conv1d", x, weight, bias, residual, initial_state):
+        return naive.causal_conv1d(x, weight, bias, residual, initial_state, silu, sequences.ranges())
+    with torch.cuda.device_of(x):
+        return convolve(x, weight, bias, residual, initial_state, silu, sequences)
+
+
+conv_op = torch.library.custom_op(
+    add_op_namespace_prefix("causal_conv1d"), forward, mutates_args=(), schema=f"({SCHEMA}) -> Tensor"
+)
+
+
+@conv_op.register_fake
+def _(x: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def gradients(dy: Tensor, *arguments: Any) -> list[Tensor]:
+    """The gradients of the differentiable inputs that are not None."""
+    x, weight, bias, residual, initial_state, cu_seqlens, silu = arguments
+    sequences = Sequences.of(x, cu_seqlens)
+    if not runs_kernels(x):
+
+        def reference(*leaves: Any) -> tuple[Tensor]:
+            x, weight, bias, residual, initial_state = leaves
+            return (naive.causal_conv1d(x, weight, bias, residual, initial_state, silu, sequences.ranges()),)
+
+        return reference_gradients(reference, arguments[:5], (dy,))
+    with torch.cuda.device_of(x):
+        found = convolve_backward(dy, x, weight, bias, residual, initial_state, silu, sequences)
+    return [dx for dx in found if dx is not None]
+
+
+conv_backward_op = torch.library.custom_op(
+    add_op_namespace_prefix("causal_conv1d_backward"),
+    gradients,
+    mutates_args=(),
+    schema=f"(Tensor dy, {SCHEMA}) -> Tensor[]",
+)
+call_backward = eager_backward(conv_backward_op, gradients)
+
+
+@conv_backward_op.register_fake
+def _(dy: Tensor, *arguments: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in arguments[:5] if x is not None]
+
+
+def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.silu = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    tensors = ctx.saved_tensors
+    return *in_input_order(call_backward(dy, *tensors, ctx.silu), tensors[:5]), None, None
+
+
+call_conv = with_autograd(conv_op, forward, setup_context, backward)

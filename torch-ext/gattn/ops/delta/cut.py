@@ -1,0 +1,130 @@
+"""From the summaries of segments to what a scan needs to walk them side by side, on one rank or several."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..common.inputs import DeltaInputs
+from ..common.scan import Cut, scan_programs
+from ..common.segments import EVERY_SEQUENCE, Segments, plan_segments
+from ..common.summary import new_offsets, summarise, summarise_backward
+from ..common.workspace import CHUNK, ChunkTerms
+from ..cp.exchange import Link, pass_gradient, pass_state
+from ..cp.merge import merge
+from ..utils.sequences import Sequences
+from ..utils.tiles import Strided, strided_state
+
+
+class Transitions(NamedTuple):
+    """What the forward keeps for the backward. Each is [rows, HV, K, K], and may have no rows."""
+
+    segments: Tensor
+    ranks: Tensor  # of the link's `ranks_crossed`
+
+
+class Chains(NamedTuple):
+    """Each summarised sequence's segments, in the direction of the scan. States are keys first."""
+
+    transitions: Tensor
+    offsets: Tensor | None
+    passed: Tensor  # gets the state before each step
+    sequences: Sequences
+    segments: Segments
+    reverse: bool = False
+
+    def run(self, chosen: range, first: Tensor | None, last: Tensor | None = None) -> None:
+        """`first` and `last` have a row for each chosen sequence."""
+        transitions, offsets, passed, sequences, segments, reverse = self
+        if chosen:
+            merge(transitions, offsets, first, passed, last, sequences, segments, chosen, reverse)
+
+    def multiply(self, chosen: range, products: Tensor) -> None:
+        """Write the transition of each chosen sequence as a whole."""
+        self._replace(offsets=None, passed=torch.empty_like(self.transitions)).run(
+            chosen, identities(products), products
+        )
+
+
+def identities(like: Tensor) -> Tensor:
+    return torch.eye(like.shape[3], dtype=like.dtype, device=like.device).expand(like.shape)
+
+
+def segments_for(inputs: DeltaInputs, link: Link) -> Segments | None:
+    return plan_segments(inputs.sequences, scan_programs(inputs), ends=0 if link.group is None else 1)
+
+
+def new_transitions(inputs: DeltaInputs, link: Link) -> Transitions:
+    segments = segments_for(inputs, link)
+    rows = 0 if segments is None else segments.rows(inputs.sequences)
+    return Transitions(inputs.new_transitions(rows), inputs.new_transitions(link.ranks_crossed))
+
+
+def chosen_rows(inputs: DeltaInputs, states: Tensor | None, chosen: range) -> Tensor | None:
+    return None if states is None else inputs.keys_first(states)[chosen.start : chosen.stop]
+
+
+def cut_forward(
+    inputs: DeltaInputs, terms: ChunkTerms, initial_state: Tensor | None, link: Link, chunk: int
+) -> tuple[Cut | None, Transitions]:
+    """A document that began on an earlier rank must have zeros as its initial state."""
+    segments = segments_for(inputs, link)
+    if segments is None:
+        return None, new_transitions(inputs, link)
+    transitions, offsets = summarise(inputs, terms, segments, chunk)
+    chains = Chains(transitions, offsets, torch.empty_like(offsets), inputs.sequences, segments)
+    own, crossed = range(inputs.sequences.total), inputs.new_transitions(0)
+    if link.group is not None:
+        _, heads, key_size, value_size = offsets.shape
+        summary = offsets.new_zeros(1, heads, key_size, key_size + value_size)
+        if link.ranks_after:
+            chains.run(own[-1:], chosen_rows(inputs, initial_state, own[-1:]), summary[..., key_size:])
+            if link.ranks_before and len(own) == 1:
+                chains.multiply(own, summary[..., :key_size])
+            own = own[:-1]
+        arriving, crossed = pass_state(link, summary)
+        if arriving is not None:
+            chains.run(range(1), arriving)
+            own = own[1:]
+    chains.run(own, chosen_rows(inputs, initial_state, own))
+    return Cut(segments, strided_state(chains.passed)), Transitions(transitions, crossed)
+
+
+def cut_backward(
+    inputs: DeltaInputs, terms: ChunkTerms, kept: Transitions, do: Strided, d_final_state: Tensor | None, link: Link
+) -> Cut | None:
+    """A document that ends on a later rank must have zeros as its final state's gradient."""
+    segments = segments_for(inputs, link)
+    if segments is None:
+        return None
+    offsets, total = summarise_backward(inputs, terms, do, segments), inputs.sequences.total
+    chains = Chains(kept.segments, offsets, torch.empty_like(offsets), inputs.sequences, segments, reverse=True)
+    own = range(total)
+    if link.group is not None:
+        offset = new_offsets(inputs, 1).zero_()
+        if link.ranks_before:
+            chains.run(own[:1], chosen_rows(inputs, d_final_state, own[:1]), offset)
+            own = own[1:]
+        arriving = pass_gradient(link, kept.ranks, offset)
+        if arriving is not None:
+            chains.run(range(total - 1, total), arriving)
+            own = own[:-1]
+    chains.run(own, chosen_rows(inputs, d_final_state, own))
+    return Cut(segments, strided_state(chains.passed))
+
+
+def summarise_sequences(inputs: DeltaInputs, terms: ChunkTerms) -> tuple[Tensor, Tensor]:
+    """The transition and the offset of each whole sequence."""
+    sequences, every = inputs.sequences, range(inputs.sequences.total)
+    if sequences.length == 0:  # a dense batch then has no slots
+        return identities(inputs.new_transitions(len(every))).contiguous(), new_offsets(inputs, len(every)).zero_()
+    segments = plan_segments(sequences, scan_programs(inputs), ends=EVERY_SEQUENCE)
+    assert segments is not None
+    transitions, offsets = summarise(inputs, terms, segments, CHUNK)
+    if sequences.length < segments.span:  # nothing is cut, and row n is sequence n's
+        return transitions, offsets
+    chains = Chains(transitions, offsets, torch.empty_like(offsets), sequences, segments)
+    whole_transitions, whole_offsets = inputs.new_transitions(len(every)), new_offsets(inputs, len(every))
+    chains.run(every, None, whole_offsets)
+    chains.multiply(every, whole_transitions)
+    return whole_transitions, whole_offsets

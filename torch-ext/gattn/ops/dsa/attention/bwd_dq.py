@@ -1,0 +1,131 @@
+"""The first kernel of sparse attention's backward: dQ, and what dK needs."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...utils.hopper import trusts_compiler
+from ...utils.launch import launch
+from ...utils.tiles import LOG2_E, to_operand
+from ..common.cache import Choice
+from ..common.heads import Heads, heads_of, load_scalars
+from ..common.keys import (
+    Keys,
+    fetch_picks,
+    load_keys,
+    load_tiles,
+    plan_walk,
+    scaled,
+    step_rows,
+    store_tiles,
+    transposed,
+    zero_tiles,
+)
+from ..common.tiling import Tiling, add_weighted_keys, always, has_fp32, head_operands, inner_products, steerable
+
+
+class Slab(NamedTuple):
+    """The forward's tensors and their gradients, for a run of queries."""
+
+    q: Heads
+    d_out: Heads
+    lse: Heads
+    delta: Heads  # Σ dO ⊙ O
+    scale: float
+    H: tl.constexpr  # Triton 3.6 forgets the constants in nested records unless the outer one ends in a constant
+
+
+def slab_of(q: Tensor, d_out: Tensor, lse: Tensor, delta: Tensor, scale: float) -> Slab:
+    return Slab(heads_of(q), heads_of(d_out), heads_of(lse), heads_of(delta), scale, tl.constexpr(q.shape[1]))
+
+
+def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
+    if has_fp32(q, keys):
+        return Tiling(16, 16, warps=8, stages=1)
+    if not steerable(q, keys):
+        return Tiling(16, 16, warps=4)
+    if q.shape[1] <= 16 or not trusts_compiler():
+        return Tiling(16, 64, warps=4)
+    return Tiling(32, 64, warps=8, steered=True, transposed=True)
+
+
+def query_gradient(slab: Slab, choice: Choice, keys: Keys, out: Tensor, dq: Tensor, stored: Tensor | None) -> None:
+    """Write dq and the slab's delta, and each pick's dS and P to any stored [Q, topk, 2, H rounded up to 16]."""
+    tiling = choose_tiling(slab.q.data, keys)
+    launch(query_gradient_kernel, dq.shape[0] * triton.cdiv(dq.shape[1], tiling.heads))(
+        slab,
+        choice,
+        keys.in_chunks(tiling.chunk),
+        heads_of(out),
+        heads_of(dq),
+        stored,
+        0 if stored is None else stored.shape[3],
+        **tiling.options(),
+    )
+
+
+@triton.jit
+def score_gradients(
+    logits: tl.tensor,
+    d_p: tl.tensor,
+    scale: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    rows: tl.tensor,
+    dtype: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """P and dS, [heads, keys], rounded for the next product. With the scale, dS would underflow sooner in fp16."""
+    p = tl.where((rows >= 0)[None, :], tl.exp2(logits * (scale * LOG2_E) - (lse * LOG2_E)[:, None]), 0.0)
+    return to_operand(p, dtype), to_operand(p * (d_p - delta[:, None]), dtype)
+
+
+@triton.jit
+def query_gradient_kernel(
+    slab: Slab,
+    choice: Choice,
+    keys: Keys,
+    out: Heads,
+    dq: Heads,
+    stored: tl.tensor,
+    STORED_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    STEERED: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    dtype: tl.constexpr = dq.data.dtype.element_ty
+    query = tl.program_id(0) // tl.cdiv(dq.H, HEADS)
+    heads = tl.program_id(0) % tl.cdiv(dq.H, HEADS) * HEADS + tl.arange(0, HEADS)
+    walk = plan_walk(choice, query, KEYS)
+    lanes = tl.arange(0, KEYS)
+    d_out, o = load_tiles(slab.d_out, keys, query, heads, dtype), load_tiles(out, keys, query, heads, dtype)
+    delta = tl.zeros((HEADS,), tl.float32)
+    for tile in tl.static_range(len(o)):
+        delta += tl.sum(d_out[tile].to(tl.float32) * o[tile].to(tl.float32), 1)
+    tl.store(slab.delta.data + query.to(tl.int64) * dq.H + heads, delta, mask=heads < dq.H)
+    q, lse = load_tiles(slab.q, keys, query, heads, dtype), load_scalars(slab.lse, query, heads)
+    q, d_out, topk = head_operands(q, TRANSPOSED), head_operands(d_out, TRANSPOSED), choice.indices.size
+    if stored is not None:
+        stored += query.to(tl.int64) * topk * (2 * STORED_HEADS) + heads[:, None]
+
+    total = zero_tiles(dq, keys, HEADS)
+    picks = fetch_picks(choice, query, 0, lanes)
+    for step in tl.range(walk.steps, num_stages=STAGES):
+        rows = step_rows(choice, query, walk, step, picks, lanes)
+        picks = fetch_picks(choice, query, step + 1, lanes)
+        k = load_keys(keys, rows, dtype)
+        k_columns = transposed(k)
+        if always(step < walk.steps, STEERED):
+            logits = inner_products(q, k_columns, step != walk.steps, STEERED, TRANSPOSED)
+            d_p = inner_products(d_out, k_columns, step != walk.steps, STEERED, TRANSPOSED)
+            p, d_scores = score_gradients(logits, d_p, slab.scale, lse, delta, rows, dtype)
+            if stored is not None:
+                slots = step * KEYS + tl.arange(0, KEYS)[None, :]
+                mask = (heads < STORED_HEADS)[:, None] & (slots < topk)
+                tl.store(stored + slots.to(tl.int64) * (2 * STORED_HEADS), d_scores, mask=mask)
+                tl.store(stored + slots.to(tl.int64) * (2 * STORED_HEADS) + STORED_HEADS, p, mask=mask)
+            total = add_weighted_keys(total, d_scores, k, TRANSPOSED)
+    store_tiles(dq, keys, query, heads, scaled(total, slab.scale))

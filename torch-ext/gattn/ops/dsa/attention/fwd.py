@@ -1,0 +1,151 @@
+"""Sparse attention's forward: an online softmax over gathered keys, one program for a query and a block of heads.
+
+With few queries, each one's keys are split over programs, and a second kernel merges their results.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...utils.hopper import choose_gluon, trusts_compiler
+from ...utils.launch import MULTIPROCESSORS, launch
+from ...utils.tiles import LOG2_E, dense, power_of_two, to_operand
+from ..common.arguments import Attention
+from ..common.cache import Choice, choice_of
+from ..common.heads import Heads, heads_of
+from ..common.keys import (
+    Keys,
+    fetch_picks,
+    keys_of,
+    load_keys,
+    load_tiles,
+    plan_walk,
+    scaled,
+    step_rows,
+    store_tiles,
+    transposed,
+    zero_tiles,
+)
+from ..common.softmax import NO_LOGIT, add_sink, reciprocal, softmax_step, store_lse
+from ..common.tiling import Tiling, add_weighted_keys, always, has_fp32, head_operands, inner_products, steerable
+from . import hopper
+
+MOST_SPLITS = 64
+FEWEST_KEYS = 128  # in a split. With fewer, writing and merging its result costs more than it saves.
+MERGE_TILE = 8192
+
+
+def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
+    queries, heads, _ = q.shape
+    if has_fp32(q, keys):
+        return Tiling(16, 16, warps=4, stages=1)
+    if not steerable(q, keys):
+        return Tiling(16, 32, warps=4)
+    # Few heads or a lone query are bound by the gather, and two programs share a multiprocessor.
+    if heads <= 16 or queries == 1 or not trusts_compiler():
+        return Tiling(16, 64, warps=4)
+    return Tiling(32 if heads <= 32 else 64, 64, warps=8, steered=True, transposed=heads <= 32)
+
+
+def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
+    """Write out [Q, H, value_dim] and lse [Q, H]."""
+    keys, choice = keys_of(x.kv, x.k_rope), choice_of(x.kv, x.indices, x.starts, x.ends, x.block_table)
+    q, (queries, heads, _) = heads_of(x.q), x.q.shape
+    in_gluon = choose_gluon("Sparse attention's forward", hopper.obstacle(q, keys, x.scale, x.value_dim))
+    tiling = hopper.choose_tiling(x.q) if in_gluon else choose_tiling(x.q, keys)
+    jobs = queries * triton.cdiv(heads, tiling.heads)
+    most_keys = choice.indices.size + (0 if x.starts is None else choice.length)
+    places = MULTIPROCESSORS * max(8 // tiling.warps, 1)
+    splits = max(min(places // max(jobs, 1), triton.cdiv(most_keys, FEWEST_KEYS), MOST_SPLITS), 1)
+    split_out, split_lse = out, lse
+    if splits > 1:
+        split_out, split_lse = (
+            lse.new_empty(queries * splits, heads, x.value_dim),
+            lse.new_empty(queries * splits, heads),
+        )
+    arguments = (dense(x.sink), x.scale, heads_of(split_out), split_lse, splits)
+    if in_gluon:
+        hopper.attend(q, keys, choice, *arguments, tiling)
+    else:
+        keys = keys.in_chunks(tiling.chunk)
+        launch(attend_kernel, jobs * splits)(q, keys, choice, *arguments, SPLIT=splits > 1, **tiling.options())
+    if splits > 1:
+        most = next(size for size in (4, 16, MOST_SPLITS) if splits <= size)
+        columns = min(power_of_two(x.value_dim), MERGE_TILE // most)
+        launch(merge_kernel, queries * heads, triton.cdiv(x.value_dim, columns))(
+            split_out, split_lse, out, lse, splits, heads, x.value_dim, most, columns
+        )
+
+
+@triton.jit(do_not_specialize=["splits"])
+def attend_kernel(
+    q: Heads,
+    keys: Keys,
+    choice: Choice,
+    sink: tl.tensor,
+    scale: tl.tensor,
+    out: Heads,
+    lse: tl.tensor,
+    splits: tl.tensor,
+    SPLIT: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    STEERED: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    dtype: tl.constexpr = q.data.dtype.element_ty
+    job = tl.program_id(0) // tl.cdiv(q.H, HEADS)
+    heads = tl.program_id(0) % tl.cdiv(q.H, HEADS) * HEADS + tl.arange(0, HEADS)
+    query, split = job // splits, job % splits
+    q_tiles = head_operands(load_tiles(q, keys, query, heads, dtype), TRANSPOSED)
+    walk = plan_walk(choice, query, KEYS, TRIM=not SPLIT)
+    lanes = tl.arange(0, KEYS)
+
+    # In base 2: the largest logit so far, and Σ exp2(logit − largest) without and with the values.
+    largest, denominator = add_sink(sink, heads, (heads < q.H) & (split == 0), tl.full((HEADS,), NO_LOGIT, tl.float32))
+    total = zero_tiles(out, keys, HEADS)
+
+    share = tl.cdiv(walk.steps, splits)
+    begin, stop = (split * share, tl.minimum((split + 1) * share, walk.steps)) if SPLIT else (0, walk.steps)
+    picks = fetch_picks(choice, query, begin, lanes)
+    for step in tl.range(begin, stop, num_stages=STAGES):
+        rows = step_rows(choice, query, walk, step, picks, lanes)
+        picks = fetch_picks(choice, query, step + 1, lanes)
+        k = load_keys(keys, rows, dtype)
+        k_columns = transposed(k)
+        if always(step < stop, STEERED):
+            logits = inner_products(q_tiles, k_columns, step != stop, STEERED, TRANSPOSED) * (scale * LOG2_E)
+            largest, denominator, weights, decay = softmax_step(logits, rows, largest, denominator)
+            total = scaled(total, decay[:, None])
+            total = add_weighted_keys(total, to_operand(weights, dtype), k, TRANSPOSED)
+
+    store_tiles(out, keys, job, heads, scaled(total, reciprocal(denominator)[:, None]))
+    store_lse(lse, job, heads, q.H, largest, denominator)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_kernel(
+    split_out: tl.tensor,
+    split_lse: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    splits: tl.tensor,
+    H: tl.constexpr,
+    V: tl.constexpr,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """out = Σ_split softmax(split_lse) split_out, for one query, head and block of columns."""
+    row, parts = tl.program_id(0), tl.arange(0, SPLITS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    rows = (row // H * splits + parts) * H + row % H
+    logits = tl.load(split_lse + rows, mask=parts < splits, other=-float("inf"))
+    mask = (parts < splits)[:, None] & (columns < V)[None, :]
+    tile = tl.load(split_out + rows[:, None] * V + columns[None, :], mask=mask, other=0.0)
+    largest = tl.maximum(tl.max(logits), NO_LOGIT)
+    weights = tl.where(logits == largest, 1.0, tl.exp(logits - largest))  # a sink can make them infinite
+    denominator = tl.sum(weights)
+    merged = tl.sum(tile * weights[:, None], 0) * reciprocal(denominator)
+    tl.store(out + row * V + columns, merged.to(out.dtype.element_ty), mask=columns < V)
+    tl.store(lse + row, largest + tl.log(denominator), mask=tl.program_id(1) == 0)

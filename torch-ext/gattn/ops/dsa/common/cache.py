@@ -1,0 +1,145 @@
+"""How the kernels find a query's keys: from slots to positions, from positions to rows, and from rows to memory.
+
+A position is what ranges and indices name. A row is a key's number in the cache: the same, unless the cache is paged.
+Either is −1 for a missing key.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...utils.tiles import Buffer, dense
+from .arguments import count_positions
+
+
+class Cache(NamedTuple):
+    """[N, WIDTH] or [blocks, page, WIDTH], as a kernel takes it. The page matters only if the rows are UNEVEN."""
+
+    data: Buffer
+    block_stride: int
+    page: int | tl.constexpr
+    row_stride: tl.constexpr
+    UNEVEN: tl.constexpr
+    WIDTH: tl.constexpr
+
+
+class Lists(NamedTuple):
+    """Integers [Q, count] of any strides. `data` is None where there are none."""
+
+    data: Buffer
+    query_stride: int
+    item_stride: int
+    size: int
+
+
+class Choice(NamedTuple):
+    """Each query's keys: its picks, then its range."""
+
+    indices: Lists
+    starts: Buffer
+    ends: Buffer
+    length: int  # N
+    block_table: Lists
+    blocks: int
+    page: int | tl.constexpr
+    PAGED: tl.constexpr
+
+
+def page_size(size: int) -> int | tl.constexpr:
+    """A constant divides faster. But in a cache [B, T, D] taken as one page a query, the size changes at each step."""
+    return tl.constexpr(size) if size in (16, 32, 64, 128, 256) else size
+
+
+def cache_of(keys: Tensor) -> Cache:
+    """It is copied only if its last dimension is not dense."""
+    keys = keys if keys.stride(-1) == 1 or keys.shape[-1] == 1 else keys.contiguous()
+    uneven = keys.ndim == 3 and keys.stride(0) != keys.shape[1] * keys.stride(1)
+    block_stride, page = (keys.stride(0), keys.shape[1]) if uneven else (0, 0)
+    return Cache(keys, block_stride, page_size(page), *map(tl.constexpr, (keys.stride(-2), uneven, keys.shape[-1])))
+
+
+def lists_of(x: Tensor | None) -> Lists:
+    return Lists(None, 0, 0, 0) if x is None else Lists(x, x.stride(0), x.stride(1), x.shape[1])
+
+
+def choice_of(
+    keys: Tensor,
+    indices: Tensor | None = None,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    block_table: Tensor | None = None,
+) -> Choice:
+    blocks, page = (0, 0) if block_table is None else keys.shape[:2]
+    length = count_positions(keys, block_table)
+    table, paged = lists_of(block_table)._replace(size=0), tl.constexpr(block_table is not None)
+    return Choice(lists_of(indices), dense(starts), dense(ends), length, table, blocks, page_size(page), paged)
+
+
+@triton.jit
+def load_list(x: Lists, query: tl.tensor, items: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    pointers = x.data + query.to(tl.int64) * x.query_stride + items.to(tl.int64) * x.item_stride
+    return tl.load(pointers, mask=mask, other=-1)
+
+
+@triton.jit
+def below(values: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """The values as int32, with −1 for those outside [0, limit)."""
+    unsigned: tl.constexpr = tl.uint32 if values.dtype == tl.int32 else tl.uint64
+    return tl.where(values.to(unsigned) < tl.cast(limit, unsigned), values, -1).to(tl.int32)
+
+
+@triton.jit
+def load_bound(bounds: tl.tensor, queries: tl.tensor, length: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(bounds + queries), 0), length).to(tl.int32)
+
+
+@triton.jit
+def load_range(choice: Choice, queries: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """0 <= start <= end <= N."""
+    start = load_bound(choice.starts, queries, choice.length)
+    return start, tl.maximum(load_bound(choice.ends, queries, choice.length), start)
+
+
+@triton.jit
+def load_picks(choice: Choice, query: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    return below(load_list(choice.indices, query, slots, slots < choice.indices.size), choice.length)
+
+
+@triton.jit
+def count_slots(choice: Choice, query: tl.tensor) -> tl.tensor:
+    """The slots up to the last real pick. Early in a document, most of a list is padding."""
+    ends = tl.zeros((2048,), tl.int32)
+    for first in range(0, choice.indices.size, 2048):
+        slots = first + tl.arange(0, 2048)
+        ends = tl.where(load_picks(choice, query, slots) >= 0, slots + 1, ends)
+    return tl.max(ends)
+
+
+@triton.jit
+def rows_at(choice: Choice, query: tl.tensor, positions: tl.tensor) -> tl.tensor:
+    if choice.PAGED:
+        blocks = below(load_list(choice.block_table, query, positions // choice.page, positions >= 0), choice.blocks)
+        positions = tl.where(blocks >= 0, blocks * choice.page + positions % choice.page, -1)
+    return positions
+
+
+@triton.jit
+def row_pointers(cache: Cache, rows: tl.tensor) -> tl.tensor:
+    if cache.UNEVEN:
+        offsets = (rows // cache.page).to(tl.int64) * cache.block_stride
+        offsets += (rows % cache.page).to(tl.int64) * cache.row_stride
+    else:
+        offsets = rows.to(tl.int64) * cache.row_stride
+    return cache.data + offsets
+
+
+@triton.jit
+def load_rows(
+    cache: Cache, rows: tl.tensor, FIRST: tl.constexpr, COLUMNS: tl.constexpr, ALL_FOUND: tl.constexpr = False
+) -> tl.tensor:
+    """[rows, COLUMNS], with zeros for the missing rows and past the cache's width."""
+    columns = FIRST + tl.arange(0, COLUMNS)[None, :]
+    mask = ((rows >= 0) | ALL_FOUND)[:, None] & (columns < cache.WIDTH)
+    return tl.load(row_pointers(cache, rows)[:, None] + columns, mask=mask, other=0.0)

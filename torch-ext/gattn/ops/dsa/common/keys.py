@@ -1,0 +1,153 @@
+"""What the attention's kernels share: keys as tuples of tiles, and the walk over a query's keys.
+
+A tile's sides are powers of two, so a key of 576 columns is a main part of 512 and a rest of 64. `k_rope` is such a
+rest. The main part is cut further into chunks: in a narrower tile a thread loads fewer rows, and computes fewer
+addresses. Queries, outputs and their gradients are cut at the same columns.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...utils.tiles import power_of_two, side, to_operand
+from .arguments import MAX_MAIN_WIDTH
+from .cache import Cache, Choice, below, cache_of, count_slots, load_list, load_range, load_rows, rows_at
+from .fp8_cache import load_scales, parts_of
+from .heads import Heads, load_heads, store_heads
+
+NO_SCALES = Cache(None, *map(tl.constexpr, (0, 0, 0, False, 0)))
+
+
+class Keys(NamedTuple):
+    main: Cache
+    rest: Cache  # of width 0 if there is none
+    scales: Cache  # of an fp8 cache, one for each of the main part's tiles. Otherwise its data is None.
+    CHUNK: tl.constexpr  # the columns of each of the main part's tiles
+    REST: tl.constexpr  # and those of the rest's tile
+
+    def in_chunks(self, columns: int) -> "Keys":
+        return self._replace(CHUNK=tl.constexpr(min(columns, self.CHUNK.value)))
+
+
+def keys_of(kv: Tensor, k_rope: Tensor | None) -> Keys:
+    if kv.dtype == torch.uint8:
+        parts = parts_of(kv)
+        main, scales, rest = map(cache_of, parts)
+        return Keys(main, rest, scales, tl.constexpr(parts.group), rest.WIDTH)
+    width = kv.shape[-1]
+    half = power_of_two(width) // 2
+    if k_rope is None and half >= 64 and (width - half <= half // 2 or width > MAX_MAIN_WIDTH):
+        kv, k_rope = kv[..., :half], kv[..., half:]
+    main = cache_of(kv)
+    if k_rope is None:
+        return Keys(main, main._replace(WIDTH=tl.constexpr(0)), NO_SCALES, tl.constexpr(side(width)), tl.constexpr(0))
+    return Keys(
+        main, cache_of(k_rope), NO_SCALES, tl.constexpr(side(kv.shape[-1])), tl.constexpr(side(k_rope.shape[-1]))
+    )
+
+
+class Walk(NamedTuple):
+    """A query's keys in steps: first those of its picks, then those of its range."""
+
+    pick_steps: tl.tensor
+    steps: tl.tensor
+    start: tl.tensor
+    end: tl.tensor
+
+
+@triton.jit
+def plan_walk(choice: Choice, query: tl.tensor, KEYS: tl.constexpr, TRIM: tl.constexpr = True) -> Walk:
+    slots = count_slots(choice, query) if TRIM and choice.indices.data is not None else choice.indices.size
+    return walk_over(choice, query, slots, KEYS)
+
+
+@triton.jit
+def walk_over(choice: Choice, query: tl.tensor, slots: tl.tensor, KEYS: tl.constexpr) -> Walk:
+    """The first `slots` of the picks, and the range."""
+    pick_steps, start, end = 0, 0, 0
+    if choice.indices.data is not None:
+        pick_steps = tl.cdiv(slots, KEYS)
+    if choice.starts is not None:
+        start, end = load_range(choice, query)
+    return Walk(pick_steps, pick_steps + tl.cdiv(end - start, KEYS), start, end)
+
+
+@triton.jit
+def fetch_picks(choice: Choice, query: tl.tensor, step: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """A step's indices, unchecked. The loops fetch them a step ahead, so that the keys' loads don't wait for them.
+
+    `lanes` numbers a step's keys from 0.
+    """
+    slots = step * lanes.shape[0] + lanes
+    if choice.indices.data is not None:
+        slots = load_list(choice.indices, query, slots, slots < choice.indices.size)
+    return slots
+
+
+@triton.jit
+def step_rows(
+    choice: Choice, query: tl.tensor, walk: Walk, step: tl.tensor, picks: tl.tensor, lanes: tl.tensor
+) -> tl.tensor:
+    positions = below(picks, choice.length)
+    if choice.starts is not None:
+        ranged = walk.start + (step - walk.pick_steps) * lanes.shape[0] + lanes
+        positions = tl.where(step < walk.pick_steps, positions, below(ranged, walk.end))
+    return rows_at(choice, query, positions)
+
+
+@triton.jit
+def load_keys(keys: Keys, rows: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    tiles = ()
+    for first in tl.static_range(0, keys.main.WIDTH, keys.CHUNK):
+        tile = load_rows(keys.main, rows, first, keys.CHUNK)
+        if keys.scales.data is not None:
+            tile = tile.to(tl.float32) * load_scales(keys.scales, rows, first // keys.CHUNK)[:, None]
+        tiles += (to_operand(tile, dtype),)
+    if keys.REST:
+        tiles += (to_operand(load_rows(keys.rest, rows, 0, keys.REST), dtype),)
+    return tiles
+
+
+@triton.jit
+def load_tiles(x: Heads, keys: Keys, query: tl.tensor, heads: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """x[query, heads] as operands of type `dtype`. It has the keys' width, or the values' and so maybe fewer tiles."""
+    END: tl.constexpr = min(keys.main.WIDTH, x.WIDTH)
+    tiles = ()
+    for first in tl.static_range(0, END, keys.CHUNK):
+        tiles += (to_operand(load_heads(x, query, heads, first, keys.CHUNK, END), dtype),)
+    if x.WIDTH > END:
+        tiles += (to_operand(load_heads(x, query, heads, END, keys.REST, x.WIDTH), dtype),)
+    return tiles
+
+
+@triton.jit
+def zero_tiles(x: Heads, keys: Keys, HEADS: tl.constexpr) -> tl.tuple:
+    END: tl.constexpr = min(keys.main.WIDTH, x.WIDTH)
+    tiles = ()
+    for _ in tl.static_range(0, END, keys.CHUNK):
+        tiles += (tl.zeros((HEADS, keys.CHUNK), tl.float32),)
+    if x.WIDTH > END:
+        tiles += (tl.zeros((HEADS, keys.REST), tl.float32),)
+    return tiles
+
+
+@triton.jit
+def store_tiles(x: Heads, keys: Keys, query: tl.tensor, heads: tl.tensor, tiles: tl.tuple) -> None:
+    END: tl.constexpr = min(keys.main.WIDTH, x.WIDTH)
+    for first in tl.static_range(0, END, keys.CHUNK):
+        store_heads(x, query, heads, first, tiles[first // keys.CHUNK], END)
+    if x.WIDTH > END:
+        store_heads(x, query, heads, END, tiles[len(tiles) - 1], x.WIDTH)
+
+
+@triton.jit
+def transposed(tiles: tl.tuple) -> tl.tuple:
+    return [tile.T for tile in tiles]
+
+
+@triton.jit
+def scaled(tiles: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    return [tile * factor for tile in tiles]

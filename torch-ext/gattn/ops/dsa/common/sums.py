@@ -1,0 +1,55 @@
+"""Sums into a key's gradient from all the queries that picked it, in whatever order the programs run.
+
+fp32 atomics make the last bits depend on that order. Integer sums have none, so the repeatable path runs the kernels
+twice: to find each row's largest term, and then to add the terms as 64-bit multiples of 2^−30 of it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...utils.tiles import Buffer
+
+FRACTION_BITS = tl.constexpr(30)
+
+
+class Sums(NamedTuple):
+    """The pass is told by which buffers are there."""
+
+    data: Buffer  # [rows, WIDTH] in fp32 or int64, or None while the exponents are sought
+    exponents: Buffer  # [rows] of the largest terms, biased as in fp32, or None for fp32 sums
+    WIDTH: tl.constexpr
+
+
+def accumulate(total: Tensor, launch: Callable[[Sums], None]) -> None:
+    """Add to fp32 total [rows, width] what `launch`'s kernels pass to `add_rows`."""
+    width = tl.constexpr(total.shape[1])
+    if not torch.are_deterministic_algorithms_enabled():
+        launch(Sums(total, None, width))
+        return
+    exponents = total.new_full(total.shape[:1], FRACTION_BITS.value + 1, dtype=torch.int32)
+    multiples = torch.zeros_like(total, dtype=torch.int64)
+    launch(Sums(None, exponents, width))
+    launch(Sums(multiples, exponents, width))
+    units = ((exponents - FRACTION_BITS.value) << 23).view(torch.float32)
+    total.addcmul_(multiples, units.masked_fill(exponents == 255, float("nan"))[:, None])
+
+
+@triton.jit
+def add_rows(sums: Sums, rows: tl.tensor, first: tl.tensor, tile: tl.tensor, END: tl.constexpr) -> None:
+    """sums[rows, first:END] += tile, but for the rows that are −1."""
+    columns = first + tl.arange(0, tile.shape[1])[None, :]
+    mask = (rows >= 0)[:, None] & (columns < END)
+    if sums.data is None:
+        exponents = tl.max(tl.where(mask, tile.to(tl.int32, bitcast=True) >> 23 & 255, 0), 1)
+        tl.atomic_max(sums.exponents + rows, exponents, mask=rows >= 0, sem="relaxed")
+    else:
+        if sums.exponents is not None:
+            exponents = tl.load(sums.exponents + rows, mask=rows >= 0, other=255)
+            per_unit = ((254 - exponents + FRACTION_BITS) << 23).to(tl.float32, bitcast=True)
+            tile = (tile * per_unit[:, None]).to(tl.int32).to(tl.int64)
+        tl.atomic_add(sums.data + rows.to(tl.int64)[:, None] * sums.WIDTH + columns, tile, mask=mask, sem="relaxed")

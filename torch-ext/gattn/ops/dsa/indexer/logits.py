@@ -1,0 +1,274 @@
+"""The indexer's logits.
+
+Keys lie in a product's rows and the heads of a few queries in its columns, so most of the sum over heads stays inside
+a thread.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...utils.launch import INTERPRETED, architecture, launch
+from ...utils.tiles import in_registers, power_of_two, side
+from ..common.arguments import FP8, Indexer
+from ..common.cache import Cache, Choice, below, cache_of, choice_of, load_range, load_rows, row_pointers, rows_at
+from ..common.heads import Heads, heads_of, load_heads, load_scalars
+
+# Up to here a call is likely a decode step, whose queries have no keys in common.
+FEW_QUERIES = 128
+PROGRAMS = 8192  # to aim for: enough that the last few leave the card little idle
+FILL_TILE = tl.constexpr(512)
+
+
+class Config(NamedTuple):
+    keys: int
+    columns: int  # queries × heads
+    stages: int
+    registers: int = 255
+    keys_in_registers: bool = False
+
+
+def choose_config(x: Indexer, grouped: bool) -> Config:
+    dtypes = (x.q.dtype, x.k.dtype)
+    if torch.float32 in dtypes:
+        return Config(32, 32, stages=2)
+    if architecture() != 90 or x.q.shape[2] > 128:
+        return Config(32, 64, stages=2)
+    if dtypes == (FP8, FP8):  # the sum over heads takes as long as the product, and four programs overlap them
+        return Config(64, 128, stages=3, registers=128)
+    if not grouped:
+        return Config(64, 256, stages=3)
+    # A group's queries and three tiles of keys would leave no room for a second program on a multiprocessor.
+    if x.k.dtype == FP8:
+        return Config(64, 256, stages=2)
+    # Keys that pass through registers need only two tiles for three stages. Sixteen queries' ranges would spill.
+    columns, registers = (256, 255) if x.q.shape[1] > 16 else (128, 168)
+    return Config(64, columns, stages=3, registers=registers, keys_in_registers=not INTERPRETED)
+
+
+def may_share_keys(x: Indexer) -> bool:
+    """Whether to score neighbouring queries together."""
+    return x.q.shape[0] > FEW_QUERIES and (x.block_table is None or x.block_table.stride(0) == 0)
+
+
+def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
+    """Write logits [Q, at least N]. Without `fill`, what lies outside the ranges is undefined."""
+    config, choice = choose_config(x, grouped), choice_of(x.k, None, x.starts, x.ends, x.block_table)
+    queries, heads, width = x.q.shape
+    heads = min(side(heads), config.columns)
+    together = config.columns // heads if grouped else 1
+    groups = triton.cdiv(queries, together)
+    splits = min(triton.cdiv(PROGRAMS, max(groups, 1)), triton.cdiv(choice.length, 4 * config.keys))
+    k = cache_of(x.k)
+    launch(score_kernel, groups * splits)(
+        heads_of(x.q),
+        k,
+        heads_of(x.weights),
+        k._replace(WIDTH=tl.constexpr(0)) if x.k_scale is None else cache_of(x.k_scale[..., None]),
+        choice,
+        logits,
+        logits.stride(0),
+        queries,
+        splits,
+        FILL=fill,
+        QUERIES=together,
+        HEADS=heads,
+        KEYS=config.keys,
+        WIDTH=max(power_of_two(width), 32),
+        IN_REGISTERS=config.keys_in_registers,
+        num_stages=config.stages,
+        maxnreg=config.registers,
+    )
+
+
+@triton.jit
+def head_scores(k: tl.tensor, q: tl.tensor) -> tl.tensor:
+    """k @ q, for q [width, heads]. Its sign and its rank are what count, so fp32 keeps nearly all its bits.
+
+    Callers transpose q before their loop. Within it, Triton 3.9 would copy q to shared memory at every step.
+    """
+    if q.dtype == tl.float8e4nv:
+        q = q.to(k.dtype)
+    return tl.dot(k.to(q.dtype), q, input_precision="tf32x3")
+
+
+@triton.jit
+def relu(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+class Group(NamedTuple):
+    """A program's queries, and the first one's logits. Where too few are left, the last stands in for the rest."""
+
+    first: tl.tensor
+    last: tl.tensor
+    logits: tl.tensor
+    stride: tl.tensor
+    members: tl.tensor  # [1, queries]: 0, 1, ...
+
+
+@triton.jit
+def survey(choice: Choice, group: Group, position: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """From `position` on, the bounds of the keys that any query sees, and those of the keys that all see.
+
+    Taken one query at a time they are plain scalars, and a loop over them counts in the uniform registers.
+    """
+    any_start, any_end, all_start, all_end = choice.length, 0, position, choice.length
+    for member in tl.static_range(group.members.shape[1]):
+        start, end = load_range(choice, tl.minimum(group.first + member, group.last))
+        start = tl.maximum(start, position)
+        any_start = tl.where(start < end, tl.minimum(any_start, start), any_start)
+        any_end = tl.where(start < end, tl.maximum(any_end, end), any_end)
+        all_start, all_end = tl.maximum(all_start, start), tl.minimum(all_end, end)
+    return any_start, any_end, all_start, all_end
+
+
+@triton.jit
+def store_logits(group: Group, positions: tl.tensor, tile: tl.tensor, mask: tl.tensor, add: tl.tensor | None) -> None:
+    pointers = group.logits + group.members.to(tl.int64) * group.stride + positions[:, None]
+    mask = (group.members <= group.last - group.first) & mask
+    if add is not None:
+        tile += tl.load(pointers, mask=mask & add, other=0.0)
+    tl.store(pointers, tile, mask=mask)
+
+
+@triton.jit
+def fill_unseen(group: Group, begin: tl.tensor, end: tl.tensor, step: tl.tensor) -> None:
+    for first in range(begin, end, step):
+        positions = first + tl.arange(0, FILL_TILE)
+        store_logits(group, positions, -float("inf"), (positions < end)[:, None], None)
+
+
+@triton.jit
+def columns_by_thread(x: tl.tensor, QUERIES: tl.constexpr) -> tl.tuple:
+    """Cut an MMA's result [keys, QUERIES · heads] into tiles [keys, QUERIES · 4], with no data leaving its thread.
+
+    Four threads share a row, each with two of every eight columns. A tile has one head of each query from each of them.
+    """
+    KEYS: tl.constexpr = x.shape[0]
+    HEADS: tl.constexpr = x.shape[1] // QUERIES
+    tiles = (tl.reshape(tl.permute(tl.reshape(x, (KEYS, QUERIES, HEADS // 8, 4, 2)), (0, 1, 3, 2, 4)), x.shape),)
+    for _ in tl.static_range(6):  # enough for 256 heads
+        if tiles[0].shape[1] > QUERIES * 4:
+            evens, odds = (), ()
+            for i in tl.static_range(len(tiles)):
+                even, odd = tl.split(tl.reshape(tiles[i], (KEYS, tiles[i].shape[1] // 2, 2)))
+                evens, odds = evens + (even,), odds + (odd,)
+            tiles = evens + odds
+    return tiles
+
+
+@triton.jit
+def sum_heads(scores: tl.tensor, weights: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
+    """Σ_heads weights · scores, from [keys, QUERIES · heads] to [keys, QUERIES].
+
+    Each thread sums its own heads in one chain of FMAs. From Triton 3.8 on `tl.sum` is a tree, which takes half as many
+    instructions again. The four threads' sums meet in the store's change of layout, and so need no shuffles.
+    """
+    factors = columns_by_thread(tl.broadcast_to(weights[None, :], scores.shape), QUERIES)
+    terms = columns_by_thread(scores, QUERIES)
+    total = terms[0] * factors[0]
+    for i in tl.static_range(1, len(terms)):
+        total = tl.fma(terms[i], factors[i], total)
+    left, right = tl.split(tl.reshape(total, (scores.shape[0], QUERIES, 2, 2)))
+    left, right = tl.split(left + right)
+    return left + right
+
+
+@triton.jit
+def score_tile(
+    q: tl.tensor,
+    weights: tl.tensor,
+    k: Cache,
+    k_scale: Cache,
+    choice: Choice,
+    group: Group,
+    first: tl.tensor,
+    end: tl.tensor | None,
+    first_head: tl.tensor,
+    H: tl.constexpr,
+    KEYS: tl.constexpr,
+    IN_REGISTERS: tl.constexpr,
+) -> None:
+    """Add a block of heads to the logits of the keys from `first` on. With no `end`, all the queries see them all."""
+    HEADS: tl.constexpr = q.shape[1] // group.members.shape[1]
+    ALL_FOUND: tl.constexpr = end is None and not choice.PAGED
+    positions = first + tl.arange(0, KEYS)
+    rows = rows_at(choice, group.first, positions if end is None else below(positions, end))
+    if k_scale.WIDTH:
+        scales = tl.load(row_pointers(k_scale, rows), mask=(rows >= 0) | ALL_FOUND).to(tl.float32)
+    keys = load_rows(k, rows, 0, q.shape[0], ALL_FOUND)
+    scores = head_scores(in_registers(keys) if IN_REGISTERS else keys, q)
+    # Twice the relu is one add, which issues at twice the rate of a maximum. In fp8 no score is infinite.
+    DOUBLED: tl.constexpr = q.dtype == tl.float8e4nv and k.data.dtype.element_ty == tl.float8e4nv
+    scores = scores + tl.abs(scores) if DOUBLED else relu(scores)
+    if H % HEADS:  # an infinite key would make NaN of the padding
+        scores = tl.where(first_head + tl.arange(0, q.shape[1])[None, :] % HEADS < H, scores, 0.0)
+    tile = sum_heads(scores, weights * (0.5 if DOUBLED else 1.0), group.members.shape[1])
+    if k_scale.WIDTH:
+        tile *= scales[:, None]
+
+    if end is not None:
+        starts, ends = load_range(choice, tl.minimum(group.first + group.members, group.last))
+        tile = tl.where((positions[:, None] >= starts) & (positions[:, None] < ends), tile, -float("inf"))
+    if choice.PAGED:
+        tile = tl.where((rows >= 0)[:, None], tile, -float("inf"))
+    mask = True if end is None else (positions < end)[:, None]
+    store_logits(group, positions, tile, mask, first_head > 0 if H > HEADS else None)
+
+
+@triton.jit(do_not_specialize=["count", "splits"])
+def score_kernel(
+    q: Heads,
+    k: Cache,
+    weights: Heads,
+    k_scale: Cache,  # of width 0 if there is none
+    choice: Choice,
+    logits: tl.tensor,
+    logits_stride: tl.tensor,
+    count: tl.tensor,
+    splits: tl.tensor,
+    FILL: tl.constexpr,
+    QUERIES: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    IN_REGISTERS: tl.constexpr,
+) -> None:
+    """A program takes a group of queries, and a share of the keys that any of them sees."""
+    groups = tl.cdiv(count, QUERIES)
+    # Causal queries with the most keys go first, so that the card's last programs are short.
+    query, split = (groups - 1 - tl.program_id(0) % groups) * QUERIES, tl.program_id(0) // groups
+    group = Group(
+        query, count - 1, logits + query.to(tl.int64) * logits_stride, logits_stride, tl.arange(0, QUERIES)[None, :]
+    )
+    low, high, all_start, all_end = survey(choice, group, 0)
+    low = tl.minimum(low, high) // KEYS * KEYS
+    if FILL:
+        fill_unseen(group, split * FILL_TILE, low, splits * FILL_TILE)
+        fill_unseen(group, high + split * FILL_TILE, choice.length, splits * FILL_TILE)
+    share = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
+    begin, end = low + split * share, tl.minimum(low + (split + 1) * share, high)
+    # The whole tiles that every query of the group sees need no masks.
+    inner_begin = tl.maximum(tl.minimum(tl.cdiv(all_start, KEYS), end // KEYS) * KEYS, begin)
+    inner_end = tl.maximum(tl.minimum(all_end, end) // KEYS * KEYS, inner_begin)
+
+    for first_head in range(0, q.H, HEADS):
+        columns = tl.arange(0, QUERIES * HEADS)
+        owners, heads = tl.minimum(query + columns // HEADS, count - 1), first_head + columns % HEADS
+        q_tile, factors = load_heads(q, owners, heads, 0, WIDTH, q.WIDTH).T, load_scalars(weights, owners, heads)
+        first = begin
+        while first < end:
+            first = tl.where(first == inner_begin, inner_end, first)
+            seen = tl.minimum(survey(choice, group, first)[0] // KEYS * KEYS, end)
+            if FILL:
+                fill_unseen(group, first, seen, FILL_TILE)
+            if seen < end:
+                score_tile(q_tile, factors, k, k_scale, choice, group, seen, end, first_head, q.H, KEYS, IN_REGISTERS)
+            first = seen + KEYS
+        for first in range(inner_begin, inner_end, KEYS):
+            score_tile(q_tile, factors, k, k_scale, choice, group, first, None, first_head, q.H, KEYS, IN_REGISTERS)
+        tl.debug_barrier()  # the next heads add to these logits

@@ -1,0 +1,1 @@
+"""The KL loss that trains the indexer."""

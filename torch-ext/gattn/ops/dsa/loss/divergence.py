@@ -1,0 +1,187 @@
+"""KL(target ‖ softmax of the indexer's logits) over each query's picks, and its backward.
+
+The forward keeps G = softmax − target, the logits' gradient. With M[j, h] = 1 where q[h] · k[j] > 0, per query:
+
+    U = (G ⊙ M)ᵀ K;    dq = weights ⊙ U;    d_weights = Σ q ⊙ U;    dk = G ⊙ ((M ⊙ weights) Q)
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...utils.launch import architecture, launch
+from ...utils.tiles import side, to_operand
+from ..common.cache import Cache, Choice, cache_of, choice_of, count_slots, load_picks, load_rows
+from ..common.heads import Heads, heads_of, load_heads, load_scalars, store_heads
+from ..common.softmax import NO_LOGIT
+from ..common.sums import Sums, accumulate, add_rows
+from ..common.tiling import product
+from ..indexer.logits import head_scores, relu
+
+SLOTS = tl.constexpr(1024)
+# |G| <= 1, and most of it is far less. This moves it to the top of fp16's range.
+GRADIENT_SCALE = tl.constexpr(2.0**15)
+
+
+class Config(NamedTuple):
+    heads: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def choose_config(q: Tensor, k: Tensor) -> Config:
+    if torch.float32 in (q.dtype, k.dtype):
+        return Config(16, 16, 4, 1)
+    if architecture() != 90 or q.shape[2] > 128:
+        return Config(min(side(q.shape[1]), 32), 32, 4, 2)
+    return Config(min(side(q.shape[1]), 64), 64, 4, 3)
+
+
+def divergence(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss [Q] and G [Q, topk], for a target in proportion to mass [Q, topk]."""
+    config, choice = choose_config(q, k), choice_of(k, indices)
+    loss, logits = mass.new_empty(q.shape[0]), torch.zeros_like(mass)
+    launch(picked_logits_kernel, q.shape[0])(
+        heads_of(q),
+        cache_of(k),
+        heads_of(weights),
+        choice,
+        logits,
+        config.heads,
+        config.keys,
+        side(q.shape[2]),
+        num_warps=config.warps,
+        num_stages=config.stages,
+    )
+    launch(divergence_kernel, q.shape[0])(choice, mass, logits, loss)
+    return loss, logits  # which now hold G
+
+
+def divergence_backward(
+    d_loss: Tensor, d_logits: Tensor, q: Tensor, k: Tensor, weights: Tensor, indices: Tensor
+) -> list[Tensor]:
+    config = choose_config(q, k)
+    dq, d_weights, dk = q.new_empty(q.shape), weights.new_empty(weights.shape), d_logits.new_zeros(k.shape)
+    inputs = heads_of(q), cache_of(k), heads_of(weights), choice_of(k, indices), d_logits.contiguous()
+
+    def add_gradients(sums: Sums) -> None:
+        launch(divergence_backward_kernel, q.shape[0] * triton.cdiv(q.shape[1], config.heads))(
+            *inputs,
+            d_loss,
+            d_loss.stride(0),
+            heads_of(dq),
+            d_weights,
+            sums,
+            config.heads,
+            config.keys,
+            side(q.shape[2]),
+            num_warps=config.warps,
+            num_stages=config.stages,
+        )
+
+    accumulate(dk, add_gradients)
+    return [dq, dk.to(k.dtype), d_weights]
+
+
+@triton.jit
+def picked_logits_kernel(
+    q: Heads,
+    k: Cache,
+    weights: Heads,
+    choice: Choice,
+    logits: tl.tensor,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    query = tl.program_id(0).to(tl.int64)
+    used = count_slots(choice, query)
+    for first_head in range(0, q.H, HEADS):
+        heads = first_head + tl.arange(0, HEADS)
+        q_tile, head_weights = load_heads(q, query, heads, 0, WIDTH, q.WIDTH).T, load_scalars(weights, query, heads)
+        for first in range(0, used, KEYS):
+            slots = first + tl.arange(0, KEYS)
+            rows = load_picks(choice, query, slots)
+            tile = tl.sum(relu(head_scores(load_rows(k, rows, 0, WIDTH), q_tile)) * head_weights[None, :], 1)
+            # Only this program adds here, a block of heads at a time, so the order is fixed.
+            tl.atomic_add(logits + query * choice.indices.size + slots, tile, mask=rows >= 0, sem="relaxed")
+        tl.debug_barrier()
+
+
+@triton.jit
+def load_slots(
+    choice: Choice, query: tl.tensor, slots: tl.tensor, mass: tl.tensor, logits: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    found = load_picks(choice, query, slots) >= 0
+    return tl.load(mass + slots, mask=found, other=0.0), tl.load(logits + slots, mask=found, other=-float("inf"))
+
+
+@triton.jit
+def divergence_kernel(choice: Choice, mass: tl.tensor, logits: tl.tensor, loss: tl.tensor) -> None:
+    """It overwrites the logits with G."""
+    query, topk = tl.program_id(0).to(tl.int64), choice.indices.size
+    mass += query * topk
+    logits += query * topk
+    largest, predicted, total = tl.full((), NO_LOGIT, tl.float32), 0.0, 0.0
+    for first in range(0, topk, SLOTS):
+        masses, tile = load_slots(choice, query, first + tl.arange(0, SLOTS), mass, logits)
+        previous, largest = largest, tl.maximum(largest, tl.max(tile))
+        predicted = predicted * tl.exp(previous - largest) + tl.sum(tl.exp(tile - largest))
+        total += tl.sum(masses)
+
+    terms = tl.zeros((SLOTS,), tl.float32)
+    for first in range(0, topk, SLOTS):
+        slots = first + tl.arange(0, SLOTS)
+        masses, tile = load_slots(choice, query, slots, mass, logits)
+        target, log_predicted = masses / total, tile - largest - tl.log(predicted)
+        terms += tl.where((masses == 0) | (target == 0), 0.0, target * (tl.log(target) - log_predicted))
+        tl.store(logits + slots, tl.where(total == 0, 0.0, tl.exp(log_predicted) - target), mask=slots < topk)
+    tl.store(loss + query, tl.sum(terms))
+
+
+@triton.jit
+def divergence_backward_kernel(
+    q: Heads,
+    k: Cache,
+    weights: Heads,
+    choice: Choice,
+    d_logits: tl.tensor,
+    d_loss: tl.tensor,
+    d_loss_stride: tl.tensor,
+    dq: Heads,
+    d_weights: tl.tensor,
+    sums: Sums,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    dtype: tl.constexpr = q.data.dtype.element_ty
+    query = (tl.program_id(0) // tl.cdiv(q.H, HEADS)).to(tl.int64)
+    heads = tl.program_id(0) % tl.cdiv(q.H, HEADS) * HEADS + tl.arange(0, HEADS)
+    q_tile, head_weights = load_heads(q, query, heads, 0, WIDTH, q.WIDTH), load_scalars(weights, query, heads)
+    factor = tl.load(d_loss + query * d_loss_stride)
+    # The weights enter a product too, and in fp16 small ones would vanish.
+    largest = tl.maximum(tl.max(tl.abs(head_weights)), 1e-30)
+    unit_weights = head_weights / largest
+
+    q_columns, u = q_tile.T, tl.zeros((HEADS, WIDTH), tl.float32)
+    for first in range(0, count_slots(choice, query), KEYS):
+        slots = first + tl.arange(0, KEYS)
+        rows = load_picks(choice, query, slots)
+        g = tl.load(d_logits + query * choice.indices.size + slots, mask=slots < choice.indices.size, other=0.0)
+        k_tile = load_rows(k, rows, 0, WIDTH).to(dtype)
+        active = head_scores(k_tile, q_columns) > 0
+        gated = to_operand(tl.where(active, (g * GRADIENT_SCALE)[:, None], 0.0), dtype)
+        u = product(gated.T, to_operand(k_tile, dtype), u, HEADS < 64)
+        dk = tl.dot(to_operand(tl.where(active, unit_weights[None, :], 0.0), dtype), to_operand(q_tile, dtype))
+        add_rows(sums, rows, 0, dk * (g * (largest * factor))[:, None], q.WIDTH)
+
+    u *= factor / GRADIENT_SCALE
+    # The selects are for a padding query, which has no picks and may hold NaN.
+    store_heads(dq, query, heads, 0, tl.where(u == 0, 0.0, u * head_weights[:, None]), q.WIDTH)
+    d_heads = tl.sum(tl.where(u == 0, 0.0, u * q_tile.to(tl.float32)), 1).to(d_weights.dtype.element_ty)
+    tl.store(d_weights + query * q.H + heads, d_heads, mask=heads < q.H)

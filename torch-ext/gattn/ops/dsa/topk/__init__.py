@@ -1,0 +1,1 @@
+"""Exact top-k of rows of scores."""

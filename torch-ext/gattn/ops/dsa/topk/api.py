@@ -1,0 +1,48 @@
+"""`topk_indices`: the interface."""
+
+import torch
+from torch import Tensor
+
+from ...._ops import add_op_namespace_prefix
+from ...utils.checks import check_range, check_rank, check_tensor, checked_count
+from ...utils.launch import choose_kernels
+from .. import naive
+from ..common.arguments import MAX_KEYS, check_per_query
+from .kernels import select
+
+
+def topk_indices(logits: Tensor, topk: int, starts: Tensor | None = None, ends: Tensor | None = None) -> Tensor:
+    """The columns of exactly the `topk` largest logits of each row. Ties go to the lower column.
+
+    Args:
+        logits: [Q, N]. −inf and NaN are never chosen.
+        starts, ends: [Q]. Row i chooses among starts[i] <= j < ends[i], by default among all.
+
+    Returns:
+        int32 [Q, topk]: the columns in ascending order, then −1 for what is missing.
+    """
+    check_tensor("logits", logits, None)
+    check_rank("logits", logits, "[Q, N]", 2)
+    check_range("logits' length N", logits.shape[1], 0, MAX_KEYS)
+    topk = checked_count("topk", topk, 0, MAX_KEYS)
+    for name, bounds in (("starts", starts), ("ends", ends)):
+        if bounds is not None:
+            check_per_query(name, bounds, logits, "[Q]", 1)
+    return topk_op(logits, topk, starts, ends)
+
+
+def new_indices(logits: Tensor, topk: int, starts: Tensor | None, ends: Tensor | None) -> Tensor:
+    return logits.new_empty(logits.shape[0], topk, dtype=torch.int32)
+
+
+@torch.library.custom_op(add_op_namespace_prefix("topk_indices"), mutates_args=())
+def topk_op(logits: Tensor, topk: int, starts: Tensor | None, ends: Tensor | None) -> Tensor:
+    if not choose_kernels("topk_indices", logits):
+        return naive.topk_indices(logits, topk, starts, ends)
+    indices = new_indices(logits, topk, starts, ends)
+    with torch.cuda.device_of(logits):
+        select(logits, starts, ends, indices, logits.shape[1])
+    return indices
+
+
+topk_op.register_fake(new_indices)

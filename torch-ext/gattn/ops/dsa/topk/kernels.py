@@ -1,0 +1,292 @@
+"""Exact top-k, one program a row.
+
+The k-th largest value is found by bisection on its bits, where a step only counts the values at or above a guess. That
+is cheap for a tile in registers, so a long row is first cut down to one:
+
+1. Lay the row's tiles over each other, and keep each lane's largest value. The k-th largest of those is at most the
+   row's, and few values reach it: about 1.4 k, for k = half a tile and a row in random order.
+2. List the columns that reach it, and select among them.
+
+If the list overflows, as with massive ties, the bisection runs over the whole row instead.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...utils.launch import MULTIPROCESSORS, launch
+from ...utils.tiles import Buffer, dense, power_of_two
+from ..common.cache import load_bound
+
+SMALLEST_TILE, LARGEST_TILE = 1024, 16384
+FEW_ROWS = 2 * MULTIPROCESSORS
+LOWEST = tl.constexpr(-0x7F7FFFFF)  # the order of the lowest finite float: see `value_of`
+
+
+class Config(NamedTuple):
+    tile: int
+    warps: int
+    segments: int
+    registers: int | None = None
+
+
+def tile_for(topk: int) -> int:
+    return min(max(power_of_two(topk * 7 // 4), SMALLEST_TILE), LARGEST_TILE)
+
+
+def choose_config(rows: int, length: int, topk: int) -> Config:
+    tile = tile_for(topk)
+    warps = max(min(tile // 512, 16), 4)
+    if rows > FEW_ROWS:
+        return Config(tile, warps, 1, registers=80 if tile <= 8192 else None)
+    # The segments' winners make a second row, and the two rounds take equally long.
+    segments = min(int((length / topk) ** 0.5), MULTIPROCESSORS // rows)
+    return Config(tile, warps, segments if segments >= 6 else 1)
+
+
+def workspace_size(length: int, tile: int) -> int:
+    """The 32-bit words that a program needs: its list, and a bit for each column."""
+    return 0 if length + 15 <= tile else tile + (length // tile + 2) * (tile // 32)
+
+
+def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: Tensor, length: int) -> None:
+    """Write indices [Q, topk], from the first `length` columns of logits."""
+    rows, topk = indices.shape
+    if indices.numel() == 0:
+        return
+    config = choose_config(rows, length, topk)
+
+    def select_round(x: Tensor, length: int, segments: int, out: Tensor, **optional: Tensor | None) -> None:
+        room = workspace_size(-(-length // segments), config.tile)
+        launch(select_kernel, rows * segments)(
+            x,
+            *x.stride(),
+            x.shape[1],
+            length,
+            segments,
+            topk,
+            out,
+            out.new_empty(rows * segments, room),
+            room,
+            **dict.fromkeys(("starts", "ends", "values_out", "names")) | optional,
+            TILE=config.tile,
+            num_warps=config.warps,
+            maxnreg=config.registers,
+        )
+
+    if config.segments == 1:
+        select_round(logits, length, 1, indices, starts=dense(starts), ends=dense(ends))
+        return
+    winners = indices.new_empty(rows, config.segments * topk)
+    values = torch.empty_like(winners, dtype=torch.float32)
+    select_round(logits, length, config.segments, winners, starts=dense(starts), ends=dense(ends), values_out=values)
+    select_round(values, values.shape[1], 1, indices, names=winners)
+
+
+class Row(NamedTuple):
+    """The logits from `start` to `end`. Those up to `width` may be read, which lets the loads be wide."""
+
+    data: Buffer
+    stride: tl.tensor
+    width: tl.tensor
+    start: tl.tensor
+    end: tl.tensor
+
+
+class Result(NamedTuple):
+    indices: Buffer
+    logits: Buffer  # or None
+    names: Buffer  # what to write for each column, or None for its number
+    topk: tl.tensor
+
+
+@triton.jit
+def value_of(order: tl.tensor) -> tl.tensor:
+    """The float whose bits have this sign and magnitude. Consecutive orders give consecutive floats."""
+    return tl.where(order < 0, -order | -0x80000000, order).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def order_of(value: tl.tensor) -> tl.tensor:
+    bits = value.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def load_tile(row: Row, first: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    columns = tl.multiple_of(first, 16) + tl.arange(0, TILE)
+    pointers = row.data + columns.to(tl.int64) * row.stride
+    if (first >= row.start) & (first + TILE <= row.end):
+        tile = tl.load(pointers).to(tl.float32)
+    else:
+        tile = tl.load(pointers, mask=columns < tl.minimum(row.width, (row.end + 15) // 16 * 16)).to(tl.float32)
+        tile = tl.where((columns >= row.start) & (columns < row.end), tile, -float("inf"))
+    return tile
+
+
+@triton.jit
+def count_from(guess: tl.tensor, tile: tl.tensor, row: Row, rest: tl.tensor | None) -> tl.tensor:
+    """How many values are at least `guess`: in the tile, and in the row from column `rest` on."""
+    counts = tl.where(tile >= guess, 1.0, 0.0)
+    if rest is None:
+        total = tl.sum(counts).to(tl.int32)
+    else:
+        for first in range(rest, row.end, tile.shape[0]):
+            counts += tl.where(load_tile(row, first, tile.shape[0]) >= guess, 1.0, 0.0)
+        total = tl.sum(counts.to(tl.int32))
+    return total
+
+
+@triton.jit
+def bisect(
+    tile: tl.tensor,
+    row: Row,
+    rest: tl.tensor | None,
+    low: tl.tensor,
+    high: tl.tensor,
+    topk: tl.tensor,
+    slack: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Raise the order `low` until at most topk + slack values reach it, or it is the k-th largest itself.
+
+    No value reaches `high`. It also returns how many values may be taken that equal the result.
+    """
+    reached, above = count_from(value_of(low), tile, row, rest), 0  # how many reach low and high
+    guess, by_value = low + 1, 1  # this first guess settles massive ties at once
+    while (reached > topk + slack) & (low + 1 < high):
+        count = count_from(value_of(guess), tile, row, rest)
+        # Halving the values' range is quicker on ordinary logits. Halving the orders' ends within 32 steps on any.
+        by_value = tl.where((count != reached) & (count != above), 1, 1 - by_value)
+        enough = count >= topk
+        low, reached = tl.where(enough, guess, low), tl.where(enough, count, reached)
+        high, above = tl.where(enough, high, guess), tl.where(enough, above, count)
+        guess = order_of(0.5 * value_of(low) + 0.5 * value_of(high))
+        guess = tl.where((by_value == 1) & (low < guess) & (guess < high), guess, (low & high) + ((low ^ high) >> 1))
+    return low, tl.where(reached > topk + slack, topk - above, topk)
+
+
+@triton.jit
+def count_bits(x: tl.tensor) -> tl.tensor:
+    x = x.to(tl.uint32, bitcast=True)
+    x -= (x >> 1) & 0x55555555
+    x = (x & 0x33333333) + ((x >> 2) & 0x33333333)
+    return ((((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def list_columns(
+    row: Row, begin: tl.tensor, bound: tl.tensor, columns: tl.tensor, marks: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """Count the values that reach `bound`, and list their columns in order if there are at most TILE.
+
+    They are first marked in words of 32 bits, so that the running sum has few terms and few stores are idle.
+    """
+    for first in range(begin, row.end, TILE):
+        reaches = tl.reshape(load_tile(row, first, TILE) >= bound, (TILE // 32, 32))
+        words = tl.sum(tl.where(reaches, 1 << tl.arange(0, 32)[None, :], 0), 1)
+        tl.store(marks + (first - begin) // 32 + tl.arange(0, TILE // 32), words)
+    tl.debug_barrier()
+
+    listed, used = 0, tl.cdiv(row.end - begin, 32)
+    for first in range(0, used, TILE // 4):
+        places = first + tl.arange(0, TILE // 4)
+        words = tl.load(marks + places, mask=places < used, other=0)
+        counts = count_bits(words)
+        slots = listed + tl.cumsum(counts) - counts
+        listed += tl.sum(counts)
+        for turn in range(tl.where(listed <= TILE, tl.max(counts), 0)):
+            lowest = words & -words
+            bit = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
+            tl.store(columns + slots + turn, begin + places * 32 + bit, mask=words != 0)
+            words ^= lowest
+    tl.debug_barrier()
+    return listed
+
+
+@triton.jit
+def write_winners(
+    result: Result,
+    tile: tl.tensor,
+    columns: tl.tensor,
+    threshold: tl.tensor,
+    written: tl.tensor,
+    ties_left: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Append the columns above the threshold, and the first `ties_left` at it. Returns the two counters' new values."""
+    # One running sum serves both counts: ties in the high half.
+    flags = tl.where(tile > threshold, 1, tl.where(tile == threshold, 1 << 16, 0))
+    before = tl.cumsum(flags) - flags
+    chosen = (tile > threshold) | ((tile == threshold) & (before >> 16 < ties_left))
+    slots = written + (before & 0xFFFF) + tl.minimum(before >> 16, ties_left)
+    if result.names is not None:
+        columns = tl.load(result.names + columns, mask=chosen)
+    tl.store(result.indices + slots, columns, mask=chosen)
+    if result.logits is not None:
+        tl.store(result.logits + slots, tile, mask=chosen)
+    total = tl.sum(flags)
+    ties = tl.minimum(total >> 16, ties_left)
+    return written + (total & 0xFFFF) + ties, ties_left - ties
+
+
+@triton.jit(do_not_specialize=["length", "segments", "topk"])
+def select_kernel(
+    logits: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    width: tl.tensor,
+    length: tl.tensor,
+    segments: tl.tensor,
+    topk: tl.tensor,
+    indices: tl.tensor,
+    lists: tl.tensor,
+    room: tl.tensor,
+    starts: tl.tensor,
+    ends: tl.tensor,
+    values_out: tl.tensor,
+    names: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    query, segment = program // segments, tl.program_id(0) % segments
+    start = 0 if starts is None else load_bound(starts, query, length)
+    end = length if ends is None else tl.maximum(load_bound(ends, query, length), start)
+    share = tl.cdiv(end - start, segments)
+    start, end = tl.minimum(start + segment * share, end), tl.minimum(start + (segment + 1) * share, end)
+    row = Row(logits + query * row_stride, column_stride, width, start, end)
+    result = Result(
+        indices + program * topk,
+        None if values_out is None else values_out + program * topk,
+        None if names is None else names + query * row_stride,
+        topk,
+    )
+    lists += program * room
+    lanes, begin = tl.arange(0, TILE), start // 16 * 16
+
+    largest = tl.full((TILE,), -float("inf"), tl.float32)
+    for first in range(begin, end, TILE):
+        tile = load_tile(row, first, TILE)
+        largest = tl.where(tile > largest, tile, largest)
+    low, high, listed = tl.full((), LOWEST, tl.int32), order_of(tl.max(largest)) + 1, TILE + 1
+    if end - begin > TILE:
+        low, _ = bisect(largest, row, None, low, high, topk, topk // 16)
+        listed = list_columns(row, begin, value_of(low), lists, lists + TILE, TILE)
+
+    written = 0
+    if listed <= TILE:
+        columns = tl.load(lists + lanes, mask=lanes < listed, other=0)
+        tile = tl.load(row.data + columns.to(tl.int64) * row.stride, mask=lanes < listed, other=-float("inf"))
+        low, ties_left = bisect(tile.to(tl.float32), row, None, low, high, topk, 0)
+        written, _ = write_winners(result, tile.to(tl.float32), columns, value_of(low), written, ties_left)
+    else:
+        low, ties_left = bisect(load_tile(row, begin, TILE), row, begin + TILE, low, high, topk, 0)
+        for first in range(begin, end, TILE):
+            tile = load_tile(row, first, TILE)
+            written, ties_left = write_winners(result, tile, first + lanes, value_of(low), written, ties_left)
+
+    for first in range(written, topk, TILE):
+        tl.store(result.indices + first + lanes, -1, mask=first + lanes < topk)
+        if values_out is not None:
+            tl.store(result.logits + first + lanes, -float("inf"), mask=first + lanes < topk)
