@@ -40,7 +40,7 @@ TINY = {
 
 def start_interpreter() -> None:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
-    import interpreter
+    from helpers import interpreter
 
     interpreter.apply()
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from filelock import FileLock
 
-from cases import poisoned_memory
-from support import DEVICE, forget_plans, gattn
+from helpers.cases import poisoned_memory
+from helpers.support import DEVICE, forget_plans, gattn
 
 
 def seed_range(text):
@@ -158,6 +158,6 @@ def own_mapping():
 
 @pytest.fixture
 def calls(monkeypatch):
-    from tiny_models import count_op_calls  # it needs transformers, which Nix lacks
+    from helpers.tiny_models import count_op_calls  # it needs transformers, which Nix lacks
 
     return count_op_calls(monkeypatch)

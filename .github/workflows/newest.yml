@@ -37,10 +37,10 @@ jobs:
         run: ./run test -m "not thorough" -k "not test_the_installed_release_is_recorded"
       - name: Is this release of transformers recorded? If only this fails, nothing is broken
         if: ${{ !cancelled() && steps.install.outcome == 'success' }}
-        run: ./run test tests/test_releases.py
+        run: ./run test tests/layers/test_releases.py
       - name: Build and load with the newest kernels, even if transformers does not allow it yet
         if: ${{ !cancelled() && steps.install.outcome == 'success' }}
         run: |
           python -m pip install --upgrade kernels
           python -m pip list --format freeze | grep '^kernels==' | tee -a "$GITHUB_STEP_SUMMARY"
-          ./run test tests/test_build.py tests/test_loading.py
+          ./run test tests/packaging/test_build.py tests/packaging/test_loading.py

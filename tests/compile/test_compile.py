@@ -1,0 +1,132 @@
+"""Every kernel compiles for each supported card and fits its shared memory, with no GPU needed.
+
+With `--triton RELEASE`, pip installs that release into a temporary folder, and it compiles them too.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from helpers.isolated import run
+from helpers.support import ROOT
+
+pytestmark = pytest.mark.early
+
+# KiB that one block may have. sm_86, sm_89 and sm_120 all have the smallest.
+SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227}
+
+
+def pytest_generate_tests(metafunc):
+    if "release" in metafunc.fixturenames:
+        metafunc.parametrize("release", metafunc.config.option.triton)
+
+
+def compile_offline(arch, *workloads, until="shared memory"):
+    command = [sys.executable, "-m", "helpers.offline_compile", str(arch), *workloads, "--until", until]
+    return json.loads(subprocess.run(command, cwd=ROOT / "tests", stdout=subprocess.PIPE, check=True, text=True).stdout)
+
+
+def kernels_in_the_source():
+    """Each with its module, since two may have one name."""
+    package = ROOT / "torch-ext" / "gattn"
+    return {
+        (".".join(path.relative_to(package).with_suffix("").parts), name)
+        for path in package.rglob("*.py")
+        for name in re.findall(r"@\w+\.jit.*\ndef (\w+_kernel)\(", path.read_text())
+        if name != "square_kernel"  # it only probes the interpreter
+    }
+
+
+def assert_all_fit(launches, arch):
+    assert launches
+    assert [launch for launch in launches if launch["shared"] > SHARED_MEMORY[arch] * 1024] == []
+    # A product that runs on into a loop's next step can race with that step's loads: see `opaque`.
+    assert [launch for launch in launches if launch["overlaps_steps"]] == []
+    assert [launch for launch in launches if launch["unsound_wgmmas"]] == []
+    assert [launch for launch in launches if not launch["names_fp_fusion"]] == []
+    for launch in launches:
+        assert len(launch["buffers_in_branches"]) >= launch["steered_tiles"], launch
+        assert 1 not in launch["buffers_in_branches"], launch
+
+
+def compiled_in_turn(launches):
+    assert launches
+    return {launch["name"] for launch in launches if launch["compiled_in_turn"]}
+
+
+def check_every_kernel(arch):
+    """Returns the release that compiled them. Machine code takes three times as long, so only Hopper gets it."""
+    report = compile_offline(arch, "every kernel", until="cubin" if arch == 90 else "shared memory")
+    launches, release = report["every kernel"], report["Triton"]
+    assert_all_fit(launches, arch)
+    has_gluon = arch == 90
+    expected = {(module, name) for module, name in kernels_in_the_source() if has_gluon or "_sm90_" not in name}
+    needing_fp8 = {("ops.dsa.indexer.quantize", "quantize_kernel")} if arch < 89 else set()
+    needing_gluon = set() if has_gluon else {("ops.dsa.attention.hopper", "count_slots_kernel")}
+    assert {(launch["module"], launch["name"]) for launch in launches} == expected - needing_fp8 - needing_gluon
+    return release
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_every_kernel_compiles_and_fits(arch):
+    check_every_kernel(arch)
+
+
+def test_every_kernel_compiles_under_another_release(release, monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:  # not pytest's, which would keep its gigabyte
+        install = ["install", "--no-deps", "--no-compile", "--target", folder, f"triton=={release}"]
+        run(sys.executable, "-m", "pip", *install, cwd=folder)
+        monkeypatch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+        assert check_every_kernel(90) == release
+
+
+@pytest.mark.parametrize("arch", [89, *(pytest.param(arch, marks=pytest.mark.thorough) for arch in (80, 90, 100))])
+def test_the_largest_heads_fit(arch):
+    launches = compile_offline(arch, "largest heads")["largest heads"]
+    assert_all_fit(launches, arch)
+    assert compiled_in_turn(launches) == {"prepare_kernel", "scan_kernel"}  # the backward's were rehearsed
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("workload", ["largest Comba heads", "most streams", "widest DSA"])
+def test_the_widest_cases_fit_the_smallest_shared_memory(workload):
+    assert_all_fit(compile_offline(89, workload)[workload], 89)
+
+
+@pytest.mark.thorough
+def test_the_attention_of_every_model_fits_hopper():
+    launches = compile_offline(90, "DSA's models")["DSA's models"]
+    assert_all_fit(launches, 90)
+    assert any(launch["steered_tiles"] for launch in launches)
+
+
+def test_the_self_check_launches_every_kernel():
+    launches = compile_offline(90, "self-check", until="variants")["self-check"]
+    assert {(launch["module"], launch["name"]) for launch in launches} == kernels_in_the_source()
+
+
+def test_an_untested_release_gets_no_kernel_that_relies_on_the_compiler(capfd):
+    report = compile_offline(90, "untested release", "untested release, allowed")
+    assert capfd.readouterr().err.count("GATTN_UNTESTED_TRITON=1") == 1
+    with_opaque = {"far_backward_kernel", "project_kernel", "project_backward_kernel", "mix_project_kernel"}
+
+    def reliant(launches):
+        assert_all_fit(launches, 90)
+        pipelined = {each["name"] for each in launches if each["loads_ahead"]} & with_opaque
+        return pipelined | {each["name"] for each in launches if "_sm90_" in each["name"] or each["steered_tiles"]}
+
+    assert reliant(report["untested release"]) == set()
+    gluon = {f"{name}_sm90_kernel" for name in ("prepare", "scan", "scan_backward", "attend_wide")}
+    steered = {"query_gradient_kernel", "target_kernel"}
+    assert reliant(report["untested release, allowed"]) == gluon | steered | with_opaque
+
+
+def test_changing_lengths_compile_nothing_after_the_first_steps():
+    report = compile_offline(90, "first steps", "later steps", until="variants")
+    assert "scan_sm90_kernel" in compiled_in_turn(report["first steps"])
+    assert compiled_in_turn(report["later steps"]) == set()

@@ -1,0 +1,114 @@
+"""Sizes, options and calls that several tests of the delta rules, the convolution and the summaries go through."""
+
+import torch
+
+from helpers.cases import (
+    comba_case,
+    conv_case,
+    kda_case,
+    merge_case,
+    summary,
+)
+from helpers.support import gattn
+
+# Between them these reach every launch config: 64, 128 and 256 padded keys, in bf16 and in tf32.
+HEAD_SIZES = [(16, 16), (20, 37), (64, 16), (70, 21), (96, 80), (128, 128), (192, 128), (256, 256)]
+
+FUSED_GATE = {"use_gate_in_kernel": True}
+
+KDA_OPTIONS = {
+    "no states": {"initial_state": None, "output_final_state": False},
+    "values first": {"state_v_first": True},
+    "scale": {"scale": -0.3},
+    "grouped values": {"heads": 2, "group": 2},
+    "softplus gate": FUSED_GATE,
+    "softplus gate, no bias": FUSED_GATE | {"dt_bias": None},
+    "bounded gate": FUSED_GATE | {"lower_bound": -5.0},
+    "bounded gate, no rate": FUSED_GATE | {"lower_bound": -30, "A_log": None},
+    "beta logits": {"use_beta_sigmoid_in_kernel": True},
+    "negative eigenvalues": {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True},
+    "packed": {"lengths": [70, 3, 64]},
+}
+
+
+COMBA_OPTIONS = {
+    "no states": {"initial_state": None, "output_final_state": False},
+    "values first": {"state_v_first": True},
+    "scale": {"scale": -0.3},
+    "grouped values": {"heads": 2, "group": 2},
+    "packed": {"lengths": [70, 3, 64]},
+    "as given": {"use_qk_l2norm_in_kernel": False},
+}
+
+
+# lengths, slots, accepted tokens
+POOL_CALLS = {
+    "one slot each": ([1, 1], [4, 2], None),
+    "padding": ([1, 1], [-1, 3], None),
+    "past the pool": ([1, 1], [8, 2**31 - 1], None),
+    "several tokens, one slot": ([3, 0, 2], [5, 1, 0], None),
+    "a slot a token": ([3, 3], [[0, 1, 2], [5, 4, 3]], None),
+    "speculative": ([3, 2], [[0, 1, 2], [5, 4, 3]], [2, 3]),
+    "none or too many accepted": ([2, 2], [[6, 1], [5, 4]], [0, 99]),
+    "padded tokens": ([3, 3], [[0, 1, -1], [-1, 4, 3]], [1, 1]),
+    "more tokens than slots": ([3, 1], [[0, 1], [4, 3]], None),
+}
+
+
+SUMMARY_LAYOUTS = {
+    "rows": {"batch": 2, "length": 70, "heads": 1},
+    "packed, grouped": {"lengths": [5, 0, 30], "heads": 1, "group": 2, "state_v_first": True},
+    "no tokens": {"batch": 2, "length": 0},
+    "no sequences": {"lengths": []},
+    "no rows": {"batch": 0},
+}
+
+
+SMALL = {"heads": 1, "K": 16, "V": 32}
+
+FUSED = {"use_gate_in_kernel": True, "lower_bound": -5.0, "A_log": None, "use_beta_sigmoid_in_kernel": True}
+
+
+def update(x, weight, bias, initial_state, **others):
+    return gattn.causal_conv1d_update(x, initial_state.clone(), weight=weight, bias=bias, activation="silu")
+
+
+def pooled(initial_state, **case):
+    op = gattn.fused_recurrent_comba if "p" in case else gattn.fused_recurrent_kda
+    slots = torch.arange(len(initial_state), device=initial_state.device).flip(0)
+    return op(**case, initial_state=initial_state.clone(), ssm_state_indices=slots)
+
+
+def with_states(**case):
+    o, _, states = gattn.chunk_kda(**case, return_intermediate_states=True)
+    return o, states
+
+
+def merge(**case):
+    return gattn.merge_summaries(**case, reverse=True), None
+
+
+# function, inputs, whether it has a backward
+CALLS = {
+    "chunk": (gattn.chunk_kda, lambda: kda_case(2, 9, heads=1), True),
+    "chunk, packed": (gattn.chunk_kda, lambda: kda_case(lengths=[4, 5], group=2, **SMALL, **FUSED), True),
+    "chunk states": (with_states, lambda: kda_case(2, 9, **SMALL), False),
+    "recurrent": (gattn.fused_recurrent_kda, lambda: kda_case(2, 1, **SMALL), False),
+    "pool": (pooled, lambda: kda_case(lengths=[1, 2], **SMALL), False),
+    "comba": (gattn.chunk_comba, lambda: comba_case(lengths=[9], group=2, **SMALL), True),
+    "recurrent comba": (gattn.fused_recurrent_comba, lambda: comba_case(2, 1, **SMALL), False),
+    "comba pool": (pooled, lambda: comba_case(lengths=[1, 2], **SMALL), False),
+    "summary": (summary, lambda: kda_case(lengths=[4, 5], **SMALL), False),
+    "comba summary": (summary, lambda: comba_case(1, 9, **SMALL), False),
+    "merge": (merge, merge_case, False),
+    "conv": (gattn.causal_conv1d, lambda: conv_case(length=6), True),
+    "conv, packed": (gattn.causal_conv1d, lambda: conv_case(lengths=[2, 5]), True),
+    "update": (update, lambda: conv_case(length=1), False),
+}
+
+
+def repeated_key_case(length, noise, make=kda_case):
+    case = make(length=length, heads=2, K=128, V=128, initial_state=None, output_final_state=False)
+    key = (case["k"][:, :1].float() + noise * case["k"].float()).bfloat16()
+    case |= {name: key.clone() for name in case.keys() & {"q", "k", "p"}}
+    return case | {"beta": torch.full_like(case["beta"], 0.99), "g": case["g"] * 1e-3}

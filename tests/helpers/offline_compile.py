@@ -1,0 +1,323 @@
+"""Compile the kernels for a GPU that need not be there, and print each workload's launches as JSON.
+
+    cd tests && python -m helpers.offline_compile ARCH WORKLOAD...
+
+The ops run on CPU tensors. Each launch is specialised and compiled as it would be on the card, but not run.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+os.environ |= {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # nothing here reads line tables
+
+import torch
+import triton
+from triton._C.libtriton import nvidia
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend, get_ptxas
+from triton.runtime.jit import JITFunction
+
+from helpers import dsa_cases as dsa
+from helpers import sass, ttgir
+from helpers.cases import comba_case, conv_case, kda_case, layer_step_case, norm_case, results, with_tensors
+from helpers.hc_cases import MANY, OPS, WITHOUT_COMB, with_tokens
+from helpers.promises import step
+from helpers.support import gattn, untested_triton, without_gluon
+
+
+class OfflineDriver:
+    def __init__(self, arch):
+        self.arch = arch
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.arch, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device=None):
+        return 0
+
+
+def cutting_every_sequence():
+    return mock.patch.object(gattn.ops.common.segments, "BREAK_EVEN", 0)
+
+
+def every_kernel():
+    """The models' sizes, packed, with every fused option."""
+    fused = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+    case = kda_case(lengths=[3, 5], K=128, V=128, **fused)
+    comba = comba_case(lengths=[3, 5], K=128, V=128, heads=case["v"].shape[2])
+    with cutting_every_sequence():
+        results(gattn.chunk_kda, case)
+        with without_gluon():
+            results(gattn.chunk_kda, case)
+            results(gattn.chunk_comba, comba)
+    gattn.fused_recurrent_comba(**comba)
+    slots = torch.zeros(2, 5, dtype=torch.int32)
+    gattn.fused_recurrent_kda(**case, ssm_state_indices=slots, num_accepted_tokens=slots[:, 0])
+    case = conv_case(lengths=[1, 1], D=1024)
+    results(gattn.causal_conv1d, case)
+    gattn.causal_conv1d_update(case["x"], case["initial_state"], case["residual"], case["weight"], case["bias"], "silu")
+    results(gattn.rms_norm_gated, norm_case())
+    gattn.ops.kda.layer_step.layer_step(**layer_step_case(heads=32, K=128, hidden=256))
+    hc_kernels(MANY, D=4096)
+    hc_step(OPS["post_pre"], 10, backward=False, D=4096)
+    dsa_kernels()
+
+
+def hc_kernels(tokens, **sizes):
+    """The fused op's backward is that of the other two."""
+    for name in ("pre", "post", "post_pre"):
+        hc_step(OPS[name], tokens, backward=name == "post_pre", **sizes)
+
+
+def hc_step(form, tokens, backward=True, **sizes):
+    """Values don't matter here, so none are drawn for the tokens."""
+    step(form, with_tokens(form.case(1, **sizes), lambda x: x.new_empty(tokens, *x.shape[1:])), backward)
+
+
+def dsa_step(form, Q, backward=True, **sizes):
+    step(form, form.case(Q, **sizes), backward and form.trains)
+
+
+def dsa_kernels():
+    """DeepSeek V3.2's training and decode, with a window and a sink as in V4."""
+    has_fp8 = gattn.ops.utils.launch.architecture() >= 89
+    indexer = {"H": 64, "D": 128, "topk": 2048}
+    if has_fp8:
+        dsa_step(dsa.QUANTIZE, 1, H=64, D=128)
+    dsa_step(dsa.INDEXER_TOPK, dsa.MANY, N=4096, **indexer)
+    dsa_step(dsa.INDEXER_TOPK, 1, N=65536, page=64, dtype=dsa.FP8 if has_fp8 else torch.bfloat16, **indexer)
+    attention = {"N": 64, "topk": 2048} | dsa.ATTENTIONS["deepseek_v32, k_rope"]
+    dsa_step(dsa.ATTENTION, dsa.MANY, window=128, sink=True, **attention)
+    with without_gluon():
+        dsa_step(dsa.ATTENTION, 1, backward=False, page=64, **attention)
+    if has_fp8:
+        dsa_step(dsa.FP8_ATTENTION, 2, backward=False, H=16, D=512, paged=True)
+    dsa_step(dsa.LOSS, 2, **{"N": 64, "topk": 2048, "index_width": 128} | dsa.LOSSES["deepseek_v32"])
+
+
+def dsa_models():
+    """Hopper has launch configs for each head count and width. A paged cache deepens their pipelines."""
+    for model in ("glm_moe_dsa", "hy_v4", "16 heads, k_rope", "deepseek_v4"):
+        dsa_step(dsa.ATTENTION, dsa.MANY, page=64, **{"N": 64, "topk": 2048} | dsa.ATTENTIONS[model])
+        with without_gluon():
+            dsa_step(dsa.ATTENTION, dsa.MANY, backward=False, page=64, **{"N": 64} | dsa.ATTENTIONS[model])
+    for H in (16, 64):
+        dsa_step(dsa.FP8_ATTENTION, 2, backward=False, H=H)
+    dsa_step(dsa.LOSS, 2, **{"N": 64, "topk": 2048, "index_width": 128} | dsa.LOSSES["hy_v4"])
+    dsa_step(dsa.LOGITS, dsa.MANY, H=16, D=128, dtype=dsa.FP8)
+
+
+def widest_dsa():
+    """fp32 has its own launch configs, so the widest 16-bit case may be the larger."""
+    for dtype in (torch.float32, torch.bfloat16):
+        dsa_step(dsa.LOGITS, dsa.MANY, H=128, D=256, dtype=dtype)
+        dsa_step(dsa.ATTENTION, 2, H=128, D=640, window=128, page=16, dtype=dtype)
+        dsa_step(dsa.LOSS, 2, index_heads=128, index_width=256, H=128, D=640, dtype=dtype)
+
+
+def largest_heads():
+    for dtype in (torch.bfloat16, torch.float32):
+        results(gattn.chunk_kda, kda_case(length=3, K=256, V=256, dtype=dtype, use_qk_l2norm_in_kernel=False))
+
+
+def largest_comba_heads():
+    """With the summaries and their merge."""
+    with cutting_every_sequence():
+        for dtype in (torch.bfloat16, torch.float32):
+            results(gattn.chunk_comba, comba_case(length=3, K=256, V=256, dtype=dtype, use_qk_l2norm_in_kernel=False))
+
+
+def most_streams():
+    for tokens in (10, MANY):
+        hc_kernels(tokens, n=8, D=4096, dtype=torch.float32)
+
+
+def packed_steps(steps):
+    for lengths in steps:
+        results(gattn.chunk_kda, kda_case(lengths=lengths))
+        results(gattn.chunk_kda, kda_case(lengths=lengths, K=128, V=16))  # Hopper's own
+        results(gattn.rms_norm_gated, norm_case((sum(lengths), 3, 16)))
+        gattn.fused_recurrent_kda(**kda_case(lengths=lengths))
+        results(gattn.chunk_comba, comba_case(lengths=lengths))
+        results(gattn.causal_conv1d, conv_case(lengths=lengths, D=50))
+
+
+def hc_steps(token_counts):
+    for tokens in token_counts:
+        for form in (OPS | WITHOUT_COMB).values():
+            hc_step(form, tokens, D=1024)
+
+
+def dsa_steps(sizes):
+    for Q, N, topk in sizes:
+        indexer = with_lengths(dsa.LOGITS.case(1, dtype=dsa.FP8), Q, N)
+        gattn.quantize_fp8(indexer["q"].new_empty(indexer["q"].shape, dtype=torch.bfloat16))
+        gattn.topk_indices(gattn.indexer_logits(**indexer), topk)
+        indices = gattn.indexer_topk(**indexer, topk=topk)
+        for form in (dsa.ATTENTION, dsa.LOSS):
+            step(form, with_lengths(form.case(1), Q, N) | {"indices": indices}, backward=True)
+
+
+def with_lengths(case, Q, N):
+    case = with_tensors(case, lambda x: x.new_empty(Q, *x.shape[1:]), dsa.QUERY_INPUTS)
+    return with_tensors(case, lambda x: x.new_empty(N, *x.shape[1:]), dsa.KEY_INPUTS)
+
+
+def dsa_pages(lengths):
+    """A cache [B, T, D] taken as one page a query, so that the page grows at each step."""
+    for T in lengths:
+        for form in (dsa.INDEXER_TOPK, dsa.ATTENTION):
+            dsa_step(form, 2, backward=False, N=T, page=T)
+
+
+def first_steps():
+    packed_steps([[3, 4], [16, 16], [1], [4000]])
+    hc_steps([7, 300, MANY, 8192])
+    # Triton has a variant for the multiples of 16, and one for the rest.
+    dsa_steps(itertools.product([1, 40, 100, 200, 1000], [4096, 4099], [2048, 2063]))
+    dsa_steps(itertools.product([1], [2**18, 2**18 + 3], [2048, 2063]))
+    dsa_pages([1000, 1008])
+
+
+def later_steps():
+    """Each has another length and number of documents."""
+    packed_steps([[64] * 16, [129, 0, 7], [1, 1, 1], [500], [17] * 15, [3100, 1], [5, 9000, 77]])
+    hc_steps([1, 16, 33, 64, 65, 128, 1000, 2048, 4097, 16384, 70000])
+    dsa_steps([(1, 70001, 2048), (2, 131072, 2063), (3, 17, 2047), (16, 2064, 1600), (17, 99999, 1201)])
+    dsa_steps(
+        [(64, 50000, 2048), (65, 5, 2048), (128, 1000, 2064), (129, 8191, 2000), (512, 512, 2048), (999, 999, 2063)]
+    )
+    dsa_pages([1001, 1002, 1024])
+
+
+def self_check_calls():
+    cases, compare = gattn.diagnostics.cases, gattn.diagnostics.compare
+    for family in cases.FAMILIES.values():
+        for case in family(cases.Inputs(torch.bfloat16, has_fp8=True, interpreted=False)):
+            compare.results(case.op, case, torch.clone)
+
+
+def under_an_untested_release(opt_in):
+    with untested_triton(opt_in):
+        results(gattn.chunk_kda, kda_case(length=3, K=128, V=128))
+        hc_kernels(MANY, D=4096)
+        dsa_step(dsa.ATTENTION, dsa.MANY, **{"N": 64, "topk": 2048} | dsa.ATTENTIONS["deepseek_v32, k_rope"])
+        dsa_step(dsa.LOSS, 2, backward=False, **{"N": 64, "topk": 2048} | dsa.LOSSES["deepseek_v32"])
+
+
+WORKLOADS = {
+    "every kernel": every_kernel,
+    "self-check": self_check_calls,
+    "untested release": functools.partial(under_an_untested_release, ""),
+    "untested release, allowed": functools.partial(under_an_untested_release, "1"),
+    "largest heads": largest_heads,
+    "largest Comba heads": largest_comba_heads,
+    "most streams": most_streams,
+    "DSA's models": dsa_models,
+    "widest DSA": widest_dsa,
+    "first steps": first_steps,
+    "later steps": later_steps,
+}
+
+
+def skip_code_generation(source, **options):
+    """In place of `triton.compile`. Whether a launch needs a new variant is decided before this is called."""
+    return SimpleNamespace(metadata=SimpleNamespace(shared=None), asm={"ttgir": "", "cubin": b""})
+
+
+def stop_once_shared_memory_is_allocated():
+    """Two thirds of a compile come after that: LLVM, PTX and ptxas."""
+    make_llir, backend_hash = CUDABackend.make_llir, CUDABackend.hash
+
+    class Lowering(Exception):
+        """Carries the passes that Triton has queued before it lowers to LLVM."""
+
+    def interrupt(passes, *_):
+        raise Lowering(passes)
+
+    def allocate(backend, module, metadata, *options):
+        try:
+            make_llir(backend, module, metadata, *options)
+        except Lowering as interruption:
+            interruption.args[0].run(module, "allocate")
+        metadata |= {"shared": module.get_int_attr("ttg.shared"), "name": ""}
+        return ""
+
+    nvidia.passes.ttgpuir.add_to_llvmir = interrupt
+    CUDABackend.make_llir, CUDABackend.make_ptx, CUDABackend.make_cubin = allocate, lambda *_: "", lambda *_: b""
+    CUDABackend.hash = lambda backend: backend_hash(backend) + "-no-code"  # apart from real kernels in the cache
+
+
+@functools.cache
+def inspect_code(ir, cubin, pipelined):
+    """`unsound_wgmmas` is None where there are wgmmas but no machine code. Gluon's loops are not `pipelined`."""
+    unsound = []
+    if "warp_group_dot" in ir and get_ptxas(90).version.startswith("12."):  # the fault was seen in 12.8
+        unsound = sass.unsound_wgmmas(sass.disassemble(cubin)) if cubin else None
+    return {
+        "loads_ahead": "async_copy_global_to_local" in ir,
+        "overlaps_steps": pipelined and ttgir.overlaps_steps(ir),
+        "buffers_in_branches": ttgir.buffers_read_in_branches(ir) if pipelined else [],
+        "unsound_wgmmas": unsound,
+    }
+
+
+def count_steered_tiles(arguments, options):
+    """How many tiles of keys a step of a steered kernel loads."""
+    if not options.get("STEERED"):
+        return 0
+    (keys,) = (x for x in arguments if isinstance(x, gattn.ops.dsa.common.keys.Keys))
+    return triton.cdiv(keys.main.WIDTH.value, keys.CHUNK.value) + (keys.REST.value > 0)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("arch", type=int, help="a compute capability, such as 90")
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument(
+        "--until",
+        choices=["variants", "shared memory", "cubin"],
+        default="cubin",
+        help="stop once it is known which launches compile, or how much shared memory each takes",
+    )
+    request = parser.parse_args()
+    triton.runtime.driver.set_active(OfflineDriver(request.arch))
+    if request.until == "variants":
+        triton.compiler.compile = skip_code_generation
+    elif request.until == "shared memory":
+        stop_once_shared_memory_is_allocated()
+    launches, run = [], JITFunction.run
+
+    def compile_only(function, *arguments, grid, warmup, **options):
+        known = len(function.device_caches[0][0])
+        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+        if not warmup:  # a rehearsal's launches come again
+            new = len(function.device_caches[0][0]) > known
+            facts = {"name": function.__name__, "shared": kernel.metadata.shared, "compiled_in_turn": new}
+            facts["module"] = function.__module__.removeprefix(f"{gattn.__name__}.")
+            facts["steered_tiles"] = count_steered_tiles(arguments, options)
+            facts["names_fp_fusion"] = "enable_fp_fusion" in options
+            launches.append(facts | inspect_code(kernel.asm["ttgir"], kernel.asm["cubin"], not function.is_gluon()))
+
+    JITFunction.run = compile_only
+    torch.Tensor.is_cuda = True  # sends CPU tensors down the kernels' path
+    torch.cuda.device_of = lambda tensor: torch.cuda.device(-1)
+    report = {"Triton": triton.__version__}
+    for name in request.workloads:
+        WORKLOADS[name]()
+        report[name] = launches.copy()
+        launches.clear()
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()

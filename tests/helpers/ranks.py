@@ -1,0 +1,138 @@
+"""Run the ops under context parallelism in real processes, over gloo on loopback, and save what each rank got.
+
+    cd tests && python -m helpers.ranks RANKS FOLDER
+
+With a GPU, all ranks keep their tensors on it.
+"""
+
+import importlib
+import os
+import random
+import sys
+from datetime import timedelta
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from helpers import oracle
+from helpers.cases import (
+    comba_case,
+    conv_case,
+    exact_in_every_type,
+    guarded_results,
+    kda_case,
+    on_cpu,
+    remembering,
+    sampler,
+    with_tokens,
+)
+from helpers.promises import BACKEND
+from helpers.support import DEVICE, gattn
+
+SIZES = {"heads": 1, "K": 128, "V": 128} if DEVICE == "cuda" else {"heads": 1, "K": 64, "V": 24}
+OPS = {
+    "kda": (gattn.chunk_kda, oracle.kda, kda_case),
+    "comba": (gattn.chunk_comba, oracle.comba, comba_case),
+    "conv": (gattn.causal_conv1d, oracle.conv, conv_case),
+}
+
+
+class Scenario(NamedTuple):
+    op: str
+    lengths: list[int]
+    options: dict = {}
+    reference: bool = False  # on CPU tensors, without the interpreter
+    compiled: bool = False
+    interleaved: bool = False  # the even ranks form one group, and the odd ranks another
+
+    def case(self):
+        make = OPS[self.op][2]
+        if self.op == "conv":
+            case = make(lengths=self.lengths, **self.options)
+        else:
+            sizes = {"heads": 1, "K": 16, "V": 24} if self.reference else SIZES
+            case = make(lengths=self.lengths, **sizes | self.options)
+            case = remembering(case) if sum(self.lengths) else case
+        return on_cpu(case) if self.reference else case
+
+
+def scenarios(ranks):
+    """The slices have 10 tokens, unless a name says otherwise."""
+    # Documents that cross one edge or two, that end at one, that lie inside a slice, and that are empty.
+    mixed = {2: [3, 0, 12, 5, 0], 4: [0, 4, 22, 1, 3, 0, 10, 0]}[ranks]
+    no_states = {"initial_state": None, "output_final_state": False}
+    found = {
+        "kda, one document": Scenario("kda", [10 * ranks]),
+        "comba, mixed documents": Scenario("comba", mixed, {"state_v_first": True}),
+        "conv, mixed documents": Scenario("conv", mixed),
+        "conv, one token a rank": Scenario("conv", [ranks], {"W": 5}),
+        "conv, no states": Scenario("conv", mixed, no_states),
+        "no tokens": Scenario("comba", [0, 0]),
+        "conv, no tokens": Scenario("conv", [0, 0]),
+    }
+    if ranks == 2 or DEVICE == "cuda":
+        length = 2100 if DEVICE == "cuda" else 130
+        found |= {
+            "kda, grouped values": Scenario("kda", mixed, {"group": 2, "K": 20, "dtype": torch.float32}),
+            "comba, no document crosses": Scenario("comba", [10] * ranks, no_states),
+            "comba, slices that are cut again": Scenario("comba", [7, length * ranks - 9, 2]),
+            "comba, compiled": Scenario("comba", [10 * ranks], compiled=True),
+            "conv, compiled": Scenario("conv", mixed, compiled=True),
+        }
+    if ranks == 4:
+        found["two groups"] = Scenario("comba", [3, 17], reference=DEVICE == "cpu", interleaved=True)
+    for seed in range(12):
+        pick = random.Random(seed)
+        total = ranks * pick.choice([1, 2, 3, 8])
+        cuts = [0, *sorted(pick.choices(range(total + 1), k=pick.randrange(5))), total]
+        lengths, op = [end - start for start, end in zip(cuts, cuts[1:], strict=False)], list(OPS)[seed % 3]
+        options = {"W": pick.randrange(1, 8)} if op == "conv" else {"group": 2, "state_v_first": seed % 2 == 0}
+        found[f"the reference, random {seed}"] = Scenario(op, lengths, options, reference=True)
+    return found
+
+
+def upstream_gradients(case):
+    """For the whole batch."""
+    randn, shapes = sampler(99), {"out": case["x" if "x" in case else "v"].shape}
+    if case["output_final_state"]:
+        shapes["state"] = case["initial_state"].shape
+    return {name: exact_in_every_type(randn(*shape)) for name, shape in shapes.items()}
+
+
+def run_scenario(scenario, group):
+    case, op = scenario.case(), OPS[scenario.op][0]
+    context = gattn.build_cp_context(case.pop("cu_seqlens"), group)
+    length = sum(scenario.lengths) // dist.get_world_size(group)
+    own = slice(dist.get_rank(group) * length, (dist.get_rank(group) + 1) * length)
+    upstream = upstream_gradients(case)
+    upstream["out"] = upstream["out"][:, own]
+    if scenario.compiled:
+        op = torch.compile(op, fullgraph=True, backend=BACKEND)
+    with (
+        mock.patch.object(gattn.ops.utils.launch, "INTERPRETED", DEVICE == "cpu" and not scenario.reference),
+        mock.patch.object(gattn.ops.common.segments, "SHORTEST_SPAN", 16 if DEVICE == "cuda" else 1),
+        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers,
+    ):
+        found = guarded_results(op, with_tokens(case, lambda x: x[:, own]) | {"cp_context": context}, True, upstream)
+    return found, [call.args[1].nbytes for call in gathers.call_args_list]
+
+
+def run_rank(rank, ranks, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(minutes=10), ranks, rank)
+    interleaved, _ = dist.new_subgroups_by_enumeration([list(range(first, ranks, 2)) for first in range(2)])
+    found = {
+        name: run_scenario(each, interleaved if each.interleaved else None) for name, each in scenarios(ranks).items()
+    }
+    torch.save(found, folder / f"{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    ranks, start = int(sys.argv[1]), "spawn" if DEVICE == "cuda" else "fork"  # a fork saves the imports
+    importlib.import_module("torch._inductor.config")  # each rank would take seconds to, at its first call
+    torch.multiprocessing.start_processes(run_rank, (ranks, Path(sys.argv[2])), ranks, start_method=start)

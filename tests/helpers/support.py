@@ -1,0 +1,79 @@
+"""The package under test, built from the current source and loaded by the `kernels` library, and its device."""
+
+import atexit
+import contextlib
+import gc
+import os
+import shutil
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD_CONFIG = tomllib.loads((ROOT / "build.toml").read_text())["general"]
+REPO_ID = BUILD_CONFIG["hub"]["repo-id"]
+VERSION = BUILD_CONFIG["version"]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def start_interpreter():
+    # Triton reads this as it is imported. A process that compiles for a GPU it lacks sets it to 0 beforehand.
+    if os.environ.setdefault("TRITON_INTERPRET", "1") == "1":
+        from helpers import interpreter
+
+        interpreter.apply()
+
+
+def build_current_source():
+    """Build into a folder of this process's own, so that test runs at the same time don't disturb each other.
+
+    Triton's compile cache is keyed on a kernel's text and line number, not its path, so it stays warm.
+    """
+    sys.path.insert(0, str(ROOT / "tools"))
+    from build import build
+
+    out = Path(tempfile.mkdtemp(prefix="gattn-"))
+    atexit.register(shutil.rmtree, out, ignore_errors=True)
+    # Name the variant itself: a CPU-only torch would not pick `torch-cuda` from its parent.
+    os.environ["LOCAL_KERNELS"] = f"{REPO_ID}={build(out)}"
+
+
+def load_package():
+    from kernels import get_kernel
+
+    return get_kernel(REPO_ID, version=VERSION, trust_remote_code=True)
+
+
+def forget_plans():
+    """Make each op's next call take its whole way, whatever earlier tests left."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{gattn.__name__}.ops.") and hasattr(module, "PLANS"):
+            module.PLANS.clear()
+
+
+def without_gluon():
+    """A context in which Hopper runs the portable kernels, with its own tilings."""
+    return mock.patch.object(gattn.ops.utils.hopper, "card_obstacle", lambda: "a test asks for it")
+
+
+@contextlib.contextmanager
+def untested_triton(opt_in=""):
+    """The installed Triton under a version that does not exist."""
+    import triton  # not before the interpreter has been chosen
+
+    gattn.ops.utils.hopper.warn_of_untested_release.cache_clear()
+    with mock.patch.object(triton, "__version__", "3.99.0"), mock.patch.dict(os.environ, GATTN_UNTESTED_TRITON=opt_in):
+        yield
+
+
+if DEVICE == "cpu":
+    gc.set_threshold(50_000)  # imports and the interpreter make many objects. On a GPU, garbage would hold its memory
+    start_interpreter()
+# kernel-builder runs the tests without tools/, and points LOCAL_KERNELS at its own build.
+if (ROOT / "tools").is_dir():
+    build_current_source()
+gattn = load_package()

@@ -1,0 +1,226 @@
+"""Tiny random-weight transformers models, and what the tests of them share."""
+
+import contextlib
+import copy
+import os
+import sys
+from collections import Counter
+from itertools import accumulate
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from helpers.support import DEVICE, gattn
+
+# Where these packages are installed, transformers binds them in place of its own code, which is the tests' stock.
+with pytest.MonkeyPatch.context() as hiding:
+    for package in ("fla", "causal_conv1d"):
+        hiding.setitem(sys.modules, package, None)
+    from transformers.models.glm5_next import modeling_glm5_next as modeling_glm5_next
+    from transformers.models.kimi_linear import modeling_kimi_linear as modeling_kimi_linear
+
+# What the ops promise for fp32 inputs. Gradients pass through the kernels' rounding twice.
+TOLERANCE = 2e-3
+GRADIENT_TOLERANCE = 2 * TOLERANCE
+
+HEADS = 2
+HEAD_SIZE = 16
+VOCABULARY = 128
+
+# Dense MLPs, and an indexer that keeps every key: a top-k choice could flip on a rounding error.
+# The weights are large enough for KDA's output to outweigh its norm's epsilon and the residual.
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "initializer_range": 0.1,
+    "num_hidden_layers": 2,
+    "mlp_layer_types": ["dense", "dense"],
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_heads": HEADS,
+    "linear_head_dim": HEAD_SIZE,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+INDEXER = {"q_lora_rank": 32, "index_topk": 128, "index_head_dim": 32, "index_n_heads": 4}
+INDEXED = COMMON | INDEXER | {"layer_types": ["indexed_attention"] * 2}
+SHARED_PICKS = {"indexer_types": ["full", "shared"]}
+CONFIGS = {
+    "kimi_linear": COMMON,
+    "bailing_hybrid": COMMON | {"head_dim": 16, "num_nextn_predict_layers": 0},
+    "glm5_next": COMMON
+    | INDEXER
+    | {
+        "layer_types": ["linear_attention", "indexed_attention"],
+        "indexer_types": ["full", "full"],
+        "qk_rope_head_dim": 0,
+        "index_kpool": 4,
+    },
+    "deepseek_v32": INDEXED,
+    "axk2": INDEXED,
+    "glm_moe_dsa": INDEXED | SHARED_PICKS,
+    "hy_v4": INDEXED | SHARED_PICKS,
+    "hy_v4_vl": INDEXED
+    | SHARED_PICKS
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}},
+    "mistral_large4": INDEXED | SHARED_PICKS,
+    "dots3_note": INDEXED | {"head_dim": 32, "kv_lora_rank": 48},  # so that its two latents have different scales
+    # It has no dense MLP, so each token goes to both experts. Of their implementations, this one compiles anywhere.
+    "deepseek_v4": COMMON
+    | INDEXER
+    | {
+        "layer_types": ["sliding_attention", "compressed_sparse_attention"],
+        "mlp_layer_types": ["hash_moe", "moe"],
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 2,
+        "experts_implementation": "batched_mm",
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "sliding_window": 4,
+    },
+}
+TOWER = {"hidden_size": 32, "intermediate_size": 32}
+VISION = {
+    "glm5_next": TOWER
+    | {"depth": 1, "num_heads": 2, "out_hidden_size": COMMON["hidden_size"], "projection_intermediate_size": 32},
+    "mistral_large4": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14},
+    "hy_v4_vl": TOWER
+    | {
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "out_hidden_size": COMMON["hidden_size"],
+        "patch_size": 2,
+        "max_image_size": 8,
+    },
+}
+KDA_MODELS = ["kimi_linear", "bailing_hybrid", "glm5_next"]
+KDA_PASS = {"causal_conv1d": 3, "chunk_kda": 1, "rms_norm_gated": 1}  # the ops of one layer
+HC_MODELS = ["deepseek_v4", "glm5_next", "hy_v4", "hy_v4_vl"]
+
+
+def tiny_model(name="kimi_linear", dtype=torch.float32, device=DEVICE, **overrides):
+    torch.manual_seed(0)
+    settings = copy.deepcopy(CONFIGS[name] | overrides)
+    if name in VISION:  # They have only a multimodal head.
+        config = AutoConfig.for_model(name, text_config=settings, vision_config=dict(VISION[name]))
+        model = AutoModelForImageTextToText.from_config(config, dtype=dtype)
+    else:
+        config = AutoConfig.for_model("dots3_note_text" if name == "dots3_note" else name, **settings)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for key, buffer in model.named_buffers():
+        if key.endswith("tid2eid"):  # A checkpoint brings this table of each token's experts.
+            buffer[:] = torch.arange(buffer.shape[1])
+    return model.to(device).eval()
+
+
+def stock_and_kernelized(name="kimi_linear", **options):
+    """A model twice, the second with the KDA family's layers."""
+    stock, model = tiny_model(name, **options), tiny_model(name, **options)
+    gattn.kernelize(model, families=["kda"])
+    return stock, model
+
+
+def mute_attention(*models):
+    """Beside a cache, stock attention doesn't keep packed documents apart, and a cache needs an attention layer."""
+    for model in models:
+        torch.nn.init.zeros_(model.model.layers[1].self_attn.o_proj.weight)
+    return models
+
+
+def tokens(rows, length, device=DEVICE):
+    return torch.randint(2, VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(1)).to(device)
+
+
+def offsets_of(lengths):
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=DEVICE)
+
+
+def positions_of(lengths):
+    return torch.cat([torch.arange(length, device=DEVICE) for length in lengths])[None]
+
+
+def logits_one_by_one(model, ids, lengths):
+    """What a packed batch should give: each document run alone."""
+    documents = [document for document in ids.flatten().split(lengths) if len(document)]
+    logits = torch.cat([model(document[None], use_cache=False).logits[0] for document in documents])
+    return logits.unflatten(0, ids.shape)
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def gradients(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+
+
+def assert_same_gradients(actual, expected):
+    """Module by module: A_log's gradient is two sums that mostly cancel, with no useful relative error alone."""
+    assert expected and actual.keys() == expected.keys()
+    for module in {name.rpartition(".")[0] for name in expected}:
+        names = [name for name in expected if name.startswith(f"{module}.")]
+        size = error(*(torch.cat([each[name].flatten() for name in names]) for each in (actual, expected)))
+        assert size < GRADIENT_TOLERANCE, f"the gradients of {module} are off by {size:.1e}"
+
+
+def snapshot(model):
+    """Each module's attributes and its class's, by identity, and the same for what its dictionaries hold."""
+
+    def identities(mapping):
+        return {key: identities(value) if isinstance(value, dict) else id(value) for key, value in mapping.items()}
+
+    return [(identities(vars(module)), identities(vars(type(module)))) for module in model.modules()]
+
+
+def count_op_calls(monkeypatch):
+    """A counter, by name, of the ops that gattn's layers call from now on."""
+    calls = Counter()
+
+    def watch(module, name):
+        op = getattr(module, name)
+
+        def counted(*args, **kwargs):
+            calls[name] += 1
+            return op(*args, **kwargs)
+
+        monkeypatch.setattr(module, name, counted)
+
+    watch(gattn.layers.delta.kda, "chunk_kda")
+    watch(gattn.layers.delta.kda, "fused_recurrent_kda")
+    watch(gattn.layers.delta.norm, "rms_norm_gated")
+    watch(gattn.ops.conv, "causal_conv1d")
+    watch(gattn.ops.conv, "causal_conv1d_update")
+    for name in ("hc_pre", "hc_post", "hc_post_pre", "hc_head"):
+        watch(gattn.layers.hc.connections, name)
+    watch(gattn.layers.dsa.picks, "indexer_topk")
+    watch(gattn.layers.dsa.attend, "sparse_attention")
+    watch(gattn.layers.dsa.attend, "indexer_kl_loss")
+    return calls
+
+
+def compiled(model, inductor=DEVICE == "cuda"):
+    torch.compiler.reset()
+    return torch.compile(model, fullgraph=True, backend="inductor" if inductor else "aot_eager")
+
+
+@contextlib.contextmanager
+def process_group():
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"):
+        dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()

@@ -1,0 +1,125 @@
+"""Summaries and their merge against fp64."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from helpers import interpreter
+from helpers.cases import (
+    BOUNDS,
+    DTYPES,
+    assert_close,
+    boundaries,
+    comba_case,
+    converted,
+    fused_slice,
+    kda_case,
+    merge_case,
+    remembering,
+    reversed_dimensions,
+    summary,
+    with_tokens,
+)
+from helpers.delta_calls import HEAD_SIZES, SUMMARY_LAYOUTS
+from helpers.delta_checks import check_merge, check_summary, expected_final, expected_transition
+from helpers.promises import check_device_guards
+from helpers.support import DEVICE, gattn
+
+each_family = pytest.mark.parametrize("make", [kda_case, comba_case], ids=["kda", "comba"])
+
+
+@pytest.mark.parametrize("layout", SUMMARY_LAYOUTS.values(), ids=SUMMARY_LAYOUTS)
+@each_family
+def test_layouts(make, layout):
+    check_summary(make(V=32, **layout))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, *(pytest.param(each, marks=pytest.mark.gpu) for each in DTYPES[1:])])
+@pytest.mark.parametrize(("K", "V"), HEAD_SIZES)
+def test_head_sizes(K, V, dtype):
+    check_summary(remembering(comba_case(1, 300 if DEVICE == "cuda" else 9, 1, K=K, V=V, dtype=dtype)))
+
+
+def test_fused_gates():
+    fused = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}
+    check_summary(kda_case(length=20, heads=1, A_log=torch.zeros(1, device=DEVICE), **fused))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_weak_writes_keep_their_size_beside_a_transitions_ones(dtype, monkeypatch):
+    """With this beta a state lasts a million tokens, over which what each chunk loses would add up."""
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", interpreter.truncating_dot)
+    case = kda_case(length=128, heads=1, dtype=dtype)
+    case |= {"g": case["g"] * 0, "beta": case["beta"] * 6e-5}
+    identity = torch.eye(64, device=DEVICE)
+    assert_close(identity - summary(**case)[0], identity - expected_transition(case), BOUNDS[dtype][0])
+
+
+@pytest.mark.parametrize("layout", [{"batch": 2, "length": 130}, {"lengths": [3, 140, 0, 65]}, {"length": 64}], ids=str)
+def test_long_sequences_are_summarised_in_segments(layout, short_segments):
+    check_summary(remembering(comba_case(heads=1, V=32, **layout)))
+
+
+@pytest.mark.kernels_ci
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("K", "V"), [*HEAD_SIZES, (1, 1), (32, 300)])
+def test_merge(K, V, reverse):
+    check_merge(merge_case(*(7, 2, 3) if DEVICE == "cuda" else (2, 1, 1), K, V), reverse)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda case: case | {"initial_state": None},
+        lambda case: converted(case, reversed_dimensions),
+        lambda case: converted(case, fused_slice),
+        lambda case: converted(case, torch.Tensor.bfloat16),
+        lambda case: merge_case(steps=0),
+        lambda case: merge_case(N=0),
+    ],
+    ids=["from zero", "reversed dimensions", "slices", "bf16", "no summaries", "no sequences"],
+)
+def test_merge_layouts(change, reverse):
+    check_merge(change(merge_case(heads=2)), reverse)
+
+
+@pytest.mark.large
+def test_merge_past_32_bit_offsets():
+    """Most of it is one expanded zero, but not the result."""
+    tail = merge_case(1, 1, 64, K=128, V=128)
+    offsets = torch.zeros(2100, *tail["offsets"].shape[1:], device=DEVICE)
+    offsets[-2], offsets[-1] = tail["initial_state"], tail["offsets"][0]
+    states = gattn.merge_summaries(tail["transitions"].expand(2100, -1, -1, -1, -1), offsets)
+    assert torch.equal(states[-2:], gattn.merge_summaries(**tail))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@each_family
+def test_merged_summaries_give_the_states_and_their_gradients_at_any_cuts(make, seed):
+    case = remembering(make(length=60, heads=1, V=32, seed=seed))
+    cuts = [0, *sorted(random.Random(seed).choices(range(61), k=2)), 60]
+    pieces = boundaries([end - start for start, end in itertools.pairwise(cuts)])
+    transitions, offsets = (x[:, None] for x in summary(**case, cu_seqlens=pieces))
+    state = case["initial_state"].double().requires_grad_()
+    expected = [expected_final(with_tokens(case, lambda x, end=end: x[:, :end]), initial_state=state) for end in cuts]
+    assert_close(gattn.merge_summaries(transitions, offsets, case["initial_state"]), torch.stack(expected), 6e-3)
+    d_final = case["initial_state"].flip(2)
+    d_initial = gattn.merge_summaries(transitions, torch.zeros_like(offsets), d_final, reverse=True)[0]
+    assert_close(d_initial, torch.autograd.grad(expected[-1], state, d_final)[0], 6e-3)
+
+
+@pytest.mark.parametrize(
+    ("function", "make"),
+    [
+        (summary, lambda: comba_case(length=3, heads=1)),
+        (lambda **case: (gattn.merge_summaries(**case), None), merge_case),
+    ],
+    ids=["summary", "merge"],
+)
+def test_they_run_on_the_inputs_device_and_refuse_gradients(function, make, monkeypatch):
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        function(**converted(make(), torch.Tensor.requires_grad_))[0].sum().backward()
+    check_device_guards(function, make(), False, monkeypatch)

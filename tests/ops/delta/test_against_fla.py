@@ -1,0 +1,83 @@
+"""Where fla-core is installed: the same arguments mean the same, and ill-conditioned inputs fare no worse."""
+
+import inspect
+
+import pytest
+import torch
+
+from helpers import oracle
+from helpers.cases import comba_case, converted, kda_case, relative_error, results
+from helpers.delta_calls import repeated_key_case
+from helpers.support import gattn
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def fla(monkeypatch):
+    monkeypatch.setenv("FLA_FLASH_KDA", "0")
+    return pytest.importorskip("fla.ops.kda")
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        *(
+            (f"ops.{family}", f"{form}_{family}")
+            for family in ("kda", "comba")
+            for form in ("chunk", "fused_recurrent")
+        ),
+        ("modules.causal_conv1d", "causal_conv1d"),
+        ("modules.causal_conv1d", "causal_conv1d_update"),
+        ("modules.norm.fused_norm_gate", "rms_norm_gated"),
+        ("ops.cp", "build_cp_context"),
+    ],
+)
+def test_positional_arguments(fla, module, name):
+    def positional(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(p.name, p.default) for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+
+    module = pytest.importorskip(f"fla.{module}")
+    assert positional(getattr(gattn, name)) == positional(getattr(module, name))
+
+
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_fused_options(fla, lower_bound):
+    options = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}
+    case = kda_case(lengths=[9, 4], group=2, K=64, V=32, state_v_first=True, lower_bound=lower_bound, **options)
+    ours, theirs = (results(module.fused_recurrent_kda, case, backward=False) for module in (gattn, fla))
+    assert all(relative_error(ours[name], theirs[name]) < 6e-3 for name in theirs)
+
+
+@pytest.mark.parametrize("noise", [0, 0.05])
+def test_repeated_key(fla, noise):
+    case = repeated_key_case(16384, noise)
+    expected = results(oracle.kda, converted(case, torch.Tensor.double))
+    ours, theirs = (
+        {name: relative_error(x, expected[name]) for name, x in results(module.chunk_kda, case).items()}
+        for module in (gattn, fla)
+    )
+    print(f"relative errors of gattn: {ours}\nof fla: {theirs}")
+    for name in ours:
+        if noise == 0 and name == "dq":
+            # It is a ten-thousandth of dv, and both return rounding noise: fla that of one rounding, gattn of two.
+            assert ours[name] < 1.1 * 2**0.5 * theirs[name]
+        else:
+            assert ours[name] < 1.1 * theirs[name], name  # two roundings of one accuracy scatter by about a tenth
+
+
+def test_comba_means_the_same(fla):
+    case, peer = comba_case(lengths=[9, 4], K=64, V=32), pytest.importorskip("fla.ops.comba")
+    ours, theirs = (results(module.fused_recurrent_comba, case, backward=False) for module in (gattn, peer))
+    assert all(relative_error(ours[name], theirs[name]) < 6e-3 for name in theirs)
+
+
+@pytest.mark.parametrize("noise", [0, 0.05])
+def test_comba_with_a_repeated_key(fla, noise):
+    """Only the output: on Hopper with Triton 3.6, fla refuses the backward."""
+    case, peer = repeated_key_case(16384, noise, comba_case), pytest.importorskip("fla.ops.comba")
+    expected = oracle.comba(**case)[0]
+    ours, theirs = (relative_error(module.chunk_comba(**case)[0], expected) for module in (gattn, peer))
+    print(f"relative error of gattn: {ours}, of fla: {theirs}")
+    assert ours < 1.1 * theirs

@@ -1,0 +1,114 @@
+"""The delta rules in Gluon for Hopper: when it is chosen, and its results. test_hard_inputs.py runs it too."""
+
+import contextlib
+import logging
+import random
+
+import pytest
+import torch
+import triton
+
+from helpers import oracle
+from helpers.cases import assert_all_close, assert_close, between_nans, check, comba_case, kda_case, misaligned, results
+from helpers.support import DEVICE, gattn, without_gluon
+
+hopper, choice, launch = gattn.ops.common.hopper, gattn.ops.utils.hopper, gattn.ops.utils.launch
+SIZES = {"K": 128, "V": 128}
+STAGES = ("KDA's token-parallel stage", "The scan", "The reverse scan")
+on_hopper = pytest.mark.skipif(DEVICE != "cuda" or launch.architecture() != 90, reason="needs a Hopper GPU")
+
+
+@pytest.fixture
+def logged(caplog):
+    launch.log_once.cache_clear()
+    caplog.set_level(logging.INFO, "gattn")
+    return lambda: [message for message in caplog.messages if message.startswith(STAGES)]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({}, None),
+        ({"release": "3.60.0"}, "Triton 3.60.0 is untested"),
+        ({"card": 100}, "this is no Hopper card"),
+        ({"dtype": torch.float16}, "Hopper's needs bf16 inputs, K = 128 and V a multiple of 16"),
+        ({"K": 120}, "Hopper's needs bf16 inputs, K = 128 and V a multiple of 16"),
+        ({"V": 24}, "Hopper's needs bf16 inputs, K = 128 and V a multiple of 16"),
+        ({"normalize": False}, "Hopper's needs use_qk_l2norm_in_kernel"),
+        ({"relayout": misaligned}, "Hopper's needs inputs aligned to 16 bytes, with strides that are multiples of 16"),
+    ],
+    ids=lambda x: ", ".join(x) if isinstance(x, dict) else "",
+)
+def test_the_logger_says_why_a_call_is_not_served(change, reason, logged, monkeypatch):
+    monkeypatch.setattr(choice, "INTERPRETED", False)
+    monkeypatch.delenv("GATTN_UNTESTED_TRITON", raising=False)
+    monkeypatch.setattr(choice, "architecture", lambda: change.get("card", 90))
+    monkeypatch.setattr(triton, "__version__", change.get("release", "3.6.0"))
+    q, v = (torch.empty(1, 3, 2, change.get(size, 128), dtype=change.get("dtype", torch.bfloat16)) for size in "KV")
+    inputs = gattn.ops.delta.arguments.checked_tokens({"q": q, "k": q}, v, q, q[..., 0], None, None)
+    copied = gattn.ops.utils.tiles.strided(change.get("relayout", torch.clone)(q))
+    served = hopper.serves(
+        "The scan", inputs._replace(normalize="normalize" not in change), copied, needs_unit_keys=True
+    )
+    path = "Hopper's own kernel" if reason is None else f"the portable kernel, because {reason}"
+    assert (served, logged()) == (reason is None, [f"The scan runs {path}"])
+
+
+@on_hopper
+@pytest.mark.parametrize("in_gluon", [True, False], ids=["Gluon", "portable"])
+def test_each_path_at_a_models_sizes(in_gluon, logged):
+    with contextlib.nullcontext() if in_gluon else without_gluon():
+        check(gattn.chunk_kda, oracle.kda, kda_case(2, 500, **SIZES))
+    assert ["Hopper's own" in message for message in logged()] == [in_gluon] * len(STAGES)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True},
+        {"use_gate_in_kernel": True, "lower_bound": -5.0, "use_beta_sigmoid_in_kernel": True, "lengths": [70, 200]},
+        {"group": 3, "V": 80, "state_v_first": True, "scale": 0.0},
+        {"V": 256, "initial_state": None, "output_final_state": False},
+    ],
+    ids=["softplus gate", "bounded gate, packed", "grouped", "wide values"],
+)
+def test_options(options, logged):
+    case = kda_case(length=300, **SIZES | options)
+    check(gattn.chunk_kda, oracle.kda, case | {name: between_nans(case[name]) for name in "qkvg"})
+    assert all("Hopper's own" in message for message in logged())
+
+
+@on_hopper
+@pytest.mark.parametrize("seed", range(12))
+def test_random_documents(seed):
+    """Their lengths go round the scans' ring of three stages, and end anywhere in a chunk."""
+    pick = random.Random(seed)
+    lengths = [pick.choice([0, pick.randrange(70), pick.randrange(500)]) for _ in range(4)] + [64 * (seed % 8) + 9]
+    op, expected_op, make = (
+        (gattn.chunk_comba, oracle.comba, comba_case) if seed % 3 == 0 else (gattn.chunk_kda, oracle.kda, kda_case)
+    )
+    case = make(lengths=lengths, seed=seed, **SIZES)
+    found = check(op, expected_op, case)
+    assert torch.equal(results(op, case, backward=False)["out"], found["out"])
+
+
+@on_hopper
+@torch.no_grad()
+def test_intermediate_states_every_32_tokens():
+    case = kda_case(2, 150, **SIZES)
+    o, _, states = gattn.chunk_kda(**case, return_intermediate_states=True, chunk_size=32)
+    assert_close(o, oracle.kda(**case)[0], 6e-3)
+    for index in range(1, 5):
+        start = case | {name: case[name][:, : 32 * index] for name in ("q", "k", "v", "g", "beta")}
+        assert_close(states[:, index], oracle.kda(**start)[1], 6e-3)
+
+
+@on_hopper
+def test_a_full_card_repeats_its_bits_and_agrees_with_the_portable_kernels():
+    """Races show when programs share multiprocessors and loads are slow."""
+    case = kda_case(200, 330, **SIZES)
+    first, *others = (results(gattn.chunk_kda, case) for _ in range(4))
+    assert all(torch.equal(other[name], first[name]) for other in others for name in first)
+    with without_gluon():
+        assert_all_close(first, results(gattn.chunk_kda, case), torch.bfloat16)

@@ -1,0 +1,181 @@
+"""Long sequences that are cut to fill the card give what whole ones give."""
+
+import logging
+import random
+
+import pytest
+import torch
+
+from helpers import oracle
+from helpers.cases import (
+    DTYPES,
+    assert_all_close,
+    assert_close,
+    assert_same_bits,
+    boundaries,
+    check,
+    comba_case,
+    kda_case,
+    remembering,
+    results,
+    with_tokens,
+)
+from helpers.delta_calls import HEAD_SIZES
+from helpers.promises import BACKEND, check_fullgraph, check_no_host_sync, check_registration, step
+from helpers.support import DEVICE, gattn
+
+segments, Sequences = gattn.ops.common.segments, gattn.ops.utils.sequences.Sequences
+FAMILIES = {"kda": (gattn.chunk_kda, oracle.kda, kda_case), "comba": (gattn.chunk_comba, oracle.comba, comba_case)}
+each_family = pytest.mark.parametrize(("op", "expected_op", "make"), FAMILIES.values(), ids=FAMILIES)
+
+
+@pytest.fixture
+def cuts(caplog):
+    """The test must have cut a sequence."""
+    gattn.ops.utils.launch.log_once.cache_clear()
+    caplog.set_level(logging.INFO, "gattn")
+    yield
+    assert any("segments of long sequences" in record.message for record in caplog.get_records("call"))
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "heads", "pieces"),
+    [
+        (1, 65536, 8, 8),
+        (2, 65536, 8, 4),
+        (1, 10**6, 1, 32),
+        (1, 4096, 2, 4),
+        (1, 8192, 32, 1),
+        (8, 8192, 8, 1),
+        (1, 3072, 1, 1),
+    ],
+)
+def test_the_shapes_choose_the_cut(batch, length, heads, pieces):
+    plan = segments.plan_segments(Sequences(batch, length, None), programs=2 * heads, ends=0)
+    assert (1 if plan is None else -(-length // plan.span)) == pieces
+
+
+def test_short_documents_take_no_rows_of_summaries():
+    few, many = (Sequences(1, 65536, torch.zeros(count + 1)) for count in (2, 5000))
+    for ends in (0, 1):
+        plan = segments.plan_segments(many, programs=16, ends=ends)
+        assert plan.rows(many) == plan.rows(few) <= 18
+
+
+@each_family
+def test_a_cut_sequence(op, expected_op, make, short_segments, cuts):
+    check(op, expected_op, remembering(make(length=200, heads=1, V=40)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch": 2, "length": 193, "initial_state": None, "output_final_state": False},
+        {"lengths": [30, 193, 0, 70], "state_v_first": True},
+        pytest.param({"lengths": [200, 256], "group": 2}, marks=pytest.mark.thorough),
+    ],
+    ids=["rows without states", "packed", "two long ones, grouped"],
+)
+def test_layouts(options, short_segments, cuts):
+    check(gattn.chunk_comba, oracle.comba, remembering(comba_case(heads=1, V=40, **options)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("K", "V"), HEAD_SIZES)
+def test_head_sizes(K, V, dtype, monkeypatch, cuts):
+    monkeypatch.setattr(segments, "SHORTEST_SPAN", 4)  # enough chunks to go round each pipeline
+    # While a state lasts, a head's dg is nearly one number, which can be small by chance. So its norm is over eight.
+    monkeypatch.setattr(segments, "MULTIPROCESSORS", 1000)  # which then still don't fill the card
+    case = remembering(comba_case(length=800, heads=8, K=K, V=V, dtype=dtype))
+    check(gattn.chunk_comba, oracle.comba, case)
+    check(gattn.chunk_comba, oracle.comba, case, backward=False)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(4))
+def test_random_documents(seed, short_segments, cuts):
+    pick = random.Random(seed)
+    lengths = pick.sample([0, 1, 63, 64, 192, 193, pick.randrange(194, 400)], 5) + [pick.randrange(194, 300)]
+    pick.shuffle(lengths)
+    case = comba_case(lengths=lengths, heads=1, V=40, seed=seed, dtype=pick.choice(DTYPES))
+    check(gattn.chunk_comba, oracle.comba, remembering(case))
+
+
+def test_later_tokens_and_other_documents_change_no_bits(short_segments, cuts):
+    case = remembering(comba_case(lengths=[5, 200], heads=1, V=40))
+    changed = with_tokens(case, torch.clone)
+    changed["v"][:, 150:] *= 1e6
+    changed["g"][:, 150:], changed["k"][:, :5] = -torch.inf, torch.nan
+    assert torch.equal(gattn.chunk_comba(**changed)[0][:, 5:150], gattn.chunk_comba(**case)[0][:, 5:150])
+
+
+def test_intermediate_states(short_segments, cuts):
+    case = remembering(kda_case(length=193, heads=1, V=40))
+    states = gattn.chunk_kda(**case, return_intermediate_states=True, chunk_size=32)[2]
+    for index in (1, 2, 6):
+        assert_close(states[:, index], oracle.kda(**with_tokens(case, lambda x, n=index: x[:, : 32 * n]))[1], 6e-3)
+
+
+def test_boundaries_outside_the_tensor_or_out_of_order_stay_in_bounds(short_segments, cuts):
+    def between_nans(x):
+        return torch.cat([torch.full_like(x, torch.nan), x, torch.full_like(x, torch.nan)], 1)[:, 193:386]
+
+    case = with_tokens(comba_case(lengths=[190, 3], heads=1, V=40), between_nans)
+    case["cu_seqlens"] = torch.tensor([-5, 999, 7], dtype=torch.int32, device=DEVICE)
+    assert gattn.chunk_comba(**case)[1].isfinite().all()
+
+
+def test_a_cut_call_compiles_whole(monkeypatch, cuts):
+    monkeypatch.setattr(segments, "BREAK_EVEN", 0)  # so that even a few tokens are summarised
+    case = comba_case(length=9, heads=1, V=40)
+    check_registration(gattn.chunk_comba, case, backward=True)
+    check_fullgraph(gattn.chunk_comba, case, backward=True)
+
+
+@pytest.mark.gpu
+def test_two_graphs_serve_every_packed_length(cuts):
+    torch.compiler.reset()
+    compiled = torch.compile(gattn.chunk_comba, fullgraph=True, dynamic=True, backend=BACKEND)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for lengths in ([70, 61, 3, 7, 6], [5000, 9, 2], [3, 0, 66], [3, 9000], [40000, 5, 7, 1]):
+            case = comba_case(lengths=lengths, heads=4, K=128, V=128)
+            assert_same_bits(results(compiled, case), results(gattn.chunk_comba, case))
+
+
+@pytest.mark.gpu
+def test_a_captured_step_replays_with_other_documents_cut(cuts):
+    case = remembering(comba_case(lengths=[2000, 2000, 2000, 2000], heads=4, K=128, V=128))
+    check_no_host_sync(gattn.chunk_comba, case, backward=True)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step(gattn.chunk_comba, case, backward=True)
+    for lengths in ([1, 0, 7998, 1], [3500, 65, 4000, 35], [30, 7, 0, 0]):
+        case["cu_seqlens"].copy_(boundaries(lengths))
+        graph.replay()
+        assert_same_bits(captured, step(gattn.chunk_comba, case, backward=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [{"length": 4200}, {"lengths": [100, 3300, 800]}], ids=str)
+@each_family
+def test_a_long_layer_is_right_and_repeats(op, expected_op, make, layout, cuts):
+    case = remembering(make(heads=2, K=128, V=128, **layout))
+    first = check(op, expected_op, case)
+    for _ in range(10):
+        assert_same_bits(results(op, case), first)
+        assert torch.equal(op(**case)[0], first["out"])
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("op", [gattn.chunk_kda, gattn.chunk_comba], ids=FAMILIES)
+def test_a_million_tokens_cut_and_whole(op, monkeypatch, cuts):
+    """No oracle is quick enough. The last output still depends on the first state, and its gradient on that output."""
+    make, length = kda_case if op is gattn.chunk_kda else comba_case, 10**6
+    case = with_tokens(make(length=10**4, heads=2, K=128, V=128), lambda x: x.repeat(1, 100, *[1] * (x.ndim - 2)))
+    case = remembering(case)
+    upstream = {"out": case["v"].flip(1), "state": case["initial_state"].flip(2)}
+    cut = results(op, case, upstream=upstream)
+    monkeypatch.setattr(segments, "BREAK_EVEN", length)
+    assert_all_close(cut, results(op, case, upstream=upstream), torch.bfloat16)
+    assert (cut["state"] - op(**case | {"initial_state": None})[1]).norm() > 0.1 * cut["state"].norm()

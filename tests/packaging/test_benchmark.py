@@ -1,0 +1,339 @@
+"""The parts of the benchmark that a wrong figure could come from. Nothing here is timed."""
+
+import itertools
+import json
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from helpers import oracle
+from helpers.cases import assert_close, comba_case, converted, kda_case
+from helpers.hc_cases import PARAMETERS, TOKEN_INPUTS, each_op, without_options
+from helpers.support import ROOT, gattn
+
+sys.path.insert(0, str(ROOT / "benchmarks"))
+
+
+@pytest.mark.parametrize(("make", "expected_op"), [(kda_case, oracle.kda), (comba_case, oracle.comba)])
+def test_its_reference_is_the_oracle(make, expected_op):
+    from kda.exact import exact_scan
+    from kda.workloads import leaf_names
+
+    case = converted(make(length=150, heads=1, K=16, V=24), lambda x: x.double().requires_grad_())
+    leaves = [case[name] for name in leaf_names(case)]
+    actual, state = exact_scan(*(x[0, :, 0] for x in leaves), state=case["initial_state"][0, 0])
+    expected, expected_state = expected_op(**case)
+    assert_close(state, expected_state[0, 0], 1e-10)
+    found, wanted = ((o, *torch.autograd.grad(o.square().sum(), leaves)) for o in (actual, expected[0, :, 0]))
+    for pair in zip(found, wanted, strict=True):
+        assert_close(*pair, 1e-10)
+
+
+@pytest.mark.parametrize("wrong", [1.02, torch.nan])
+def test_a_wrong_result_stops_it(wrong):
+    from report import checked_error
+
+    ones = torch.ones(3)
+    with pytest.raises(AssertionError, match="gattn is wrong"):
+        checked_error("gattn", [(ones, ones), (ones * wrong, ones)], 1e-2)
+
+
+def test_tables_show_ratios_failures_and_gaps(tmp_path, monkeypatch):
+    import report
+    from kda import tables
+
+    rows = {"gattn": {"forward_ms": 0.5}, "fla": {"forward_ms": 1.25}, "cuDNN": {"failure": "..."}}
+    monkeypatch.setattr(report, "DOCUMENT", tmp_path / "page.md")
+    report.DOCUMENT.write_text("before\n<!-- kda -->\nold\n<!-- /kda -->\nafter\n")
+    report.write_document("kda", tables.markdown({"machine": "A card.", "rows": {"B1 T8192 H32, mixed": rows}}))
+    lines = report.DOCUMENT.read_text().splitlines()
+    assert lines[:3] + lines[-2:] == ["before", "<!-- kda -->", "A card.", "<!-- /kda -->", "after"]
+    assert [cell.strip() for cell in lines[6].split("|")[1:-1]] == [
+        "B1 T8192 H32, mixed",
+        "0.500",
+        "2.50×",
+        "1.25",
+        "failed",
+        "",
+    ]
+
+
+def test_the_projection_charges_a_rank_for_what_it_receives():
+    from cp import tables
+
+    row = {"forward_ms": 1.0, "rank_forward_ms": 1.5, "training_ms": 4.0, "rank_training_ms": 5.0}
+    row |= {"forward_bytes": 4 * 2**20, "backward_bytes": 2 * 2**20}
+    lines = tables.markdown({"machine": "A card.", "rows": {"KDA, 64 ranks": {"gattn": row}}}).splitlines()
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    # 378 MiB take 0.99 ms at 400 GB/s and 7.93 ms at 50, so 256 ms become 5.99 and 12.93.
+    assert ["KDA, 64 ranks, forward + backward", "4.00", "5.00", "6", "378", "42.7×", "19.8×"] in cells
+
+
+@each_op
+def test_its_hyper_connections_are_the_oracle(form):
+    from hc import plain
+
+    case = converted(without_options(form.case()), torch.Tensor.double)
+    found = form.named(getattr(plain, form.op)(*(case[name] for name in TOKEN_INPUTS + PARAMETERS if name in case)))
+    for name, expected in form.oracle(torch.float64, **case).items():
+        assert_close(found[name], expected, 1e-10, name)
+
+
+def test_hyper_connection_tables_show_the_lead_and_the_floor():
+    from hc import tables
+
+    rows = {"gattn": {"ms": 0.2}, "Eager": {"ms": 3.0}, "torch.compile": {"failure": "..."}, "Liger": {"ms": 0.5}}
+    rate = 5 * 8192 * 4096 * 2 / 0.1e9  # TB/s at which pre's five passes take 0.1 ms
+    lines = tables.markdown({"machine": "A card.", "copy_rate": rate, "rows": {"T8192 D4096, pre": rows}}).splitlines()
+    cells = [cell.strip() for cell in lines[4].split("|")[1:-1]]
+    assert cells == ["T8192 D4096, pre", "0.200", "2.50×", "3.00", "failed", "0.500", "", "50%"]
+
+
+def small_dsa_case(name):
+    """A case of the benchmark at a small size, with its inputs, and the same in fp64."""
+    from dsa.workloads import CASES, dsa_inputs
+
+    (case,) = (case for case in CASES if case.name == name)
+    sizes = {"queries": 40, "keys": 128, "topk": 16, "index_heads": 2, "heads": 3, "width": 24, "value_dim": 16}
+    case = case._replace(**sizes, window=case.window // 16)
+    inputs = dsa_inputs(case, "cpu")
+    floats = {name: x.double() for name, x in inputs.items() if torch.is_tensor(x) and x.is_floating_point()}
+    return case, inputs, inputs | floats
+
+
+@pytest.mark.parametrize(
+    "name", ["Indexer fp8 H64", "Attention V4", "Decode Q64 paged, attention", "Loss forward", "Loss forward, no lse"]
+)
+def test_its_dsa_is_the_oracle(name):
+    from dsa import plain
+
+    case, _, exact = small_dsa_case(name)
+    torch.testing.assert_close(getattr(plain, case.op)(**exact), getattr(oracle, case.op)(**exact), rtol=0, atol=1e-10)
+
+
+def test_its_paged_indexer_picks_the_oracles_best():
+    from dsa import plain
+
+    _, _, exact = small_dsa_case("Decode Q64 paged, indexer_topk fp8")
+    topk = exact.pop("topk")
+    logits = oracle.indexer_logits(**exact)
+    chosen = logits.gather(1, plain.indexer_topk(topk, **exact))  # by score, since torch.topk breaks ties in any way
+    assert torch.equal(chosen.sort(descending=True).values, logits.topk(topk).values)
+
+
+def test_dsa_picks_are_distinct_and_before_the_window():
+    _, inputs, _ = small_dsa_case("Attention V4")
+    picks = inputs["indices"].sort().values
+    assert (picks.diff() > 0).all() and (picks >= 0).all() and (picks < inputs["starts"][:, None]).all()
+    assert not torch.equal(picks, inputs["indices"])
+    assert inputs["starts"].tolist() == list(range(81, 121)) and inputs["ends"].tolist() == list(range(89, 129))
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("Indexer fp8 H64", lambda row: row.mul_(1.1)),
+        ("Indexer bf16 H64", lambda row: row[-1].zero_()),  # outside the range
+        ("Indexer bf16 H64", lambda row: row[0].fill_(-torch.inf)),
+        ("Top-k of fp32", lambda row: row[0].copy_(row[1])),
+        ("indexer_topk fp8", lambda row: row[0].copy_(row[1])),
+        ("indexer_topk fp8", lambda row: row[0].fill_(-1)),
+        ("indexer_topk fp8", lambda row: row[0].fill_(127)),  # outside the range
+        ("Decode Q64 paged, indexer_topk fp8", lambda row: row[0].fill_(min({*range(17)} - {*row.tolist()}))),
+        ("Decode Q64 paged, attention", lambda row: row.mul_(1.1)),
+        ("Attention V4", lambda row: row[0, 0].fill_(torch.nan)),
+        ("Loss forward", lambda row: row.mul_(1.1)),
+    ],
+)
+def test_one_wrong_query_stops_dsa(name, spoil):
+    from dsa import checks, plain
+
+    case, inputs, exact = small_dsa_case(name)
+    output = getattr(plain, case.op)(**exact)
+    assert checks.output_error("gattn", case, inputs, output) < 1e-10
+    spoil(output[0])
+    with pytest.raises(AssertionError, match="gattn is wrong"):
+        checks.output_error("gattn", case, inputs, output)
+
+
+@pytest.mark.parametrize("wrong", range(3))
+@pytest.mark.parametrize("name", ["Backward V4", "Loss forward + backward"])
+def test_each_wrong_gradient_stops_dsa(name, wrong):
+    from dsa import checks, plain
+
+    case, inputs, exact = small_dsa_case(name)
+    leaves = [exact[leaf].requires_grad_() for leaf in checks.leaf_names(case, inputs)]
+    output = getattr(plain, case.op)(**exact)
+
+    def error(factor):
+        def gradients(d_out):
+            found = list(torch.autograd.grad(output, leaves, d_out, retain_graph=True))
+            found[wrong] = found[wrong] * factor
+            return found
+
+        return checks.gradient_error("gattn", case, inputs, gradients, torch.randn_like(output))
+
+    assert error(1) < 1e-10
+    with pytest.raises(AssertionError, match="gattn is wrong"):
+        error(1.02)
+
+
+def test_dsa_tables_show_the_lead_and_the_rates():
+    from dsa import tables
+
+    rows = {
+        "Indexer fp8 H64": {"gattn": {"ms": 2.0}, "DeepGEMM": {"ms": 2.13}},
+        "Attention H128": {"gattn": {"ms": 8.04}, "FlashMLA": {"ms": 4.02}},
+        "Backward H128": {"gattn": {"ms": 50.0}},
+        "Decode Q1, attention": {"gattn": {"ms": 0.01}, "torch.compile": {"failure": "..."}},
+    }
+    lines = tables.markdown({"machine": "A card.", "rows": rows}).splitlines()
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    assert ["Indexer fp8 H64", "2.00", "1.06×", "DeepGEMM", "2.13", "1,031", "968"] in cells
+    assert ["Attention H128", "8.04", "0.50×", "FlashMLA", "4.02", "291", "581"] in cells
+    assert ["Backward H128", "50.0", "", "", "", "118", ""] in cells
+    assert ["Decode Q1, attention", "10.0", "", "torch.compile", "failed"] in cells
+
+
+def test_model_tables_give_a_ratio_only_where_both_ran():
+    from models import tables
+
+    rows = {
+        "deepseek_v32, prefill, 8,192": {"gattn": {"ms": 30.0, "gib": 5.0}, "stock": {"ms": 90.0, "gib": 52.0}},
+        "deepseek_v32, prefill, 16,384": {"gattn": {"ms": 70.0, "gib": 7.0}, "stock": {"ms": "out of memory"}},
+    }
+    lines = tables.markdown({"machine": "A card.", "rows": rows}).splitlines()
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    assert ["deepseek_v32, prefill, 8,192", "30.0", "90.0", "3.00×", "5.00", "52.0", "10.40×"] in cells
+    assert ["deepseek_v32, prefill, 16,384", "70.0", "out of memory", "", "7.00", "", ""] in cells
+
+
+def test_wall_times_are_taken_before_the_profiler_runs():
+    import compare
+
+    queue = compare.in_order({family: compare.matching_jobs(family, "gattn") for family in ("comba", "kda", "models")})
+    names = [getattr(job, "func", job).__name__ for *_, job in queue]
+    first = list(itertools.takewhile({"model_row", "decode_row", "eager_row"}.__contains__, names))
+    assert len(set(first)) == 3 and not set(first) & set(names[len(first) :])
+
+
+def results_of(rows):
+    """On a card of round rates."""
+    return {"machine": "One NVIDIA card (made up).", "copy_rate": 4.0, "product_rate": 800.0, "rows": rows}
+
+
+def every_job_timed(family):
+    import compare
+
+    times = dict.fromkeys(("ms", "forward_ms", "training_ms", "replay_ms"), 1.5)
+    return results_of({case: {"gattn": times} for case, _ in compare.matching_jobs(family, "gattn")})
+
+
+def overview_of(family, rows):
+    import overview
+
+    return overview.read_family(family, results_of(rows))
+
+
+@pytest.mark.parametrize("family", ["dsa", "comba", "kda", "hc"])
+def test_the_overview_finds_each_of_its_ops_among_the_jobs(family):
+    import overview
+
+    found = overview.read_family(family, every_job_timed(family))
+    assert [row.label for row in found] == [op.label for op in overview.OPS[family]]
+    assert all(row.gattn == 1.5 and row.peer is None and row.floor > 0 for row in found)
+
+
+def test_the_overview_marks_a_peer_that_is_not_the_fastest_known():
+    row = {"gattn": {"ms": 1.0}, "peer": {"ms": 2.0}}
+    found = overview_of("dsa", {"Indexer fp8 H64": row, "Top-k of fp32": row, "Backward H128": {"gattn": {"ms": 1.0}}})
+    assert [times.captions[1] for times in found] == ["2.00 peer", "2.00 peer †", "no peer in this run †"]
+
+
+def test_the_overview_takes_the_fastest_peer_that_ran():
+    row = {"gattn": {"training_ms": 2.0}, "fla": {"training_ms": 5.0}, "FlashKDA": {"training_mib": 1.0}}
+    for cudnn, peer in [({"training_ms": 1.25}, (1.25, "cuDNN")), ({"failure": "..."}, (5, "fla"))]:
+        (found,) = overview_of("kda", {"B1 T8192 H32, mixed": row | {"cuDNN": cudnn}})
+        assert (found.gattn, found.peer) == (2, peer)
+
+
+@pytest.mark.parametrize(
+    ("family", "case", "measure", "floor"),
+    [
+        ("kda", "B1 T8192 H32, mixed", "forward_ms", 0.101),  # 403 MB
+        ("kda", "Decode B128 H32", "replay_ms", 0.136),  # 537 MB of states, and 6 of the rest
+        ("hc", "T8192 D4096, post", "ms", 0.151),  # 604 MB
+        ("dsa", "Top-k of fp32", "ms", 0.143),  # 570 MB
+        ("dsa", "Attention H128", "ms", 2.92),  # 2.34 TFLOP
+        ("dsa", "Indexer fp8 H64", "ms", 1.29),  # 2.06 TFLOP, at twice the rate
+    ],
+)
+def test_the_floor_is_the_longer_of_the_copies_and_the_products(family, case, measure, floor):
+    (found,) = overview_of(family, {case: {"gattn": {measure: 1.0}}})
+    assert found.floor == pytest.approx(floor, rel=5e-3)
+
+
+@pytest.mark.skipif(not find_spec("matplotlib"), reason="needs matplotlib")
+def test_write_docs_draws_the_overview_only_from_all_its_families(tmp_path, monkeypatch, capsys):
+    import compare
+    import overview
+    import report
+
+    monkeypatch.setattr(report, "DOCUMENT", Path(shutil.copy(report.DOCUMENT, tmp_path)))
+    monkeypatch.setattr(overview, "PLOT", tmp_path / "overview.svg")
+    files = [tmp_path / f"{family}.json" for family in overview.OPS]
+    for path in files:
+        path.write_text(json.dumps({path.stem: every_job_timed(path.stem)}))
+
+    def write_docs(paths):
+        monkeypatch.setattr(sys, "argv", ["compare.py", "--write-docs", "--reuse", *map(str, paths)])
+        compare.main()
+
+    write_docs(files[1:])
+    assert not overview.PLOT.exists() and f"it also needs {files[0].stem}" in capsys.readouterr().out
+    write_docs(files)
+    texts = [element.text for element in ElementTree.parse(overview.PLOT).findall(".//{*}text")]
+    assert texts.count("1.50") == sum(map(len, overview.OPS.values())) and "KDA, on one card" in texts
+
+
+class ScriptedContender:
+    """In place of a process on a GPU. It gives each of `times` in turn."""
+
+    def __init__(self, label, times, result=1.0):
+        self.label, self.times, self.result = label, iter(times), result
+
+    def ask(self, method, argument):
+        self.reply = {"forward": [[self.result]]} if method == "prepare" else {"a": next(self.times), "b": 1.0}
+        return self
+
+    def answer(self):
+        return self.reply
+
+
+def test_releases_are_compared_by_their_medians():
+    from compare_releases import measure_case, summary
+
+    rows = {}
+    for name, times in {"hc_pre, short": [9.0, 1.2, 0.1], "hc_pre, long": [0.8, 0.8, 0.8]}.items():
+        rows |= measure_case([ScriptedContender("old", [1.0, 7.0, 1.0]), ScriptedContender("new", times)], name, 3)
+    cells = [cell.strip() for cell in summary(rows).splitlines()[-1].split("|")[1:-1]]
+    assert cells == ["`hc_pre` forward", "2", "0.90 to 1.10"]
+
+
+def test_a_release_with_other_results_stops_the_comparison():
+    from compare_releases import measure_case
+
+    with pytest.raises(AssertionError, match="gattn is wrong"):
+        measure_case([ScriptedContender("old", []), ScriptedContender("new", [], result=1.02)], "hc_pre, short", 3)
+
+
+def test_releases_are_compared_on_every_op():
+    from releases.cases import CASES
+
+    ops = {name for family in gattn.ops.__all__ for name in getattr(gattn.ops, family).__all__}
+    assert {case.op for case in CASES.values()} == ops - {"CPContext", "build_cp_context"}
