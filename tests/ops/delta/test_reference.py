@@ -81,7 +81,8 @@ def test_the_logger_names_the_path_once(caplog):
 
 def test_an_unmended_interpreter_refuses_bf16():
     program = """
-from helpers import interpreter, pytest
+import pytest
+from helpers import interpreter
 interpreter.apply = lambda: None
 from helpers.cases import conv_case, kda_case
 from helpers.support import gattn
