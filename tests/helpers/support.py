@@ -50,9 +50,7 @@ def load_package():
 
 def forget_plans():
     """Make each op's next call take its whole way, whatever earlier tests left."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith(f"{gattn.__name__}.ops.") and hasattr(module, "PLANS"):
-            module.PLANS.clear()
+    gattn.ops.utils.plans.PLANS.clear()
 
 
 def without_gluon():

@@ -45,7 +45,9 @@ def test_the_logger_says_why_a_call_is_not_served(change, reason, logged, monkey
     monkeypatch.setattr(choice, "architecture", lambda: change.get("card", 90))
     monkeypatch.setattr(triton, "__version__", change.get("release", "3.6.0"))
     q, v = (torch.empty(1, 3, 2, change.get(size, 128), dtype=change.get("dtype", torch.bfloat16)) for size in "KV")
-    inputs = gattn.ops.delta.arguments.checked_tokens({"q": q, "k": q}, v, q, q[..., 0], None, None)
+    inputs = gattn.ops.delta.arguments.checked_tokens(
+        gattn.ops.kda.family.KDA, {"q": q, "k": q}, v, q, q[..., 0], None, None
+    )
     copied = gattn.ops.utils.tiles.strided(change.get("relayout", torch.clone)(q))
     served = hopper.serves(
         "The scan", inputs._replace(normalize="normalize" not in change), copied, needs_unit_keys=True

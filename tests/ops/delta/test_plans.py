@@ -24,14 +24,12 @@ from helpers.delta_calls import CALLS
 from helpers.promises import RecordOps
 from helpers.support import DEVICE, forget_plans, gattn
 
-kda, comba = gattn.ops.kda, gattn.ops.comba
-recurrent, update = gattn.ops.delta.recurrent, gattn.ops.conv.update
+plans = gattn.ops.utils.plans
 
 
 @pytest.fixture(autouse=True)
 def no_plans():
-    recurrent.PLANS.clear()
-    update.PLANS.clear()
+    forget_plans()
 
 
 def small_case(**options):
@@ -47,8 +45,7 @@ def test_later_calls_skip_the_op_and_match_it(name, monkeypatch):
     assert len(recorded.calls) == 3
 
     function(**cases[0])
-    for module, op in [(kda.fused_recurrent, "OPS"), (comba.fused_recurrent, "OPS"), (update, "update_op")]:
-        monkeypatch.setattr(module, op, None)
+    monkeypatch.setattr(gattn.ops.utils.op.Op, "__call__", None)
     for case, wanted in zip(cases, expected, strict=True):
         assert_same_bits(results(function, case, backward=False), wanted)
 
@@ -114,7 +111,7 @@ def test_calls_that_differ_in_one_thing_do_not_share_a_plan():
 
 def test_slots_that_are_a_column_of_a_table_get_a_plan():
     gattn.fused_recurrent_kda(**small_case(), ssm_state_indices=torch.tensor([[0, 9], [1, 9]], device=DEVICE)[:, 0])
-    assert [plan is not None for plan in recurrent.PLANS.values()] == [True]
+    assert [plan is not None for plan in plans.PLANS.values()] == [True]
 
 
 def test_a_known_call_still_refuses_gradients_and_bad_options():
@@ -148,7 +145,7 @@ def test_steps_in_inference_mode_follow_the_oracle():
 
 
 def test_the_number_of_plans_is_bounded(monkeypatch):
-    monkeypatch.setattr(type(recurrent.PLANS), "LIMIT", 2)
+    monkeypatch.setattr(plans, "MOST_PLANS", 2)
     for scale in range(5):
         gattn.fused_recurrent_kda(**small_case(scale=scale))
-        assert 1 <= len(recurrent.PLANS) <= 2
+        assert 1 <= len(plans.PLANS) <= 2

@@ -83,7 +83,9 @@ def test_the_reference(D, paged):
     case = on_cpu(small_case(D=D, paged=paged))
     arguments = dict.fromkeys(gattn.ops.dsa.common.arguments.Attention._fields) | case | {"scale": D**-0.5}
     del arguments["return_lse"]
-    found = FP8_ATTENTION.named(gattn.ops.dsa.attention.api.reference(*arguments.values()))
+    found = FP8_ATTENTION.named(
+        gattn.ops.dsa.attention.api.run_reference(gattn.ops.dsa.common.arguments.Attention(**arguments))
+    )
     assert_accurate(found, exact_on_fp8_cache(case), torch.bfloat16)
 
 

@@ -89,7 +89,7 @@ def test_a_planned_call_gives_the_same_bits():
         results(op, norm_case(seed=1, **options), backward=False)
         planned = results(op, norm_case(**options), backward=False)
         assert_same_bits(planned, {name: tracked[name] for name in planned})
-    assert gattn.ops.norm.api.PLANS
+    assert any(gattn.ops.utils.plans.PLANS.values())
 
 
 @pytest.mark.parametrize("options", [{}, AS_IN_A_MODEL], ids=["everything", "as in a model"])

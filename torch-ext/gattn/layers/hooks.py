@@ -5,11 +5,10 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
+from ..ops.utils.private import has_forward_hooks, torch_hooks
 from .swaps import forward_slot
 
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # These packages' hooks bring in a module's weights, and take arguments and results of any structure.
 WEIGHT_MOVERS = ("accelerate.", "torch.distributed.fsdp.")
 
@@ -20,9 +19,7 @@ def hooks_of(module: nn.Module) -> list[Any]:
     if hasattr(module, "_hf_hook"):
         # accelerate's wrapper is a partial, and each appended hook nests the earlier ones.
         hooks += [module.forward.func if isinstance(module.forward, partial) else None, *_chained(module._hf_hook)]
-    for table in HOOK_TABLES:
-        hooks += [*getattr(module, table).values(), *getattr(torch_module, f"_global{table}").values()]
-    return hooks
+    return hooks + torch_hooks(module)
 
 
 def is_watched(module: nn.Module, trusted: tuple[str, ...] = WEIGHT_MOVERS) -> bool:
@@ -45,7 +42,7 @@ def is_plain_linear(module: nn.Module) -> bool:
     """Whether its call, without gradients or global hooks, is only the product with its weight."""
     if type(module) is not nn.Linear or "forward" in module.__dict__ or not _is_from(nn.Linear.forward, "torch."):
         return False
-    return not (module._forward_pre_hooks or module._forward_hooks) and module.bias is None
+    return not has_forward_hooks(module) and module.bias is None
 
 
 def _is_from(function: Any, package: str) -> bool:

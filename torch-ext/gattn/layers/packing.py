@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..ops.utils.private import assert_on_device
 from .calls import in_graph
 
 
@@ -89,7 +90,7 @@ def add_document_offsets(
 
     # The number of documents is a shape, so reading it takes a host sync, which a graph can't hold.
     if in_graph(tokens):
-        torch._assert_async(~restarts.any(), "gattn: a compiled or captured model needs cu_seq_lens_q for packing")
+        assert_on_device(~restarts.any(), "gattn: a compiled or captured model needs cu_seq_lens_q for packing")
         return args, kwargs
     if not restarts.any():
         return args, kwargs

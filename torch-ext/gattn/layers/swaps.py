@@ -11,11 +11,12 @@ from typing import Any
 
 from torch import nn
 
+from ..ops.utils.private import NO_GRAD_MODULE, REPLICATE_METHOD
 from .agreement.tested import RELEASES
 
 Layer = type[nn.Module]
-# The modules that a stock forward and its decorators come from. The last has `torch.no_grad`'s.
-STOCK_SOURCES = ("transformers.", "kernels.", "torch.utils._contextlib")
+# The modules that a stock forward and its decorators come from.
+STOCK_SOURCES = ("transformers.", "kernels.", NO_GRAD_MODULE)
 # The extra brings the release of `kernels` without which transformers declares no hooks.
 PIP_COMMAND = f'pip install "transformers[kernels]=={RELEASES[-1]}"'
 
@@ -152,7 +153,7 @@ class ReplaceForward:
             state, slot = vars(module), forward_slot(module)
             state.setdefault("_gattn_displaced_forward", state.get(slot))
             state[slot] = forward
-            state["_replicate_for_data_parallel"] = MethodType(_replicate_for_data_parallel, module)
+            state[REPLICATE_METHOD] = MethodType(_replicate_for_data_parallel, module)
 
         return apply
 
@@ -161,7 +162,7 @@ class ReplaceForward:
         state, slot = vars(module), forward_slot(module)
         if "_gattn_displaced_forward" not in state:
             return
-        del state["_replicate_for_data_parallel"]
+        del state[REPLICATE_METHOD]
         if (displaced := state.pop("_gattn_displaced_forward")) is not None:
             state[slot] = displaced
         elif slot == "forward":
@@ -172,7 +173,7 @@ class ReplaceForward:
 
 def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
     """`nn.DataParallel` copies a module's `__dict__`, whose methods would go on using the original's weights."""
-    replica = type(module)._replicate_for_data_parallel(module)
+    replica = getattr(type(module), REPLICATE_METHOD)(module)
     for name, value in vars(module).items():
         if isinstance(value, MethodType) and value.__self__ is module:
             vars(replica)[name] = MethodType(value.__func__, replica)

@@ -36,8 +36,8 @@ def isolated(function: Callable[[], Result]) -> Result:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         # Under `set_float32_matmul_precision("medium")`, oneDNN would multiply in bf16.
-        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
-        torch._C._set_mkldnn_enabled(False)
+        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
 
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         # transformers adds `warning_once`. What it logs only once is kept for the user's own calls.

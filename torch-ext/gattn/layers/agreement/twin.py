@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...ops.utils.private import replace_weight
+
 # Sizes differ from each other, so that a confusion of two shows. Attention heads keep their width, as RoPE's options
 # depend on it.
 SETTINGS = {
@@ -69,12 +71,7 @@ def build_twin(model_type: str, config: Any) -> Any:
     for module in twin.modules():
         for name, x in module.state_dict(keep_vars=True).items():
             if "." not in name and x.is_floating_point():
-                # Not `setattr`, which accelerate's `init_empty_weights` diverts to the meta device.
-                drawn = _random_like(name, x, generator)
-                if name in module._parameters:
-                    module._parameters[name] = nn.Parameter(drawn)
-                else:
-                    module._buffers[name] = drawn
+                replace_weight(module, name, _random_like(name, x, generator))
     return twin.float().eval()
 
 

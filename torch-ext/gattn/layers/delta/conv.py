@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ...ops import conv as ops
 from ...ops.conv.arguments import FUSED_ACTIVATIONS, MAX_WIDTH
-from ...ops.utils.eager import needs_gradients
+from ...ops.utils.op import needs_gradients
 from ..packing import document_offsets, join_rows, last_documents, with_row_prefix
 
 

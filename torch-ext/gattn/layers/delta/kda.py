@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.kda import chunk_kda, fused_recurrent_kda
-from ...ops.utils.eager import needs_gradients
+from ...ops.utils.op import needs_gradients
 from ..packing import document_offsets, first_documents, join_rows, last_documents
 
 

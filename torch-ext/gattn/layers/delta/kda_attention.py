@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...ops.kda.layer_step import LayerWeights, layer_step
 from ...ops.norm.api import ACTIVATIONS
-from ...ops.utils.eager import needs_gradients
+from ...ops.utils.op import needs_gradients
 from ..hooks import is_plain_linear, is_watched, runs_stock_forward
 from ..packing import document_offsets
 from . import conv, kda
@@ -103,8 +103,20 @@ def _fused_step(module: Any, gates: Gates, x: Tensor, cache: Any) -> Tensor | No
     plain = all(map(is_plain_linear, linears)) and conv1d.bias is None
     if not plain or module.activation not in ("silu", "swish") or norm.activation not in ACTIVATIONS:
         return None
-    matrices = (*(linear.weight for linear in linears), None, None)[:8]
-    weights = LayerWeights._make((*matrices, conv1d.weight, forget_gate.A_log, forget_gate.dt_bias, norm.weight))
+    weights = LayerWeights(
+        query=module.q_proj.weight,
+        key=module.k_proj.weight,
+        value=module.v_proj.weight,
+        forget=forget[0].weight,
+        gate=gate[0].weight,
+        beta=module.b_proj.weight,
+        forget_up=forget[1].weight if len(forget) > 1 else None,
+        gate_up=gate[1].weight if len(gate) > 1 else None,
+        taps=conv1d.weight,
+        A_log=forget_gate.A_log,
+        dt_bias=forget_gate.dt_bias,
+        norm=norm.weight,
+    )
     options = (gates.lower_bound(forget_gate), norm.activation != "sigmoid", norm.variance_epsilon)
     if (o := layer_step(x, weights, window, state, *options)) is not None:
         cache.increase_count(layer, 0)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...ops.utils.private import assert_on_device
 from ..calls import in_graph, warn
 from ..hooks import WEIGHT_MOVERS, hooks_of, is_watched
 from .refusals import Unservable
@@ -46,7 +47,7 @@ def matrix_of(projection: Any, width: int, like: Tensor, optional: bool) -> Tens
             missed = (signs[:, None] * transposed).sum(0, dtype=torch.float32) - of_signs
             faulty |= missed.norm() > NONLINEARITY * of_signs.float().norm()
     if in_graph(like):
-        torch._assert_async(~faulty, NOT_LINEAR)
+        assert_on_device(~faulty, NOT_LINEAR)
     elif faulty:
         raise Unservable(NOT_LINEAR)
     return transposed.T

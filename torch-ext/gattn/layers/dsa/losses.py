@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...ops.utils.private import active_ddp_module, is_in_backward, unshard_before_backward_of
 from ..swaps import AddPreHook, check_model, forward_slot
 
 KEYWORD = "gattn_indexer_losses"
@@ -109,7 +110,7 @@ def hand_over(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output
     kwargs[KEYWORD].losses = None
     for layer_idx, unit in block.sharded_units.items():
         if layer_idx in losses:
-            unit._get_fsdp_state()._register_pre_backward_hook(losses[layer_idx])
+            unshard_before_backward_of(unit, losses[layer_idx])
     hidden_states = output[0]
     gathered = [loss.to(hidden_states.device) for loss in losses.values()]
     block.losses.extend(gathered)
@@ -123,13 +124,13 @@ def hand_over(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output
 
 
 def _ddp_looks_for_unused_parameters() -> bool:
-    return getattr(nn.parallel.DistributedDataParallel._get_active_ddp_module(), "find_unused_parameters", False)
+    return getattr(active_ddp_module(), "find_unused_parameters", False)
 
 
 def check_request(attention: nn.Module, kwargs: dict[str, Any]) -> None:
     """Reading the attribute also makes a model that was compiled outside the block compile anew."""
     request, in_block = kwargs.get(KEYWORD), getattr(attention, ATTRIBUTE, None) is not None
-    if request is None and in_block and (torch.compiler.is_compiling() or torch._C._current_graph_task_id() < 0):
+    if request is None and in_block and (torch.compiler.is_compiling() or not is_in_backward()):
         raise RuntimeError("inside gattn.indexer_losses, call the model: not its `forward`, nor one of its layers")
     if request is not None and request.wants_gradients and not torch.is_grad_enabled():
         raise RuntimeError(

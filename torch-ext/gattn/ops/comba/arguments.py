@@ -8,6 +8,7 @@ from torch import Tensor
 from ..common.inputs import DeltaInputs
 from ..delta.arguments import checked_tokens
 from ..utils.checks import check_tensor
+from .family import COMBA
 
 
 def default_beta(beta: Tensor | None, g: Any) -> Tensor:
@@ -29,5 +30,5 @@ def checked_inputs(
 ) -> DeltaInputs:
     """`keys` is as for `checked_tokens`, and has p. As in fla, k stands in for a p of None, and 1 for a beta."""
     keys = {**keys, "p": keys["k"]} if keys["p"] is None else keys
-    inputs = checked_tokens(keys, v, g, default_beta(beta, g), cu_seqlens, scale)
+    inputs = checked_tokens(COMBA, keys, v, g, default_beta(beta, g), cu_seqlens, scale)
     return inputs._replace(normalize=bool(use_qk_l2norm_in_kernel), values_first=bool(state_v_first))

@@ -4,14 +4,10 @@ from torch import Tensor
 
 from ..cp.context import CPContext
 from ..delta.chunk import call_chunk_op, define_chunk_op
-from ..delta.stages import Family
 from ..delta.summary import define_summary_op
-from . import naive
 from .arguments import checked_inputs
-from .chunk_intra import new_gates, prepare
-from .chunk_intra_bwd import chunk_gradients
+from .family import COMBA
 
-COMBA = Family("comba", naive.step, new_gates, prepare, chunk_gradients)
 chunk_op, summary_op = define_chunk_op(COMBA), define_summary_op(COMBA)
 
 
@@ -78,4 +74,4 @@ def comba_summary(
     Returns:
         transition [N, HV, K, K] and offset [N, HV, K, V], in fp32.
     """
-    return summary_op(*checked_inputs({"k": k, "p": p}, v, g, beta, cu_seqlens, scale, use_qk_l2norm_in_kernel, False))
+    return summary_op(checked_inputs({"k": k, "p": p}, v, g, beta, cu_seqlens, scale, use_qk_l2norm_in_kernel, False))

@@ -13,7 +13,7 @@ from ..common.gate import load_beta
 from ..common.inputs import DeltaInputs
 from ..common.pairs import DIVISIBLE_BETA, beta_gradient, pair_gradients
 from ..common.workspace import TILE, ChunkRecord, Workspace, load_rows, new_key_gradient, new_rows, sum_groups
-from ..delta.stages import ReverseScan
+from ..delta.family import ReverseScan
 from ..utils.launch import launch
 from ..utils.sequences import head_major_row, locate_chunk
 from ..utils.tiles import Strided, load_tokens, strided, to_operand, token_pointers

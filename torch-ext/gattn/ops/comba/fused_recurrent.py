@@ -2,12 +2,18 @@
 
 from torch import Tensor
 
+from ..common.fused_recurrent import StepTensors
 from ..common.inputs import DeltaInputs
-from ..delta.recurrent import call_recurrent_ops, define_recurrent_ops
-from . import naive
+from ..delta.recurrent import Recurrent
 from .arguments import checked_inputs, default_beta
+from .family import COMBA
 
-OPS = define_recurrent_ops("fused_recurrent_comba", naive.step)
+
+def checked(x: StepTensors, options: tuple[float | None, bool, bool]) -> DeltaInputs:
+    return checked_inputs({"q": x.q, "k": x.k, "p": x.p}, x.v, x.g, x.beta, x.cu_seqlens, *options)
+
+
+recurrent = Recurrent(COMBA, checked)
 
 
 def fused_recurrent_comba(
@@ -37,9 +43,16 @@ def fused_recurrent_comba(
     """
     p, beta = k if p is None else p, default_beta(beta, g)
     options = (scale, use_qk_l2norm_in_kernel, state_v_first)
-
-    def checked() -> DeltaInputs:
-        return checked_inputs({"q": q, "k": k, "p": p}, v, g, beta, cu_seqlens, *options)
-
-    tensors = (q, k, v, g, beta, p, None, None, cu_seqlens, initial_state, ssm_state_indices, num_accepted_tokens)
-    return call_recurrent_ops(OPS, tensors, options, checked, output_final_state, inplace_final_state)
+    tensors = StepTensors(
+        q,
+        k,
+        v,
+        g,
+        beta,
+        p,
+        cu_seqlens=cu_seqlens,
+        initial_state=initial_state,
+        slots=ssm_state_indices,
+        accepted=num_accepted_tokens,
+    )
+    return recurrent(tensors, options, output_final_state, inplace_final_state)

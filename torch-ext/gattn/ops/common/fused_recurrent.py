@@ -1,35 +1,57 @@
-"""The kernel that runs KDA or Comba one token after another, with the state in registers."""
+"""The kernel that runs a delta rule one token after another, with the state in registers."""
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.plans import Plan, Tensors
+from ..utils.plans import Plan
 from ..utils.sequences import locate_sequence
 from ..utils.tiles import Strided, load_tokens, power_of_two, strided, token_pointers
 from .gate import NORM_EPS, load_beta, log_gate
-from .inputs import DeltaInputs
+from .inputs import DeltaInputs, Gating
 
 VALUE_BLOCK = 32
 
 
+class StepTensors(NamedTuple):
+    """The kernel's inputs, in its order. An interface makes it before any check, so they may be anything."""
+
+    q: Any
+    k: Any
+    v: Any
+    g: Any
+    beta: Any
+    p: Any = None
+    A_log: Any = None
+    dt_bias: Any = None
+    cu_seqlens: Any = None
+    initial_state: Any = None
+    slots: Any = None
+    accepted: Any = None
+
+
 def plan_steps(
+    gating: Gating,
     inputs: DeltaInputs,
     initial_state: Tensor | None,
-    slots: Tensor | None,
-    accepted: Tensor | None,
-    in_place: bool,
-    output_final_state: bool,
-) -> tuple[Plan, Tensors]:
+    slots: Tensor | None = None,
+    accepted: Tensor | None = None,
+    *,
+    in_place: bool = False,
+    output_final_state: bool = False,
+) -> tuple[Plan, StepTensors]:
     """The launch, whose outputs are o and the final states, and the tensors to run it on."""
     sequences, (heads, key_size), (value_heads, value_size) = inputs.sequences, inputs.q.shape[2:], inputs.v.shape[2:]
-    tokens = [strided(x) for x in inputs[:6] if x is not None]
+    given = {name: getattr(inputs, name) for name in ("q", "k", "v", "g", "beta", "p")}
+    tokens = {name: strided(x) for name, x in given.items() if x is not None}
     state = inputs.strided_state(initial_state)
     key_block = power_of_two(key_size)
     final_state = (inputs.state_shape(sequences.total), torch.float32) if output_final_state and not in_place else None
     constants = {
-        "token_strides": tuple(x[1:] for x in tokens),
+        "token_strides": tuple(x[1:] for x in tokens.values()),
         "state_strides": None if state is None else state[1:],
         "slot_strides": None if slots is None else slots.stride(),
         "accepted_stride": None if accepted is None else accepted.stride(0),
@@ -44,6 +66,8 @@ def plan_steps(
         "V": value_size,
         "BK": key_block,
         "BV": VALUE_BLOCK,
+        "GATE_PER_CHANNEL": gating.per_channel,
+        "READS_BEFORE_DECAY": gating.reads_before_decay,
         "NORMALIZE": inputs.normalize,
         "SIGMOID_SCALE": inputs.beta_sigmoid_scale,
         "VALUES_FIRST": inputs.values_first,
@@ -58,8 +82,15 @@ def plan_steps(
         zero_first_output=sequences.cu_seqlens is not None,  # it may leave tokens uncovered
     )
     A_log, dt_bias, _ = inputs.gate_arguments
-    q, k, v, g, beta, p = (*(x.data for x in tokens), None)[:6]
-    return plan, (q, k, v, g, beta, p, A_log, dt_bias, sequences.cu_seqlens, initial_state, slots, accepted)
+    return plan, StepTensors(
+        **{name: x.data for name, x in tokens.items()},
+        A_log=A_log,
+        dt_bias=dt_bias,
+        cu_seqlens=sequences.cu_seqlens,
+        initial_state=initial_state,
+        slots=slots,
+        accepted=accepted,
+    )
 
 
 @triton.jit
@@ -82,7 +113,7 @@ def steps_kernel(
     v: tl.tensor,
     g: tl.tensor,
     beta: tl.tensor,
-    p: tl.tensor,  # None for KDA
+    p: tl.tensor,  # None if the state is read through k
     A_log: tl.tensor,
     dt_bias: tl.tensor,
     cu_seqlens: tl.tensor,
@@ -106,6 +137,8 @@ def steps_kernel(
     V: tl.constexpr,
     BK: tl.constexpr,
     BV: tl.constexpr,
+    GATE_PER_CHANNEL: tl.constexpr,
+    READS_BEFORE_DECAY: tl.constexpr,
     NORMALIZE: tl.constexpr,
     SIGMOID_SCALE: tl.constexpr,
     VALUES_FIRST: tl.constexpr,
@@ -139,20 +172,24 @@ def steps_kernel(
         query = load_tokens(with_strides(q, token_strides[0]), batch, token, head // GROUP, keys, keys < K)
         key = load_tokens(with_strides(k, token_strides[1]), batch, token, head // GROUP, keys, keys < K)
         value = load_tokens(with_strides(v, token_strides[2]), batch, token, head, values, values < V)
-        if p is None:
+        if GATE_PER_CHANNEL:
             raw = load_tokens(with_strides(g, token_strides[3]), batch, token, head, keys, keys < K)
         else:
             raw = tl.load(token_pointers(with_strides(g, token_strides[3]), batch, token, head))
-            reader = load_tokens(with_strides(p, token_strides[5]), batch, token, head // GROUP, keys, keys < K)
+        if p is not None:
+            read_key = load_tokens(with_strides(p, token_strides[5]), batch, token, head // GROUP, keys, keys < K)
         beta_pointer = token_pointers(with_strides(beta, token_strides[4]), batch, token, head)
         strength = load_beta(beta_pointer, True, SIGMOID_SCALE)
         query, key = finished_key(query, NORMALIZE), finished_key(key, NORMALIZE)
-        if p is None:
+        read_key = key if p is None else finished_key(read_key, NORMALIZE)
+        if READS_BEFORE_DECAY:
+            predicted = tl.sum(read_key[:, None] * state, 0)
+        if GATE_PER_CHANNEL:
             state *= tl.exp(log_gate(raw, keys < K, A_log, dt_bias, lower_bound, head, keys, K))[:, None]
-            predicted = tl.sum(key[:, None] * state, 0)
         else:
-            predicted = tl.sum(finished_key(reader, NORMALIZE)[:, None] * state, 0)
             state *= tl.exp(raw.to(tl.float32))
+        if not READS_BEFORE_DECAY:
+            predicted = tl.sum(read_key[:, None] * state, 0)
         state += key[:, None] * (strength * (value - predicted))[None, :]
         out = scale * tl.sum(query[:, None] * state, 0)
 

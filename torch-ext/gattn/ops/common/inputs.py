@@ -1,28 +1,30 @@
-"""The one record in which KDA's and Comba's ops take their checked arguments."""
+"""The one record in which the delta rules' ops take their checked arguments."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..utils.autograd import Leaves, given
 from ..utils.sequences import Sequences
 from ..utils.tiles import StridedState, dense, strided_state
 from . import naive
 
-# DeltaInputs, as part of an op's schema.
-SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? p, Tensor? A_log, Tensor? dt_bias, "
-    "Tensor? cu_seqlens, float scale, float? lower_bound, float? beta_sigmoid_scale, bool normalize, bool values_first"
-)
+
+class Gating(NamedTuple):
+    """How a delta rule's state decays."""
+
+    per_channel: bool  # whether g is [B, T, HV, K], rather than [B, T, HV]
+    reads_before_decay: bool  # whether a token predicts its value from the state before its own gate acts
 
 
 class DeltaInputs(NamedTuple):
     q: Tensor  # [B, T, H, K]
     k: Tensor  # [B, T, H, K]
     v: Tensor  # [B, T, HV, V]
-    g: Tensor  # [B, T, HV, K], or Comba's [B, T, HV]: the log gate itself, unless A_log or lower_bound is given
+    g: Tensor  # [B, T, HV, K] or [B, T, HV]: the log gate itself, unless A_log or lower_bound is given
     beta: Tensor  # [B, T, HV]
-    p: Tensor | None  # [B, T, H, K]: given for Comba, and only for it
+    p: Tensor | None  # [B, T, H, K]: the keys that read the state, if they are not k
     A_log: Tensor | None  # [HV]
     dt_bias: Tensor | None  # [HV · K]
     cu_seqlens: Tensor | None  # [N + 1]
@@ -32,10 +34,9 @@ class DeltaInputs(NamedTuple):
     normalize: bool  # whether q, k and p are scaled to unit length
     values_first: bool  # whether states are [N, HV, V, K]
 
-    @property
-    def floats(self) -> tuple[Tensor | None, ...]:
-        """The tensors that have gradients."""
-        return self.q, self.k, self.v, self.g, self.beta, self.p, self.A_log, self.dt_bias
+    def leaves(self, initial_state: Tensor | None) -> Leaves:
+        tokens = given(initial_state=initial_state, q=self.q, k=self.k, v=self.v, g=self.g, beta=self.beta, p=self.p)
+        return tokens | given(A_log=self.A_log, dt_bias=self.dt_bias)
 
     @property
     def sequences(self) -> Sequences:
@@ -69,7 +70,9 @@ class DeltaInputs(NamedTuple):
         return None if state is None else strided_state(self.keys_first(state))
 
     def finished(self) -> naive.Tokens:
-        return naive.finish_inputs(*self[:8], self.scale, self.lower_bound, self.beta_sigmoid_scale, self.normalize)
+        fields = self._asdict()
+        del fields["cu_seqlens"], fields["values_first"]
+        return naive.finish_inputs(**fields)
 
     def spans(self) -> list[range]:
         """The sequences as the reference takes them. With packed input it syncs."""

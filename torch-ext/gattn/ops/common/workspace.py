@@ -39,7 +39,7 @@ class ChunkRecord(NamedTuple):
 
     pairs: Buffer  # [HV, tokens, 64], after the norms, without scale or beta
     remainder: Buffer  # [HV, tokens, 64]: what rounding left of the inverse
-    norms: Buffer  # [HV, tokens, 2], fp32: the factors that normalise q and k, or 1. Comba has 6 columns
+    norms: Buffer  # [HV, tokens, the family's `norm_columns`], fp32: the factors that normalise the keys, or 1
     errors: Buffer  # [HV, tokens, VP]
     states: Buffer  # [slots, HV, VP, KP]: the state that enters each chunk
 
@@ -75,7 +75,7 @@ def new_rows(inputs: DeltaInputs, columns: int, dtype: torch.dtype | None = None
     return inputs.v.new_empty(heads, batch * length, columns, dtype=dtype or operand_type(inputs))
 
 
-def new_workspace(inputs: DeltaInputs, gates: Tensor, chunk: int, recorded: bool) -> Workspace:
+def new_workspace(inputs: DeltaInputs, gates: Tensor, norm_columns: int, chunk: int, recorded: bool) -> Workspace:
     slots, (heads, value_size) = inputs.sequences.slots(chunk), inputs.v.shape[2:]
     keys, values = padded_keys(inputs.q.shape[3]), padded_values(value_size)
     decay = inputs.q.new_empty(slots, heads, keys, dtype=torch.float32)
@@ -83,7 +83,7 @@ def new_workspace(inputs: DeltaInputs, gates: Tensor, chunk: int, recorded: bool
     record = None
     if recorded:
         pairs, remainder, errors = (new_rows(inputs, size) for size in (CHUNK, CHUNK, values))
-        norms = new_rows(inputs, 2 if inputs.p is None else 6, torch.float32)
+        norms = new_rows(inputs, norm_columns, torch.float32)
         record = ChunkRecord(pairs, remainder, norms, errors, errors.new_empty(slots, heads, values, keys))
     return Workspace(ChunkTerms(queries, readers, writers, scores, inverse, decay), gates, record)
 

@@ -1,24 +1,44 @@
 """The convolution over whole sequences: the interface and autograd."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._ops import add_op_namespace_prefix
 from ..cp.context import CPContext, Slice, pad_rows
 from ..cp.exchange import pass_window
+from ..utils.autograd import Leaves, by_name, given, new_gradients, reference_gradients, save, saved
 from ..utils.checks import check_packing, check_rank, check_shape, check_tensor
-from ..utils.eager import eager_backward, with_autograd
-from ..utils.launch import choose_kernels, runs_kernels
-from ..utils.reference import in_input_order, reference_gradients
+from ..utils.op import BackwardOp, Gradients, Op
 from ..utils.sequences import Sequences
 from . import naive
 from .arguments import check_filter
 from .kernels import convolve, convolve_backward
 
-# The differentiable inputs, then the rest.
-SCHEMA = "Tensor x, Tensor weight, Tensor? bias, Tensor? residual, Tensor? initial_state, Tensor? cu_seqlens, bool silu"
+
+class ConvInputs(NamedTuple):
+    x: Tensor  # [B, T, D]
+    weight: Tensor
+    bias: Tensor | None
+    residual: Tensor | None
+    initial_state: Tensor | None
+    cu_seqlens: Tensor | None
+    silu: bool
+
+    @property
+    def leaves(self) -> Leaves:
+        return given(
+            x=self.x, weight=self.weight, bias=self.bias, residual=self.residual, initial_state=self.initial_state
+        )
+
+    @property
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, bool]:
+        """What the launchers and the reference take before the sequences."""
+        return self.x, self.weight, self.bias, self.residual, self.initial_state, self.silu
+
+    @property
+    def sequences(self) -> Sequences:
+        return Sequences.of(self.x, self.cu_seqlens)
 
 
 def causal_conv1d(
@@ -69,7 +89,7 @@ def causal_conv1d(
 
     if part is not None:
         cu_seqlens, initial_state = part.cu_seqlens, local_initial_state(x, initial_state, width, part)
-    y = call_conv(x, weight, bias, residual, initial_state, cu_seqlens, activation is not None)
+    y = conv_op(ConvInputs(x, weight, bias, residual, initial_state, cu_seqlens, silu=activation is not None))
     y = y if len(shape) == 3 else y.view(shape)
     if not output_final_state:
         return y, None
@@ -86,7 +106,7 @@ def local_initial_state(x: Tensor, initial_state: Tensor | None, width: int, par
     if x.shape[1] == 0:  # then no rank has tokens
         return before
     window = last_tokens(x, before[-1:], part.cu_seqlens[-2:])
-    return before + pad_rows(pass_window(window, x.shape[1], False, *part.link), 0, count - 1)
+    return before + pad_rows(pass_window(window, x.shape[1], False, part.link), 0, count - 1)
 
 
 def last_tokens(x: Tensor, before: Tensor, cu_seqlens: Tensor | None) -> Tensor:
@@ -105,63 +125,43 @@ def last_tokens(x: Tensor, before: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     return torch.where(inside >= 0, x[0, tokens.clamp(min=0)].mT, earlier).contiguous()
 
 
-def forward(*arguments: Any) -> Tensor:
-    x, weight, bias, residual, initial_state, cu_seqlens, silu = arguments
-    sequences = Sequences.of(x, cu_seqlens)
-    if not choose_kernels("causal_conv1d", x, weight, bias, residual, initial_state):
-        return naive.causal_conv1d(x, weight, bias, residual, initial_state, silu, sequences.ranges())
-    with torch.cuda.device_of(x):
-        return convolve(x, weight, bias, residual, initial_state, silu, sequences)
+def run_kernels(inputs: ConvInputs) -> Tensor:
+    return convolve(*inputs.operands, inputs.sequences)
 
 
-conv_op = torch.library.custom_op(
-    add_op_namespace_prefix("causal_conv1d"), forward, mutates_args=(), schema=f"({SCHEMA}) -> Tensor"
+def run_reference(inputs: ConvInputs) -> Tensor:
+    return naive.causal_conv1d(*inputs.operands, inputs.sequences.ranges())
+
+
+def run_backward_kernels(dy: Tensor, inputs: ConvInputs) -> list[Tensor]:
+    return [dx for dx in convolve_backward(dy, *inputs.operands, inputs.sequences) if dx is not None]
+
+
+def run_backward_reference(dy: Tensor, inputs: ConvInputs) -> list[Tensor]:
+    return reference_gradients(lambda **leaves: [run_reference(inputs._replace(**leaves))], inputs.leaves, [dy])
+
+
+def prepare_backward(ctx: Any, y: Tensor, inputs: ConvInputs) -> None:
+    save(ctx, inputs)
+
+
+def backward(ctx: Any, dy: Tensor) -> Gradients:
+    (inputs,) = saved(ctx)
+    return by_name(inputs.leaves, conv_backward_op(dy, inputs))
+
+
+conv_op = Op(
+    "causal_conv1d",
+    kernels=run_kernels,
+    reference=run_reference,
+    fake=lambda inputs: inputs.x.new_empty(inputs.x.shape),
+    eager=True,
 )
-
-
-@conv_op.register_fake
-def _(x: Tensor, *others: Any) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-def gradients(dy: Tensor, *arguments: Any) -> list[Tensor]:
-    """The gradients of the differentiable inputs that are not None."""
-    x, weight, bias, residual, initial_state, cu_seqlens, silu = arguments
-    sequences = Sequences.of(x, cu_seqlens)
-    if not runs_kernels(x):
-
-        def reference(*leaves: Any) -> tuple[Tensor]:
-            x, weight, bias, residual, initial_state = leaves
-            return (naive.causal_conv1d(x, weight, bias, residual, initial_state, silu, sequences.ranges()),)
-
-        return reference_gradients(reference, arguments[:5], (dy,))
-    with torch.cuda.device_of(x):
-        found = convolve_backward(dy, x, weight, bias, residual, initial_state, silu, sequences)
-    return [dx for dx in found if dx is not None]
-
-
-conv_backward_op = torch.library.custom_op(
-    add_op_namespace_prefix("causal_conv1d_backward"),
-    gradients,
-    mutates_args=(),
-    schema=f"(Tensor dy, {SCHEMA}) -> Tensor[]",
+conv_backward_op = BackwardOp(
+    "causal_conv1d_backward",
+    kernels=run_backward_kernels,
+    reference=run_backward_reference,
+    fake=lambda dy, inputs: new_gradients(inputs.leaves),
+    eager=True,
 )
-call_backward = eager_backward(conv_backward_op, gradients)
-
-
-@conv_backward_op.register_fake
-def _(dy: Tensor, *arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in arguments[:5] if x is not None]
-
-
-def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.silu = inputs
-    ctx.save_for_backward(*tensors)
-
-
-def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    tensors = ctx.saved_tensors
-    return *in_input_order(call_backward(dy, *tensors, ctx.silu), tensors[:5]), None, None
-
-
-call_conv = with_autograd(conv_op, forward, setup_context, backward)
+conv_op.define_backward(prepare_backward, backward)

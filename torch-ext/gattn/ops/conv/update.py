@@ -1,22 +1,30 @@
 """The convolution for decoding, which moves a cache of earlier tokens on in place."""
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._ops import add_op_namespace_prefix
 from ..utils.checks import check_range, check_rank, check_shape, check_tensor, check_writable
-from ..utils.launch import choose_kernels, runs_kernels
-from ..utils.plans import Plan, Plans, Tensors, call_key
+from ..utils.op import Op
+from ..utils.plans import Plan, Tensors, if_as_given, planned
 from ..utils.tiles import dense, power_of_two
 from . import naive
 from .arguments import check_filter
 
 MAX_CACHE_LENGTH = 64
-PLANS = Plans()
+
+
+class UpdateInputs(NamedTuple):
+    x: Tensor  # [N, T, D]
+    cache: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    residual: Tensor | None  # [N, T, D]
+    silu: bool
 
 
 def causal_conv1d_update(
@@ -38,15 +46,22 @@ def causal_conv1d_update(
         y in x's shape and type, and the cache itself.
     """
     tensors = (x, cache, weight, bias, residual)
-    key = call_key(tensors, (activation,))
-    if key is not None and (plan := PLANS.get(key)):
+    if plan := plan_call(tensors, activation):
         torch.autograd.graph.increment_version(cache)
         return plan.run(tensors)[0], cache
+    return update_op(checked_inputs(tensors, activation)).view(x.shape), cache
 
+
+@planned("causal_conv1d_update")
+def plan_call(tensors: Any, activation: str | None) -> Plan | None:
+    return if_as_given(tensors, *plan_update(checked_inputs(tensors, activation), y_shape=tensors[0].shape))
+
+
+def checked_inputs(tensors: Any, activation: str | None) -> UpdateInputs:
+    x, cache, weight, bias, residual = tensors
     check_tensor("x", x, None)
     check_rank("x", x, "[N, D], [1, N, D], [N, T, D] or [N, T, H, D / H]", 2, 3, 4)
     check_filter(x, weight, bias, residual, activation)
-    assert weight is not None
     check_tensor("cache", cache, x.device)
     check_rank("cache", cache, "[N, D, L]", 3)
     count, channels = cache.shape[0], math.prod(x.shape[2:]) if x.ndim == 4 else x.shape[-1]
@@ -60,40 +75,33 @@ def causal_conv1d_update(
 
     shape = (count, 1 if one_token else x.shape[1], channels)
     skip = None if residual is None else residual.reshape(shape)
-    arguments = (cache, x.reshape(shape), weight, bias, skip, activation is not None)
-    y = update_op(*arguments).view(x.shape)
-    if key is not None and key not in PLANS and runs_kernels(x):
-        PLANS.remember(key, tensors, *plan_update(*arguments, x.shape))
-    return y, cache
+    return UpdateInputs(x.reshape(shape), cache, weight, bias, skip, silu=activation is not None)
 
 
-@torch.library.custom_op(add_op_namespace_prefix("causal_conv1d_update"), mutates_args=("cache",))
-def update_op(
-    cache: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, silu: bool
-) -> Tensor:
-    if not choose_kernels("causal_conv1d_update", x, cache, weight, bias, residual):
-        window = torch.cat([cache.mT.float(), x.float()], dim=1)
-        cache.copy_(window[:, x.shape[1] :].mT)
-        return naive.convolve(window, x.shape[1], weight, bias, residual, silu).to(x.dtype).contiguous()
-    plan, tensors = plan_update(cache, x, weight, bias, residual, silu, x.shape)
+def run_kernel(inputs: UpdateInputs) -> Tensor:
+    plan, tensors = plan_update(inputs, inputs.x.shape)
     return plan.run(tensors)[0]
 
 
-@update_op.register_fake
-def _(cache: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, silu: bool) -> Tensor:
-    return x.new_empty(x.shape)
+def run_reference(inputs: UpdateInputs) -> Tensor:
+    x, cache, weight, bias, residual, silu = inputs
+    window = torch.cat([cache.mT.float(), x.float()], dim=1)
+    cache.copy_(window[:, x.shape[1] :].mT)
+    return naive.convolve(window, x.shape[1], weight, bias, residual, silu).to(x.dtype).contiguous()
 
 
-def plan_update(
-    cache: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    silu: bool,
-    y_shape: torch.Size,
-) -> tuple[Plan, Tensors]:
-    """The launch for x [N, T, D], and the tensors to run it on."""
+update_op = Op(
+    "causal_conv1d_update",
+    kernels=run_kernel,
+    reference=run_reference,
+    fake=lambda inputs: inputs.x.new_empty(inputs.x.shape),
+    mutates=["cache"],
+)
+
+
+def plan_update(inputs: UpdateInputs, y_shape: torch.Size) -> tuple[Plan, Tensors]:
+    """The launch, and the tensors to run it on."""
+    x, cache, weight, bias, residual, silu = inputs
     (count, length, channels), kept, width = x.shape, cache.shape[2], weight.shape[1]
     columns = power_of_two(max(kept, width))
     block = 1024 // columns

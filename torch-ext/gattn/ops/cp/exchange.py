@@ -12,12 +12,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._ops import add_op_namespace_prefix
-from ..utils.launch import REHEARSING
+from ..utils.autograd import save, saved
+from ..utils.launch import PRECOMPILING
+from ..utils.op import Gradients, Op
+from ..utils.private import process_group_named
 from .merge import merged_states
-
-# Link, as part of an op's schema.
-LINK_SCHEMA = "str? group, SymInt ranks_before, SymInt ranks_after"
 
 
 class Link(NamedTuple):
@@ -38,9 +37,9 @@ ALONE = Link(None, 0, 0)
 
 def gather_sharing(link: Link, x: Tensor) -> Tensor:
     """x from the `ranks_before`, this rank and the `ranks_after`, in that order."""
-    group = dist.distributed_c10d._resolve_process_group(link.group)  # type: ignore[arg-type]
+    group = process_group_named(link.group)
     gathered, rank = x.new_empty(group.size(), *x.shape), group.rank()
-    if not REHEARSING.get():  # not every rank need be rehearsing
+    if not PRECOMPILING.get():  # not every rank need be precompiling
         dist.all_gather(list(gathered), x.contiguous(), group)
     return gathered[rank - link.ranks_before : rank + 1 + link.ranks_after]
 
@@ -69,18 +68,13 @@ def pass_gradient(link: Link, crossed: Tensor, offset: Tensor) -> Tensor | None:
     return merged_states(crossed[:, None], offsets[:-1], offsets[-1], reverse=True)[0] if link.ranks_after else None
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("pass_window"),
-    mutates_args=(),
-    schema=f"(Tensor window, SymInt length, bool reverse, {LINK_SCHEMA}) -> Tensor",
-)
-def pass_window(window: Tensor, length: int, reverse: bool, *link_fields: Any) -> Tensor:
+def exchange_windows(window: Tensor, length: int, reverse: bool, link: Link) -> Tensor:
     """The W tokens before the slice, [1, D, W], from the W tokens at the end of each rank's last document.
 
     Slices of `length` tokens may be shorter than W. A rank's window then has zeros for what only earlier ranks know,
     and the receiver adds theirs, shifted. `reverse` is the transpose of all this.
     """
-    link, width = Link(*link_fields), window.shape[2]
+    width = window.shape[2]
     shared, total = gather_sharing(link, window), window.new_zeros(window.shape)
     nearest_first = shared[link.ranks_before + 1 :] if reverse else shared[: link.ranks_before].flip(0)
     for shift, other in zip(range(0, width, max(length, 1)), nearest_first, strict=False):
@@ -88,17 +82,19 @@ def pass_window(window: Tensor, length: int, reverse: bool, *link_fields: Any) -
     return total
 
 
-@pass_window.register_fake
-def _(window: Tensor, *others: Any) -> Tensor:
-    return window.new_empty(window.shape)
+def prepare_backward(ctx: Any, total: Tensor, window: Tensor, length: int, reverse: bool, link: Link) -> None:
+    save(ctx, length, reverse, link)
 
 
-def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, ctx.length, ctx.reverse, *ctx.link = inputs
+def backward(ctx: Any, d_total: Tensor) -> Gradients:
+    length, reverse, link = saved(ctx)
+    return {"window": pass_window(d_total, length, not reverse, link)}
 
 
-def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return pass_window(gradient, ctx.length, not ctx.reverse, *ctx.link), *[None] * 5
-
-
-pass_window.register_autograd(backward, setup_context=setup_context)
+pass_window = Op(
+    "pass_window",
+    kernels=exchange_windows,
+    reference=None,
+    fake=lambda window, length, reverse, link: window.new_empty(window.shape),
+)
+pass_window.define_backward(prepare_backward, backward)

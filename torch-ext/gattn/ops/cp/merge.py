@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._ops import add_op_namespace_prefix
 from ..common.scan import load_state
 from ..common.segments import Segments, segments_of
 from ..utils.checks import check_range, check_rank, check_shape, check_tensor
-from ..utils.launch import choose_kernels, launch
+from ..utils.launch import launch
+from ..utils.op import Op
 from ..utils.sequences import Sequences
 from ..utils.tiles import StridedState, side, state_pointers, strided_state
 
@@ -46,30 +46,35 @@ def merge_summaries(
     return merge_op(transitions, offsets, initial_state, bool(reverse))
 
 
-def merged_states(transitions: Tensor, offsets: Tensor, initial_state: Tensor | None, reverse: bool) -> Tensor:
-    """`merge_summaries`, for use inside an op."""
-    states, steps = new_states(transitions, offsets), len(offsets)
-    if not choose_kernels("merge_summaries", transitions, offsets, initial_state):
-        states[-reverse] = 0 if initial_state is None else initial_state
-        for step in reversed(range(steps)) if reverse else range(steps):
-            matrix = transitions[step].double()  # out of autocast's reach
-            carried = (matrix.mT if reverse else matrix) @ states[step + reverse].double()
-            states[step + 1 - reverse] = carried + offsets[step]
-        return states
-    passed, last = (states[1:], states[0]) if reverse else (states[:-1], states[-1])
-    transitions, offsets, passed = (x.flatten(0, 1) for x in (transitions, offsets, passed))
-    with torch.cuda.device_of(states):
-        chains = Sequences(len(last), steps, None)
-        merge(transitions, offsets, initial_state, passed, last, chains, None, range(len(last)), reverse)
-    return states
-
-
-def new_states(transitions: Tensor, offsets: Tensor, *others: object) -> Tensor:
+def new_states(transitions: Tensor, offsets: Tensor, initial_state: Tensor | None, reverse: bool) -> Tensor:
     return offsets.new_empty(offsets.shape[0] + 1, *offsets.shape[1:], dtype=torch.float32)
 
 
-merge_op = torch.library.custom_op(add_op_namespace_prefix("merge_summaries"), merged_states, mutates_args=())
-merge_op.register_fake(new_states)
+def run_kernel(transitions: Tensor, offsets: Tensor, initial_state: Tensor | None, reverse: bool) -> Tensor:
+    states, steps = new_states(transitions, offsets, initial_state, reverse), len(offsets)
+    passed, last = (states[1:], states[0]) if reverse else (states[:-1], states[-1])
+    transitions, offsets, passed = (x.flatten(0, 1) for x in (transitions, offsets, passed))
+    chains = Sequences(len(last), steps, None)
+    merge(transitions, offsets, initial_state, passed, last, chains, None, range(len(last)), reverse)
+    return states
+
+
+def run_reference(transitions: Tensor, offsets: Tensor, initial_state: Tensor | None, reverse: bool) -> Tensor:
+    states, steps = new_states(transitions, offsets, initial_state, reverse), len(offsets)
+    states[-reverse] = 0 if initial_state is None else initial_state
+    for step in reversed(range(steps)) if reverse else range(steps):
+        matrix = transitions[step].double()
+        carried = (matrix.mT if reverse else matrix) @ states[step + reverse].double()
+        states[step + 1 - reverse] = carried + offsets[step]
+    return states
+
+
+merge_op = Op("merge_summaries", kernels=run_kernel, reference=run_reference, fake=new_states)
+
+
+def merged_states(transitions: Tensor, offsets: Tensor, initial_state: Tensor | None, reverse: bool) -> Tensor:
+    """`merge_summaries`, for use inside another op."""
+    return merge_op.run((transitions, offsets, initial_state, reverse), [transitions, offsets])
 
 
 def merge(

@@ -1,4 +1,4 @@
-"""The checks that KDA and Comba share."""
+"""The checks that the delta rules share."""
 
 from typing import Any
 
@@ -7,12 +7,19 @@ from torch import Tensor
 
 from ..common.inputs import DeltaInputs
 from ..utils.checks import check_number, check_packing, check_range, check_rank, check_shape, check_tensor
+from .family import Family
 
 
 def checked_tokens(
-    keys: dict[str, Any], v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None, scale: float | None
+    family: Family,
+    keys: dict[str, Any],
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    cu_seqlens: Tensor | None,
+    scale: float | None,
 ) -> DeltaInputs:
-    """The inputs with every option off. `keys` has k and, by name, q (but for a summary) and p (for Comba)."""
+    """The inputs with every option off. `keys` has k and, by name, q (but for a summary) and any p."""
     lead, tensors = "q" if "q" in keys else "k", {**keys, "v": v}
     check_tensor(lead, keys[lead], None)
     device = keys[lead].device
@@ -29,10 +36,10 @@ def checked_tokens(
     check_shape("v", v, "[B, T, HV, V]", (batch, length, value_heads, value_size))
     if heads == 0 or value_heads == 0 or value_heads % heads:
         raise ValueError(f"v's heads must be a positive multiple of {lead}'s {heads}, got {value_heads}")
-    if "p" in keys:
-        check_shape("g", g, "[B, T, HV]", (batch, length, value_heads))
-    else:
+    if family.gating.per_channel:
         check_shape("g", g, "[B, T, HV, K]", (batch, length, value_heads, key_size))
+    else:
+        check_shape("g", g, "[B, T, HV]", (batch, length, value_heads))
     check_shape("beta", beta, "[B, T, HV]", (batch, length, value_heads))
     check_range(f"{lead}'s head size K", key_size, 16, 256)
     check_range("v's head size V", value_size, 16, 256)

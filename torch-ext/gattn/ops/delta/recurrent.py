@@ -1,106 +1,121 @@
 """A family's token-by-token form, for decoding: its two ops, the pool of states, and the plans."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._ops import add_op_namespace_prefix
 from ..common import naive
-from ..common.fused_recurrent import plan_steps
-from ..common.inputs import SCHEMA, DeltaInputs
+from ..common.fused_recurrent import StepTensors, plan_steps
+from ..common.inputs import DeltaInputs
 from ..utils.checks import INDICES, check_rank, check_shape, check_tensor, check_writable
-from ..utils.launch import choose_kernels, runs_kernels
-from ..utils.plans import Plans, Tensors, call_key
+from ..utils.op import Op
+from ..utils.plans import Plan, if_as_given, planned
 from .arguments import check_initial_state
-
-PLANS = Plans()
-
-
-class RecurrentOps(NamedTuple):
-    fresh: Any
-    in_place: Any
+from .family import Family
 
 
-def define_recurrent_ops(name: str, step: naive.Step) -> RecurrentOps:
-    @torch.library.custom_op(
-        add_op_namespace_prefix(name),
-        mutates_args=(),
-        schema=f"(Tensor? initial_state, bool output_final_state, {SCHEMA}) -> (Tensor, Tensor)",
-    )
-    def fresh(initial_state: Tensor | None, output_final_state: bool, *fields: Any) -> tuple[Tensor, Tensor]:
-        inputs = DeltaInputs(*fields)
-        if not choose_kernels(name, *inputs.floats, initial_state):
-            return inputs.reference(step, initial_state, output_final_state)[:2]
-        plan, tensors = plan_steps(inputs, initial_state, None, None, False, output_final_state)
-        o, final_state = plan.run(tensors)
-        return o, final_state if output_final_state else inputs.new_final_state(False)
+class Recurrent:
+    """`checked_inputs(tensors, options)` is the family's own check. It is not called once a call has a plan."""
 
-    @fresh.register_fake
-    def _(initial_state: Tensor | None, output_final_state: bool, *fields: Any) -> tuple[Tensor, Tensor]:
-        inputs = DeltaInputs(*fields)
-        return inputs.v.new_empty(inputs.v.shape), inputs.new_final_state(output_final_state)
+    def __init__(self, family: Family, checked_inputs: Callable[[StepTensors, Any], DeltaInputs]) -> None:
+        name = f"fused_recurrent_{family.name}"
+        self.family, self.checked_inputs = family, checked_inputs
+        self.find_plan = planned(name)(self.make_plan)
+        self.op = Op(
+            name, kernels=partial(run_kernel, family), reference=partial(run_reference, family), fake=new_results
+        )
+        self.in_place_op = Op(
+            f"{name}_",
+            kernels=partial(update_with_kernel, family),
+            reference=partial(update_with_reference, family),
+            fake=lambda inputs, pool, slots, accepted: inputs.v.new_empty(inputs.v.shape),
+            mutates=["pool"],
+            logged_as=name,
+        )
 
-    @torch.library.custom_op(
-        add_op_namespace_prefix(f"{name}_"),
-        mutates_args=("pool",),
-        schema=f"(Tensor(a!) pool, Tensor? slots, Tensor? accepted, {SCHEMA}) -> Tensor",
-    )
-    def in_place(pool: Tensor, slots: Tensor | None, accepted: Tensor | None, *fields: Any) -> Tensor:
-        inputs = DeltaInputs(*fields)
-        if choose_kernels(name, *inputs.floats, pool):
-            plan, tensors = plan_steps(inputs, pool, slots, accepted, True, False)
-            return plan.run(tensors)[0]
-        slots = torch.arange(len(pool)) if slots is None else slots
-        o = naive.pooled(step, inputs.finished(), inputs.sequences.ranges(), inputs.keys_first(pool), slots, accepted)
-        return o.reshape(inputs.v.shape).to(inputs.v.dtype).contiguous()
+    def __call__(
+        self, tensors: StepTensors, options: Hashable, output_final_state: bool, inplace_final_state: bool | None
+    ) -> tuple[Tensor, Tensor | None]:
+        state, in_place = tensors.initial_state, is_in_place(tensors, inplace_final_state)
+        if plan := self.find_plan(tensors, options, output_final_state, inplace_final_state):
+            o, final_state = plan.run(tensors)
+            if in_place and state is not None:
+                torch.autograd.graph.increment_version(state)
+            return o, state if in_place else final_state
+        inputs = self.checked(tensors, options, inplace_final_state)
+        if in_place:
+            return self.in_place_op(inputs, state, tensors.slots, tensors.accepted), state
+        o, final_state = self.op(inputs, state, bool(output_final_state))
+        return o, final_state if output_final_state else None
 
-    @in_place.register_fake
-    def _(pool: Tensor, slots: Tensor | None, accepted: Tensor | None, *fields: Any) -> Tensor:
-        v = DeltaInputs(*fields).v
-        return v.new_empty(v.shape)
+    def make_plan(
+        self, tensors: StepTensors, options: Hashable, output_final_state: bool, inplace_final_state: bool | None
+    ) -> Plan | None:
+        inputs = self.checked(tensors, options, inplace_final_state)
+        plan, launched = plan_steps(
+            self.family.gating,
+            inputs,
+            tensors.initial_state,
+            tensors.slots,
+            tensors.accepted,
+            in_place=is_in_place(tensors, inplace_final_state),
+            output_final_state=bool(output_final_state),
+        )
+        return if_as_given(tensors, plan, launched)
 
-    return RecurrentOps(fresh, in_place)
+    def checked(self, tensors: StepTensors, options: Hashable, inplace_final_state: bool | None) -> DeltaInputs:
+        inputs, state = self.checked_inputs(tensors, options), tensors.initial_state
+        check_initial_state(inputs, state, inputs.sequences.total if tensors.slots is None else None)
+        check_slots(inputs, tensors.slots, tensors.accepted)
+        if is_in_place(tensors, inplace_final_state):
+            if state is None:
+                raise ValueError("ssm_state_indices and inplace_final_state need an initial_state to update, got None")
+            if inplace_final_state is not None and not inplace_final_state:
+                raise ValueError("with ssm_state_indices, inplace_final_state must be True or None, got False")
+            check_writable("initial_state", state)
+        return inputs
 
 
-def call_recurrent_ops(
-    ops: RecurrentOps,
-    tensors: Tensors,
-    options: Hashable,
-    checked_inputs: Callable[[], DeltaInputs],
-    output_final_state: bool,
-    inplace_final_state: bool | None,
-) -> tuple[Tensor, Tensor | None]:
-    """`tensors` are those of `DeltaInputs`, then the states, the slots and the accepted counts, all as they came.
+def is_in_place(tensors: StepTensors, inplace_final_state: bool | None) -> bool:
+    return tensors.slots is not None or bool(inplace_final_state)
 
-    `options` holds whatever else `checked_inputs` reads. It is called only if there is no plan yet.
-    """
-    initial_state, slots, accepted = tensors[-3:]
-    key = call_key(tensors, (options, output_final_state, inplace_final_state))
-    in_place = slots is not None or bool(inplace_final_state)
-    if key is not None and (plan := PLANS.get(key)):
-        o, final_state = plan.run(tensors)
-        if in_place and initial_state is not None:
-            torch.autograd.graph.increment_version(initial_state)
-        return o, initial_state if in_place else final_state
 
-    inputs = checked_inputs()
-    check_initial_state(inputs, initial_state, inputs.sequences.total if slots is None else None)
-    check_slots(inputs, slots, accepted)
-    if not in_place:
-        o, final_state = ops.fresh(initial_state, bool(output_final_state), *inputs)
-    elif initial_state is None:
-        raise ValueError("ssm_state_indices and inplace_final_state need an initial_state to update, got None")
-    elif inplace_final_state is not None and not inplace_final_state:
-        raise ValueError("with ssm_state_indices, inplace_final_state must be True or None, got False")
-    else:
-        check_writable("initial_state", initial_state)
-        o, final_state = ops.in_place(initial_state, slots, accepted, *inputs), initial_state
-    if key is not None and key not in PLANS and runs_kernels(inputs.q):
-        launch = plan_steps(inputs, initial_state, slots, accepted, in_place, bool(output_final_state))
-        PLANS.remember(key, tensors, *launch)
-    return o, final_state if in_place or output_final_state else None
+def run_kernel(
+    family: Family, inputs: DeltaInputs, initial_state: Tensor | None, output_final_state: bool
+) -> tuple[Tensor, Tensor]:
+    plan, tensors = plan_steps(family.gating, inputs, initial_state, output_final_state=output_final_state)
+    o, final_state = plan.run(tensors)
+    return o, final_state if output_final_state else inputs.new_final_state(False)
+
+
+def run_reference(
+    family: Family, inputs: DeltaInputs, initial_state: Tensor | None, output_final_state: bool
+) -> tuple[Tensor, Tensor]:
+    o, final_state, _ = inputs.reference(family.step, initial_state, output_final_state)
+    return o, final_state
+
+
+def new_results(inputs: DeltaInputs, initial_state: Tensor | None, output_final_state: bool) -> tuple[Tensor, Tensor]:
+    return inputs.v.new_empty(inputs.v.shape), inputs.new_final_state(output_final_state)
+
+
+def update_with_kernel(
+    family: Family, inputs: DeltaInputs, pool: Tensor, slots: Tensor | None, accepted: Tensor | None
+) -> Tensor:
+    plan, tensors = plan_steps(family.gating, inputs, pool, slots, accepted, in_place=True)
+    o, _ = plan.run(tensors)
+    return o
+
+
+def update_with_reference(
+    family: Family, inputs: DeltaInputs, pool: Tensor, slots: Tensor | None, accepted: Tensor | None
+) -> Tensor:
+    slots, sequences = torch.arange(len(pool)) if slots is None else slots, inputs.sequences.ranges()
+    o = naive.pooled(family.step, inputs.finished(), sequences, inputs.keys_first(pool), slots, accepted)
+    return o.reshape(inputs.v.shape).to(inputs.v.dtype).contiguous()
 
 
 def check_slots(inputs: DeltaInputs, slots: Tensor | None, accepted: Tensor | None) -> None:

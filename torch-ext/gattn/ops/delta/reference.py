@@ -8,7 +8,7 @@ from torch import Tensor
 from ..common import naive
 from ..common.inputs import DeltaInputs
 from ..cp.exchange import Link, pass_gradient, pass_state
-from ..utils.reference import reference_gradients
+from ..utils.autograd import reference_gradients
 
 
 def local_states(inputs: DeltaInputs, states: Tensor | None) -> Tensor:
@@ -35,10 +35,11 @@ def receive_state(
 def gradients(
     step: naive.Step, inputs: DeltaInputs, initial_state: Tensor | None, do: Tensor, d_final_state: Tensor | None
 ) -> list[Tensor]:
-    def forward(state: Tensor | None, *floats: Any) -> tuple[Tensor, ...]:
-        return DeltaInputs(*floats, *inputs[len(floats) :]).reference(step, state, True)[:2]
+    def forward(initial_state: Tensor | None = None, **leaves: Any) -> tuple[Tensor, Tensor]:
+        o, final_state, _ = inputs._replace(**leaves).reference(step, initial_state, True)
+        return o, final_state
 
-    return reference_gradients(forward, (initial_state, *inputs.floats), (do, d_final_state))
+    return reference_gradients(forward, inputs.leaves(initial_state), (do, d_final_state))
 
 
 def linked_gradients(

@@ -4,36 +4,17 @@ forward     the family's prepare  →  [summary  →  merge]  →  scan
 backward    [summary_backward  →  merge]  →  scan_backward  →  the family's chunk_gradients
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from ..common.inputs import DeltaInputs
-from ..common.naive import Step
 from ..common.scan import scan, scan_backward
-from ..common.workspace import CHUNK, Workspace, new_workspace
+from ..common.workspace import CHUNK, Workspace
 from ..cp.exchange import Link
 from ..utils.launch import log_path
-from ..utils.tiles import Strided, strided
+from ..utils.tiles import strided
 from .cut import Transitions, cut_backward, cut_forward, summarise_sequences
-
-# It returns the gradients of the errors and of the states. The family calls it, so that it can free them early.
-ReverseScan = Callable[[], tuple[Tensor, Tensor]]
-
-
-class Family(NamedTuple):
-    """All that is particular to one delta rule."""
-
-    name: str
-    step: Step
-    new_gates: Callable[[DeltaInputs], Tensor]  # for the workspace
-    prepare: Callable[[DeltaInputs, Workspace, int], None]  # writes it, but for the record's errors and states
-    chunk_gradients: Callable[[DeltaInputs, Workspace, Strided, ReverseScan], list[Tensor]]  # of the given `floats`
-
-    def new_workspace(self, inputs: DeltaInputs, recorded: bool, chunk: int = CHUNK) -> Workspace:
-        return new_workspace(inputs, self.new_gates(inputs), chunk, recorded)
+from .family import Family
 
 
 def run_forward(
@@ -49,13 +30,12 @@ def run_forward(
     if workspace.terms.queries.dtype == torch.float32:
         log_path(name, "its products in tf32, because the faster bf16 needs bf16 inputs and K of 64 or more")
     o, final_state = inputs.v.new_empty(inputs.v.shape), inputs.new_final_state(output_final_state)
-    with torch.cuda.device_of(o):
-        family.prepare(inputs, workspace, chunk)
-        cut, transitions = cut_forward(inputs, workspace.terms, initial_state, link, chunk)
-        if cut is not None and link.group is None:
-            log_path(name, "the segments of long sequences side by side, because the heads alone don't fill the card")
-        scan(inputs, workspace, o, initial_state, final_state if output_final_state else None, cut, chunk)
-        inputs.sequences.zero_gaps(o)
+    family.prepare(inputs, workspace, chunk)
+    cut, transitions = cut_forward(inputs, workspace.terms, initial_state, link, chunk)
+    if cut is not None and link.group is None:
+        log_path(name, "the segments of long sequences side by side, because the heads alone don't fill the card")
+    scan(inputs, workspace, o, initial_state, final_state if output_final_state else None, cut, chunk)
+    inputs.sequences.zero_gaps(o)
     return o, final_state, transitions
 
 
@@ -69,7 +49,7 @@ def run_backward(
     d_final_state: Tensor | None,
     link: Link,
 ) -> list[Tensor]:
-    """The gradients of the initial state and of the `floats`, where they are not None."""
+    """The gradients of `inputs.leaves(initial_state)`."""
     d_out = strided(do)
     d_initial_state = None if initial_state is None else initial_state.new_empty(initial_state.shape)
 
@@ -83,6 +63,5 @@ def run_backward(
 
 def run_summary(family: Family, inputs: DeltaInputs) -> tuple[Tensor, Tensor]:
     workspace = family.new_workspace(inputs, recorded=False)
-    with torch.cuda.device_of(inputs.k):
-        family.prepare(inputs, workspace, CHUNK)
-        return summarise_sequences(inputs, workspace.terms)
+    family.prepare(inputs, workspace, CHUNK)
+    return summarise_sequences(inputs, workspace.terms)

@@ -26,16 +26,13 @@ class Weights(NamedTuple):
     base: Tensor
 
 
-MIX_SCHEMA = "Tensor y, Tensor x, Tensor post, Tensor? comb"
-GATE_SCHEMA = (
-    "Tensor fn, Tensor scale, Tensor base, "
-    "float norm_eps, float eps, int sinkhorn_iters, float post_scale, float post_eps"
-)
+class Mix(NamedTuple):
+    """The arguments of `hc_post`."""
 
-
-def gate_arguments(arguments: tuple[Any, ...]) -> tuple[Weights, Options]:
-    """The records in an op's GATE_SCHEMA."""
-    return Weights(*arguments[:3]), Options(*arguments[3:])
+    y: Tensor
+    x: Tensor
+    post: Tensor
+    comb: Tensor | None
 
 
 def check_streams(x: Tensor) -> None:

@@ -1,17 +1,12 @@
 """`hc_head`: `hc_pre` with no gates to return, and a form that writes into the caller's tensor."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from ..._ops import add_op_namespace_prefix
 from ..utils.checks import check_shape, check_tensor, check_writable
-from ..utils.eager import needs_gradients
-from ..utils.launch import choose_kernels
+from ..utils.op import Op, needs_gradients
 from . import naive
-from .arguments import GATE_SCHEMA, check_streams, check_weights, checked_options, gate_arguments
-from .pre import new_results, pre_op, run_kernels
+from .arguments import Options, Weights, check_streams, check_weights, checked_options
+from .pre import define_pre_op, new_results, run_kernels, run_kernels_into
 
 
 def hc_head(
@@ -40,8 +35,10 @@ def hc_head(
     check_streams(x)
     check_weights(x, fn, scale, base, head=True)
     options = checked_options(norm_eps, eps, sinkhorn_iters=1, post_scale=0.0, post_eps=0.0)
+    weights = Weights(fn, scale, base)
     if out is None:
-        return pre_op(x, fn, scale, base, *options)[1]
+        _, collapsed = head_op(x, weights, options)
+        return collapsed
 
     check_tensor("out", out, x.device, (x.dtype,))
     check_shape("out", out, "[..., D]", (*x.shape[:-2], x.shape[-1]))
@@ -49,22 +46,30 @@ def hc_head(
     for name, tensor in (("x", x), ("fn", fn), ("scale", scale), ("base", base), ("out", out)):
         if needs_gradients(tensor):
             raise ValueError(f"out is for inference, but {name} requires a gradient: use torch.no_grad(), or no out")
-    head_into_op(out, x, fn, scale, base, *options)
+    head_into_op(out, x, weights, options)
     return out
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("hc_head_into"),
-    mutates_args=("out",),
-    schema=f"(Tensor(a!) out, Tensor x, {GATE_SCHEMA}) -> ()",
-)
-def head_into_op(out: Tensor, x: Tensor, *arguments: Any) -> None:
-    weights, options = gate_arguments(arguments)
+def write_with_kernels(out: Tensor, x: Tensor, weights: Weights, options: Options) -> None:
     read = [tensor.untyped_storage().data_ptr() for tensor in (x, *weights)]
-    if not choose_kernels("hc_head", x, *weights):
-        out.copy_(naive.pre(x, weights, options)[0])
     # The kernel writes dense rows, and some programs write while others still read the inputs.
-    elif out.is_contiguous() and out.untyped_storage().data_ptr() not in read:
-        run_kernels(x, weights, options, new_results(x, weights.fn, out))
+    if out.is_contiguous() and out.untyped_storage().data_ptr() not in read:
+        run_kernels_into(new_results(x, weights.fn, out), x, weights, options)
     else:
-        out.copy_(run_kernels(x, weights, options, new_results(x, weights.fn))[1])
+        _, collapsed = run_kernels(x, weights, options)
+        out.copy_(collapsed)
+
+
+def write_with_reference(out: Tensor, x: Tensor, weights: Weights, options: Options) -> None:
+    out.copy_(*naive.pre(x, weights, options))
+
+
+head_op = define_pre_op("hc_head")
+head_into_op = Op(
+    "hc_head_into",
+    kernels=write_with_kernels,
+    reference=write_with_reference,
+    fake=lambda out, x, weights, options: None,
+    mutates=["out"],
+    logged_as="hc_head",
+)

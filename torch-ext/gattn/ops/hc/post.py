@@ -1,15 +1,11 @@
 """`hc_post`: the interface and autograd."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from ..._ops import add_op_namespace_prefix
-from ..utils.launch import choose_kernels, runs_kernels
-from ..utils.reference import in_input_order, reference_gradients
+from ..utils.autograd import Leaves, by_name, given, new_gradients, reference_gradients, save, saved
+from ..utils.op import BackwardOp, Op
 from . import naive
-from .arguments import MIX_SCHEMA, check_mix
+from .arguments import Mix, check_mix
 from .mix import computed_gradients, mix, mix_backward
 
 
@@ -26,52 +22,42 @@ def hc_post(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
         The next streams, in x's shape and type.
     """
     check_mix(y, x, post, comb)
-    return post_op(y, x, post, comb)
+    return post_op(Mix(y, x, post, comb))
 
 
-@torch.library.custom_op(add_op_namespace_prefix("hc_post"), mutates_args=(), schema=f"({MIX_SCHEMA}) -> Tensor")
-def post_op(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
-    if not choose_kernels("hc_post", x, y, post, comb):
-        return naive.post(y, x, post, comb)
-    with torch.cuda.device_of(x):
-        return mix(y, x, post, comb)
+def run_kernel(inputs: Mix) -> Tensor:
+    return mix(*inputs)
 
 
-@post_op.register_fake
-def _(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
-    return x.new_empty(x.shape)
+def run_backward_kernel(d_out: Tensor, inputs: Mix) -> list[Tensor]:
+    return [dx for dx in mix_backward(d_out, *inputs) if dx is not None]
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("hc_post_backward"), mutates_args=(), schema=f"(Tensor d_out, {MIX_SCHEMA}) -> Tensor[]"
+def run_backward_reference(d_out: Tensor, inputs: Mix) -> list[Tensor]:
+    return reference_gradients(lambda **leaves: [naive.post(*inputs._replace(**leaves))], leaves_of(inputs), [d_out])
+
+
+def leaves_of(inputs: Mix) -> Leaves:
+    return given(**dict(zip(Mix._fields, computed_gradients(*inputs), strict=True)))
+
+
+def post_gradients(d_out: Tensor, inputs: Mix) -> dict[str, Tensor]:
+    """Without a comb, x's is `d_out` itself."""
+    return {"x": d_out} | by_name(leaves_of(inputs), post_backward_op(d_out, inputs))
+
+
+post_op = Op(
+    "hc_post",
+    kernels=run_kernel,
+    reference=lambda inputs: naive.post(*inputs),
+    fake=lambda inputs: inputs.x.new_empty(inputs.x.shape),
 )
-def post_backward_op(d_out: Tensor, y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> list[Tensor]:
-    """The gradients of y and post, and with a comb those of x and comb too."""
-    if not runs_kernels(x):
-        dy, dx, d_post, *d_comb = reference_gradients(
-            lambda *leaves: (naive.post(*leaves),), (y, x, post, comb), (d_out,)
-        )
-        return [dy, d_post] if comb is None else [dy, dx, d_post, *d_comb]
-    with torch.cuda.device_of(x):
-        return [dx for dx in mix_backward(d_out, y, x, post, comb) if dx is not None]
-
-
-@post_backward_op.register_fake
-def _(d_out: Tensor, *inputs: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in computed_gradients(*inputs) if x is not None]
-
-
-def post_gradients(d_out: Tensor, *inputs: Any) -> tuple[Tensor | None, ...]:
-    dy, dx, d_post, d_comb = in_input_order(post_backward_op(d_out, *inputs), computed_gradients(*inputs))
-    return dy, d_out if dx is None else dx, d_post, d_comb
-
-
-def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    return post_gradients(d_out, *ctx.saved_tensors)
-
-
-post_op.register_autograd(backward, setup_context=setup_context)
+post_backward_op = BackwardOp(
+    "hc_post_backward",
+    kernels=run_backward_kernel,
+    reference=run_backward_reference,
+    fake=lambda d_out, inputs: new_gradients(leaves_of(inputs)),
+)
+post_op.define_backward(
+    lambda ctx, out, inputs: save(ctx, inputs), lambda ctx, d_out: post_gradients(d_out, *saved(ctx))
+)

@@ -2,17 +2,22 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..._ops import add_op_namespace_prefix
-from ..utils.launch import choose_kernels
-from . import naive
-from .arguments import GATE_SCHEMA, MIX_SCHEMA, check_mix, check_weights, checked_options, gate_arguments
+from ..utils.autograd import by_name, save, saved
+from ..utils.op import Gradients, Op
+from . import naive, pre
+from .arguments import (
+    Mix,
+    Options,
+    Weights,
+    check_mix,
+    check_weights,
+    checked_options,
+)
 from .collapse import collapse
 from .mix_project import mix_and_project
 from .post import post_gradients
-from .pre import new_results, pre_backward_op, public_results, reference_results
 from .streams import streams_of
 
 
@@ -35,41 +40,39 @@ def hc_post_pre(
     check_mix(y, x, post, comb)
     check_weights(x, fn, scale, base)
     options = checked_options(norm_eps, eps, sinkhorn_iters, post_scale, post_eps)
-    x_next, *results = post_pre_op(y, x, post, comb, fn, scale, base, *options)
-    return x_next, *public_results(results)
+    x_next, *results = post_pre_op(Mix(y, x, post, comb), Weights(fn, scale, base), options)
+    return x_next, *pre.public_results(results)
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("hc_post_pre"), mutates_args=(), schema=f"({MIX_SCHEMA}, {GATE_SCHEMA}) -> Tensor[]"
-)
-def post_pre_op(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, *arguments: Any) -> list[Tensor]:
+def run_kernels(mix: Mix, weights: Weights, options: Options) -> list[Tensor]:
     """x_next, and then the results of `pre_op`."""
-    weights, options = gate_arguments(arguments)
-    if not choose_kernels("hc_post_pre", x, y, post, comb, *weights):
-        x_next = naive.post(y, x, post, comb)
-        return [x_next, *reference_results(x_next, weights, options)]
-    results = new_results(x, weights.fn)
-    with torch.cuda.device_of(x):
-        x_next, partial_sums = mix_and_project(y, x, post, comb, weights.fn)
-        collapse(streams_of(x_next), partial_sums, weights, options, *results)
+    results = pre.new_results(mix.x, weights.fn)
+    x_next, partial_sums = mix_and_project(*mix, weights.fn)
+    collapse(streams_of(x_next), partial_sums, weights, options, *results)
     return [x_next, *results]
 
 
-@post_pre_op.register_fake
-def _(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn: Tensor, *others: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape), *new_results(x, fn)]
+def run_reference(mix: Mix, weights: Weights, options: Options) -> list[Tensor]:
+    x_next = naive.post(*mix)
+    return [x_next, *pre.run_reference(x_next, weights, options)]
 
 
-def setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.options = inputs[7:]
-    ctx.save_for_backward(*output[:2], *inputs[:7])
-    ctx.mark_non_differentiable(output[1])
+def new_results(mix: Mix, weights: Weights, options: Options) -> list[Tensor]:
+    return [mix.x.new_empty(mix.x.shape), *pre.new_results(mix.x, weights.fn)]
 
 
-def backward(ctx: Any, d_outputs: list[Tensor]) -> tuple[Tensor | None, ...]:
-    x_next, mixes, y, x, post, comb, *weights = ctx.saved_tensors
-    d_next, *d_weights = pre_backward_op(d_outputs[2:], d_outputs[0], mixes, x_next, *weights, *ctx.options)
-    return *post_gradients(d_next, y, x, post, comb), *d_weights, *[None] * len(ctx.options)
+def prepare_backward(ctx: Any, results: list[Tensor], mix: Mix, weights: Weights, options: Options) -> None:
+    x_next, mixes, *_ = results
+    save(ctx, x_next, mixes, mix, weights, options)
+    ctx.mark_non_differentiable(mixes)
 
 
-post_pre_op.register_autograd(backward, setup_context=setup_context)
+def backward(ctx: Any, d_results: list[Tensor]) -> Gradients:
+    (x_next, mixes, mix, weights, options), (d_next, _, *d_others) = saved(ctx), d_results
+    found = pre.pre_backward_op(d_others, d_next, mixes, x_next, weights, options)
+    gradients = by_name(pre.leaves_of(x_next, weights), found)
+    return gradients | post_gradients(gradients["x"], mix)  # there, x is the streams before the mix
+
+
+post_pre_op = Op("hc_post_pre", kernels=run_kernels, reference=run_reference, fake=new_results)
+post_pre_op.define_backward(prepare_backward, backward)

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._ops import add_op_namespace_prefix
-from ..utils.launch import choose_kernels, runs_kernels
-from ..utils.reference import reference_gradients
+from ..utils.autograd import Leaves, by_name, new_gradients, reference_gradients, save, saved
+from ..utils.op import BackwardOp, Gradients, Op
 from . import naive
-from .arguments import GATE_SCHEMA, Options, Weights, check_streams, check_weights, checked_options, gate_arguments
+from .arguments import Options, Weights, check_streams, check_weights, checked_options
 from .collapse import collapse, collapse_backward
 from .gates import gates_backward
 from .project import project, project_backward
@@ -51,7 +50,7 @@ def hc_pre(
     check_streams(x)
     check_weights(x, fn, scale, base)
     options = checked_options(norm_eps, eps, sinkhorn_iters, post_scale, post_eps)
-    return public_results(pre_op(x, fn, scale, base, *options))
+    return public_results(pre_op(x, Weights(fn, scale, base), options))
 
 
 def public_results(results: Sequence[Tensor]) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -70,72 +69,71 @@ def new_results(x: Tensor, fn: Tensor, collapsed: Tensor | None = None) -> list[
     ]
 
 
-def reference_results(x: Tensor, weights: Weights, options: Options) -> list[Tensor]:
+def run_kernels_into(results: list[Tensor], x: Tensor, weights: Weights, options: Options) -> list[Tensor]:
+    streams = streams_of(x)
+    collapse(streams, project(streams, weights.fn), weights, options, *results)
+    return results
+
+
+def run_kernels(x: Tensor, weights: Weights, options: Options) -> list[Tensor]:
+    return run_kernels_into(new_results(x, weights.fn), x, weights, options)
+
+
+def run_reference(x: Tensor, weights: Weights, options: Options) -> list[Tensor]:
     no_mixes = x.new_zeros((*x.shape[:-2], mixes_width(len(weights.fn))), dtype=torch.float32)
     return [no_mixes, *naive.pre(x, weights, options)]
 
 
-def run_kernels(x: Tensor, weights: Weights, options: Options, results: list[Tensor]) -> list[Tensor]:
-    with torch.cuda.device_of(x):
-        streams = streams_of(x)
-        collapse(streams, project(streams, weights.fn), weights, options, *results)
-    return results
+def leaves_of(x: Tensor, weights: Weights) -> Leaves:
+    return {"x": x, **weights._asdict()}
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("hc_pre"), mutates_args=(), schema=f"(Tensor x, {GATE_SCHEMA}) -> Tensor[]"
-)
-def pre_op(x: Tensor, *arguments: Any) -> list[Tensor]:
-    weights, options = gate_arguments(arguments)
-    if not choose_kernels("hc_pre" if len(weights.scale) > 1 else "hc_head", x, *weights):
-        return reference_results(x, weights, options)
-    return run_kernels(x, weights, options, new_results(x, weights.fn))
-
-
-@pre_op.register_fake
-def _(x: Tensor, fn: Tensor, *others: Any) -> list[Tensor]:
-    return new_results(x, fn)
-
-
-@torch.library.custom_op(
-    add_op_namespace_prefix("hc_pre_backward"),
-    mutates_args=(),
-    schema=f"(Tensor[] d_results, Tensor? other_dx, Tensor mixes, Tensor x, {GATE_SCHEMA}) -> Tensor[]",
-)
-def pre_backward_op(
-    d_results: list[Tensor], other_dx: Tensor | None, mixes: Tensor, x: Tensor, *arguments: Any
+def run_backward_kernels(
+    d_results: list[Tensor], other_dx: Tensor | None, mixes: Tensor, x: Tensor, weights: Weights, options: Options
 ) -> list[Tensor]:
-    """The gradients of x, fn, scale and base. `other_dx`, which reaches x by another way, is added to the first."""
-    weights, options = gate_arguments(arguments)
-    if not runs_kernels(x):
-        return reference_gradients(
-            lambda x, *weights: (x, *naive.pre(x, weights, options)),
-            (x, *weights),
-            (other_dx, *d_results),
-        )
-    with torch.cuda.device_of(x):
-        streams, d_collapsed = streams_of(x), streams_of(d_results[0].unsqueeze(-2))
-        d_pre = collapse_backward(streams, d_collapsed)
-        d_projection, factors, d_scale, d_base = gates_backward(streams, mixes, weights, options, d_pre, *d_results[1:])
-        dx = x.new_empty(x.shape)
-        addend = None if other_dx is None else streams_of(other_dx)
-        d_fn = project_backward(streams, weights.fn, d_projection, factors, d_collapsed, addend, dx)
+    """`d_results` are those of collapsed and the gates. `other_dx` reaches x by another way, and is added to dx."""
+    d_collapsed, *d_gates = d_results
+    streams, d_stream = streams_of(x), streams_of(d_collapsed.unsqueeze(-2))
+    d_pre = collapse_backward(streams, d_stream)
+    d_projection, factors, d_scale, d_base = gates_backward(streams, mixes, weights, options, d_pre, *d_gates)
+    dx = x.new_empty(x.shape)
+    addend = None if other_dx is None else streams_of(other_dx)
+    d_fn = project_backward(streams, weights.fn, d_projection, factors, d_stream, addend, dx)
     return [dx, d_fn, d_scale, d_base]
 
 
-@pre_backward_op.register_fake
-def _(d_results: list[Tensor], other_dx: Tensor | None, mixes: Tensor, *arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in arguments[:4]]
+def run_backward_reference(
+    d_results: list[Tensor], other_dx: Tensor | None, mixes: Tensor, x: Tensor, weights: Weights, options: Options
+) -> list[Tensor]:
+    def forward(x: Tensor, **weights: Tensor) -> list[Tensor]:
+        return [x, *naive.pre(x, Weights(**weights), options)]
+
+    return reference_gradients(forward, leaves_of(x, weights), [other_dx, *d_results])
 
 
-def setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.options = inputs[4:]
-    ctx.save_for_backward(output[0], *inputs[:4])
-    ctx.mark_non_differentiable(output[0])
+def prepare_backward(ctx: Any, results: list[Tensor], x: Tensor, weights: Weights, options: Options) -> None:
+    mixes, *_ = results
+    save(ctx, mixes, x, weights, options)
+    ctx.mark_non_differentiable(mixes)
 
 
-def backward(ctx: Any, d_outputs: list[Tensor]) -> tuple[Tensor | None, ...]:
-    return *pre_backward_op(d_outputs[1:], None, *ctx.saved_tensors, *ctx.options), *[None] * len(ctx.options)
+def backward(ctx: Any, d_results: list[Tensor]) -> Gradients:
+    (mixes, x, weights, options), (_, *d_others) = saved(ctx), d_results
+    return by_name(leaves_of(x, weights), pre_backward_op(d_others, None, mixes, x, weights, options))
 
 
-pre_op.register_autograd(backward, setup_context=setup_context)
+def define_pre_op(name: str) -> Op:
+    op = Op(
+        name, kernels=run_kernels, reference=run_reference, fake=lambda x, weights, options: new_results(x, weights.fn)
+    )
+    op.define_backward(prepare_backward, backward)
+    return op
+
+
+pre_op = define_pre_op("hc_pre")
+pre_backward_op = BackwardOp(
+    "hc_pre_backward",
+    kernels=run_backward_kernels,
+    reference=run_backward_reference,
+    fake=lambda d_results, other_dx, mixes, x, weights, options: new_gradients(leaves_of(x, weights)),
+)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..common.inputs import DeltaInputs
 from ..delta.arguments import checked_tokens
 from ..utils.checks import check_number, check_tensor
+from .family import KDA
 
 
 class Options(NamedTuple):
@@ -36,7 +37,7 @@ def checked_inputs(
     options: Options,
 ) -> DeltaInputs:
     """`keys` is as for `checked_tokens`."""
-    inputs, lower_bound = checked_tokens(keys, v, g, beta, cu_seqlens, options.scale), options.lower_bound
+    inputs, lower_bound = checked_tokens(KDA, keys, v, g, beta, cu_seqlens, options.scale), options.lower_bound
     if options.use_gate_in_kernel:
         if A_log is None and lower_bound is None:
             raise ValueError("use_gate_in_kernel=True needs A_log or lower_bound, got neither")

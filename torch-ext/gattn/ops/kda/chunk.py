@@ -5,19 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._ops import add_op_namespace_prefix
+from ..common.inputs import DeltaInputs
 from ..cp.context import CPContext
+from ..cp.exchange import Link
 from ..delta import reference
-from ..delta.chunk import FIELDS, call_chunk_op, define_chunk_op, parse
-from ..delta.stages import Family, run_forward
+from ..delta.chunk import call_chunk_op, define_chunk_op
+from ..delta.stages import run_forward
 from ..delta.summary import define_summary_op
-from ..utils.launch import choose_kernels
-from . import naive
+from ..utils.op import Op
 from .arguments import Options, checked_inputs
-from .chunk_intra import new_gates, prepare
-from .chunk_intra_bwd import chunk_gradients
+from .family import KDA
 
-KDA = Family("kda", naive.step, new_gates, prepare, chunk_gradients)
 chunk_op, summary_op = define_chunk_op(KDA), define_summary_op(KDA)
 
 
@@ -119,24 +117,22 @@ def kda_summary(
     """
     fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = Options(scale, *fused, state_v_first, transpose_state_layout, chunk_size)
-    return summary_op(*checked_inputs({"k": k}, v, g, beta, A_log, dt_bias, cu_seqlens, options))
+    return summary_op(checked_inputs({"k": k}, v, g, beta, A_log, dt_bias, cu_seqlens, options))
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("chunk_kda_states"),
-    mutates_args=(),
-    schema=f"(Tensor? initial_state, bool output_final_state, int chunk, {FIELDS}) -> (Tensor, Tensor, Tensor)",
-)
-def chunk_states_op(
-    initial_state: Tensor | None, output_final_state: bool, chunk: int, *fields: Any
+def states_with_reference(
+    inputs: DeltaInputs, initial_state: Tensor | None, link: Link, output_final_state: bool, chunk: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    if link.group is not None:
+        initial_state, _ = reference.receive_state(KDA.step, inputs, initial_state, link)
+    o, final_state, states = inputs.reference(KDA.step, initial_state, output_final_state, chunk)
+    return o, final_state, o.new_empty(states.shape).copy_(states)
+
+
+def states_with_kernels(
+    inputs: DeltaInputs, initial_state: Tensor | None, link: Link, output_final_state: bool, chunk: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """o, the final states, and the state before each chunk."""
-    link, inputs = parse(fields)
-    if not choose_kernels("chunk_kda", *inputs.floats, initial_state):
-        if link.group is not None:
-            initial_state, _ = reference.receive_state(naive.step, inputs, initial_state, link)
-        o, final_state, states = inputs.reference(naive.step, initial_state, output_final_state, chunk)
-        return o, final_state, o.new_empty(states.shape).copy_(states)
     workspace, sequences = KDA.new_workspace(inputs, recorded=True, chunk=chunk), inputs.sequences
     assert workspace.record is not None
     o, final_state, _ = run_forward(KDA, inputs, workspace, initial_state, output_final_state, link, chunk)
@@ -146,12 +142,21 @@ def chunk_states_op(
     return o, final_state, o.new_empty(states.shape).copy_(states).unflatten(0, (sequences.batch, chunks))
 
 
-@chunk_states_op.register_fake
-def _(initial_state: Tensor | None, output_final_state: bool, chunk: int, *fields: Any) -> tuple[Tensor, ...]:
-    _, inputs = parse(fields)
+def new_states(
+    inputs: DeltaInputs, initial_state: Tensor | None, link: Link, output_final_state: bool, chunk: int
+) -> tuple[Tensor, Tensor, Tensor]:
     batch, length = inputs.q.shape[:2]
     chunks: Any = (length + chunk - 1) // chunk
     if inputs.cu_seqlens is not None:
         chunks = torch.library.get_ctx().new_dynamic_size()
     states = inputs.v.new_empty(batch, *inputs.state_shape(chunks))
     return inputs.v.new_empty(inputs.v.shape), inputs.new_final_state(output_final_state), states
+
+
+chunk_states_op = Op(
+    "chunk_kda_states",
+    kernels=states_with_kernels,
+    reference=states_with_reference,
+    fake=new_states,
+    logged_as="chunk_kda",
+)

@@ -21,7 +21,7 @@ from ..common.inputs import DeltaInputs
 from ..common.pairs import DIVISIBLE_BETA, beta_gradient, pair_gradients
 from ..common.solve import BLOCK, BLOCKS, NEAR_LEVELS, parted_at
 from ..common.workspace import CHUNK, TILE, ChunkRecord, ChunkTerms, Workspace, load_rows, new_key_gradient, sum_groups
-from ..delta.stages import ReverseScan
+from ..delta.family import ReverseScan
 from ..utils.hopper import safe_stages
 from ..utils.launch import launch
 from ..utils.sequences import head_major_row, locate_chunk

@@ -2,12 +2,18 @@
 
 from torch import Tensor
 
+from ..common.fused_recurrent import StepTensors
 from ..common.inputs import DeltaInputs
-from ..delta.recurrent import call_recurrent_ops, define_recurrent_ops
-from . import naive
+from ..delta.recurrent import Recurrent
 from .arguments import Options, checked_inputs
+from .family import KDA
 
-OPS = define_recurrent_ops("fused_recurrent_kda", naive.step)
+
+def checked(x: StepTensors, options: Options) -> DeltaInputs:
+    return checked_inputs({"q": x.q, "k": x.k}, x.v, x.g, x.beta, x.A_log, x.dt_bias, x.cu_seqlens, options)
+
+
+recurrent = Recurrent(KDA, checked)
 
 
 def fused_recurrent_kda(
@@ -56,22 +62,17 @@ def fused_recurrent_kda(
     """
     fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = Options(scale, *fused, state_v_first, transpose_state_layout, chunk_size)
-
-    def checked() -> DeltaInputs:
-        return checked_inputs({"q": q, "k": k}, v, g, beta, A_log, dt_bias, cu_seqlens, options)
-
-    tensors = (
+    tensors = StepTensors(
         q,
         k,
         v,
         g,
         beta,
-        None,
-        A_log,
-        dt_bias,
-        cu_seqlens,
-        initial_state,
-        ssm_state_indices,
-        num_accepted_tokens,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        cu_seqlens=cu_seqlens,
+        initial_state=initial_state,
+        slots=ssm_state_indices,
+        accepted=num_accepted_tokens,
     )
-    return call_recurrent_ops(OPS, tensors, options, checked, output_final_state, inplace_final_state)
+    return recurrent(tensors, options, output_final_state, inplace_final_state)

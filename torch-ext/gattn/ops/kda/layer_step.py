@@ -4,7 +4,7 @@ An eager step is bound by the host. Op by op it takes a dozen launches, and each
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,14 +13,12 @@ from torch import Tensor
 
 from ..common.fused_recurrent import finished_key
 from ..common.gate import log_gate
-from ..utils.launch import choose_kernels, runs_kernels
-from ..utils.plans import Plan, Plans, call_key
+from ..utils.plans import Plan, planned
 from ..utils.tiles import power_of_two, sigmoid
 
 # The side of a product's result: the most tokens, and the rows of a weight that one program takes.
 SIDE = tl.constexpr(16)
 HEAD_SIZES = (16, 32, 64, 128)  # one program holds a head's whole state, since the norm needs all its outputs
-PLANS = Plans()
 
 
 class LayerWeights(NamedTuple):
@@ -39,6 +37,16 @@ class LayerWeights(NamedTuple):
     dt_bias: Tensor
     norm: Tensor
 
+    @property
+    def of_input(self) -> tuple[Tensor, ...]:
+        """The matrices that multiply x, as `project_token_kernel` takes them."""
+        return self.query, self.key, self.value, self.forget, self.gate, self.beta
+
+    @property
+    def of_heads(self) -> tuple[Tensor | None, ...]:
+        """The rest, as `attend_token_kernel` takes them."""
+        return self.forget_up, self.gate_up, self.taps, self.A_log, self.dt_bias, self.norm
+
 
 def layer_step(
     x: Tensor, weights: LayerWeights, window: Tensor, state: Tensor, lower_bound: float | None, silu: bool, eps: float
@@ -47,22 +55,20 @@ def layer_step(
 
     The convolution's `window` [N, 3 D, W] and the `state` [N, H, K, K] move on in place. `silu` is for the norm's gate.
     """
-    key = call_key((x, window, state, *weights), (lower_bound, silu, eps))
-    if key is None or not runs_kernels(x):
+    if (plans := plan_step((x, window, state, *weights), lower_bound, silu, eps)) is None:
         return None
-    if key not in PLANS:
-        PLANS.keep(key, plan_step(x, weights, window, state, lower_bound, silu, eps))
-    if (plans := PLANS[key]) is None:
-        return None
-    (projected,) = plans[0].run((x, *weights[:6]))
+    project, attend = plans
+    (projected,) = project.run((x, *weights.of_input))
     torch.autograd.graph.increment_version((window, state))
-    return plans[1].run((projected, window, state, *weights[6:]))[0]
+    (y,) = attend.run((projected, window, state, *weights.of_heads))
+    return y
 
 
-def plan_step(
-    x: Tensor, weights: LayerWeights, window: Tensor, state: Tensor, lower_bound: float | None, silu: bool, eps: float
-) -> tuple[Plan, Plan] | None:
+@planned("A KDA layer's decode step")
+def plan_step(tensors: Any, lower_bound: float | None, silu: bool, eps: float) -> tuple[Plan, Plan] | None:
     """The ops have the errors for whatever is refused here."""
+    x, window, state, *fields = tensors
+    weights = LayerWeights(*fields)
     if state.ndim != 4 or window.ndim != 3 or not (lower_bound is None or -math.inf < lower_bound <= 0):
         return None
     (count, _, hidden), (heads, size), width = x.shape, state.shape[1:3], window.shape[2]
@@ -71,16 +77,17 @@ def plan_step(
     up = (channels, size) if low_rank else None
     shapes = [(rows, hidden) for rows in (channels, channels, channels, gate_rows, gate_rows, heads)]
     expected = [(count, 3 * channels, width), (count, heads, size, size), *shapes, up, up, (3 * channels, 1, width)]
-    tensors = (window, state, *weights)
+    matrices = (*weights.of_input, weights.forget_up, weights.gate_up)
     if (
-        [None if each is None else each.shape for each in tensors[:-3]] != expected
+        [None if each is None else each.shape for each in (window, state, *matrices, weights.taps)] != expected
         or (weights.A_log.numel(), weights.dt_bias.numel(), weights.norm.numel()) != (heads, channels, size)
         or not (0 < count <= SIDE.value and size in HEAD_SIZES and x.stride(2) == 1)
-        or not all(each is None or (each.is_contiguous() and each.device == x.device) for each in tensors)
-        or {each.dtype for each in (x, *weights[:8]) if each is not None} not in ({torch.bfloat16}, {torch.float16})
+        or not all(
+            each is None or (each.is_contiguous() and each.device == x.device) for each in (window, state, *weights)
+        )
+        or {each.dtype for each in (x, *matrices) if each is not None} not in ({torch.bfloat16}, {torch.float16})
     ):
         return None
-    choose_kernels("A KDA layer's decode step", x)
     programs = -(-(3 * channels + 2 * gate_rows + heads) // SIDE.value)
     columns = programs * SIDE.value
     sizes = (x.stride(0), count, hidden, channels, gate_rows, heads, columns)

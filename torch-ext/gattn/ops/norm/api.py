@@ -1,23 +1,33 @@
 """The gated norm: the interface and autograd."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._ops import add_op_namespace_prefix
+from ..utils.autograd import Leaves, by_name, given, new_gradients, reference_gradients, save, saved
 from ..utils.checks import check_finite, check_range, check_shape, check_tensor
-from ..utils.eager import eager_backward, with_autograd
-from ..utils.launch import choose_kernels, runs_kernels
-from ..utils.plans import Plans, call_key
-from ..utils.reference import in_input_order, reference_gradients
+from ..utils.op import BackwardOp, Gradients, Op
+from ..utils.plans import Plan, if_as_given, planned
 from . import naive
 from .kernels import normalize_backward, plan_normalize
 
 ACTIVATIONS = ("swish", "silu", "sigmoid")
 MAX_SIZE = 16384  # a row stays in registers
-PLANS = Plans()
-SCHEMA = "Tensor x, Tensor g, Tensor? weight, Tensor? bias, Tensor? residual, bool silu, float eps"
+
+
+class NormInputs(NamedTuple):
+    x: Tensor
+    g: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    residual: Tensor | None
+    silu: bool
+    eps: float
+
+    @property
+    def leaves(self) -> Leaves:
+        return given(x=self.x, g=self.g, weight=self.weight, bias=self.bias, residual=self.residual)
 
 
 def rms_norm_gated(
@@ -43,88 +53,82 @@ def rms_norm_gated(
     Returns:
         y in x's shape and type, or with `prenorm` the pair (y, s).
     """
-    tensors = (x, g, weight, bias, residual)
-    key = call_key(tensors, (activation, prenorm, residual_in_fp32, eps))
-    if key is not None and (plan := PLANS.get(key)):
-        y, total = plan.run(tensors)
-        return (y, total) if prenorm else y
+    tensors, options = (x, g, weight, bias, residual), (activation, prenorm, residual_in_fp32, eps)
+    plan = plan_call(tensors, *options)
+    y, total = plan.run(tensors) if plan else norm_op(*checked_arguments(tensors, *options))
+    return (y, total) if prenorm else y
 
+
+@planned("rms_norm_gated")
+def plan_call(tensors: Any, *options: Any) -> Plan | None:
+    total_type, inputs = checked_arguments(tensors, *options)
+    return if_as_given(tensors, *plan_normalize(total_type, *inputs))
+
+
+def checked_arguments(
+    tensors: Any, activation: str, prenorm: bool, residual_in_fp32: bool, eps: float
+) -> tuple[torch.dtype | None, NormInputs]:
+    """The type of x + residual, or None if that is not returned, and the inputs."""
+    x, g, weight, bias, residual = tensors
     check_tensor("x", x, None)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., D], got []")
     check_range("x's size D", x.shape[-1], 1, MAX_SIZE)
-    for name, given in {"g": g, "weight": weight, "bias": bias, "residual": residual}.items():
-        if given is not None or name == "g":
-            check_tensor(name, given, x.device)
+    for name, tensor in {"g": g, "weight": weight, "bias": bias, "residual": residual}.items():
+        if tensor is not None or name == "g":
+            check_tensor(name, tensor, x.device)
             layout, shape = ("[D]", x.shape[-1:]) if name in ("weight", "bias") else ("of x", x.shape)
-            check_shape(name, given, layout, shape)  # type: ignore[arg-type]
+            check_shape(name, tensor, layout, shape)
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be 'swish', 'silu' or 'sigmoid', got {activation!r}")
     eps = check_finite("eps", eps, signed=False)
 
     total_type = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
-    arguments = (total_type if prenorm else None, x, g, weight, bias, residual, activation != "sigmoid", eps)
-    y, total = call_norm(*arguments)
-    if key is not None and key not in PLANS and runs_kernels(x):
-        PLANS.remember(key, tensors, *plan_normalize(*arguments))
-    return (y, total) if prenorm else y
+    return total_type if prenorm else None, NormInputs(x, g, weight, bias, residual, activation != "sigmoid", eps)
 
 
-def new_results(total_type: torch.dtype | None, x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+def new_results(total_type: torch.dtype | None, inputs: NormInputs) -> tuple[Tensor, Tensor]:
     """An op's results can't be None, so an unwanted sum is empty."""
+    x = inputs.x
     return x.new_empty(x.shape), x.new_empty(0 if total_type is None else x.shape, dtype=total_type)
 
 
-def forward(total_type: torch.dtype | None, *arguments: Any) -> tuple[Tensor, Tensor]:
-    if choose_kernels("rms_norm_gated", *arguments[:5]):
-        plan, tensors = plan_normalize(total_type, *arguments)
-        y, total = plan.run(tensors)
-        return y, y.new_empty(0) if total is None else total
-    (y, total), (exact_y, exact_total) = new_results(total_type, *arguments), naive.rms_norm_gated(*arguments)
+def run_kernel(total_type: torch.dtype | None, inputs: NormInputs) -> tuple[Tensor, Tensor]:
+    plan, tensors = plan_normalize(total_type, *inputs)
+    y, total = plan.run(tensors)
+    return y, y.new_empty(0) if total is None else total
+
+
+def run_reference(total_type: torch.dtype | None, inputs: NormInputs) -> tuple[Tensor, Tensor]:
+    (y, total), (exact_y, exact_total) = new_results(total_type, inputs), naive.rms_norm_gated(*inputs)
     return y.copy_(exact_y), total if total_type is None else total.copy_(exact_total)
 
 
-norm_op = torch.library.custom_op(
-    add_op_namespace_prefix("rms_norm_gated"),
-    forward,
-    mutates_args=(),
-    schema=f"(ScalarType? total_type, {SCHEMA}) -> (Tensor, Tensor)",
+def run_backward_kernels(dy: Tensor, d_total: Tensor | None, inputs: NormInputs) -> list[Tensor]:
+    return [dx for dx in normalize_backward(dy, d_total, *inputs) if dx is not None]
+
+
+def run_backward_reference(dy: Tensor, d_total: Tensor | None, inputs: NormInputs) -> list[Tensor]:
+    return reference_gradients(
+        lambda **leaves: naive.rms_norm_gated(*inputs._replace(**leaves)), inputs.leaves, [dy, d_total]
+    )
+
+
+def prepare_backward(ctx: Any, results: Any, total_type: torch.dtype | None, inputs: NormInputs) -> None:
+    save(ctx, total_type is not None, inputs)
+
+
+def backward(ctx: Any, dy: Tensor, d_total: Tensor) -> Gradients:
+    has_total, inputs = saved(ctx)
+    return by_name(inputs.leaves, norm_backward_op(dy, d_total if has_total else None, inputs))
+
+
+norm_op = Op("rms_norm_gated", kernels=run_kernel, reference=run_reference, fake=new_results, eager=True)
+norm_backward_op = BackwardOp(
+    "rms_norm_gated_backward",
+    kernels=run_backward_kernels,
+    reference=run_backward_reference,
+    fake=lambda dy, d_total, inputs: new_gradients(inputs.leaves),
+    eager=True,
 )
-norm_op.register_fake(new_results)
-
-
-def gradients(dy: Tensor, d_total: Tensor | None, *arguments: Any) -> list[Tensor]:
-    """The gradients of the inputs that are not None."""
-    if not runs_kernels(dy):
-        tensors, options = arguments[:5], arguments[5:]
-        return reference_gradients(lambda *leaves: naive.rms_norm_gated(*leaves + options), tensors, (dy, d_total))
-    with torch.cuda.device_of(dy):
-        return [dx for dx in normalize_backward(dy, d_total, *arguments) if dx is not None]
-
-
-norm_backward_op = torch.library.custom_op(
-    add_op_namespace_prefix("rms_norm_gated_backward"),
-    gradients,
-    mutates_args=(),
-    schema=f"(Tensor dy, Tensor? d_total, {SCHEMA}) -> Tensor[]",
-)
-call_backward = eager_backward(norm_backward_op, gradients)
-
-
-@norm_backward_op.register_fake
-def _(dy: Tensor, d_total: Tensor | None, *arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in arguments[:5] if x is not None]
-
-
-def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.total_type, *tensors, ctx.silu, ctx.eps = inputs
-    ctx.save_for_backward(*tensors)
-
-
-def backward(ctx: Any, dy: Tensor, d_total: Tensor) -> tuple[Tensor | None, ...]:
-    tensors = ctx.saved_tensors
-    found = call_backward(dy, None if ctx.total_type is None else d_total, *tensors, ctx.silu, ctx.eps)
-    return None, *in_input_order(found, tensors), None, None
-
-
-call_norm = with_autograd(norm_op, forward, setup_context, backward)
+norm_op.define_backward(prepare_backward, backward)

@@ -1,1 +1,1 @@
-"""Plumbing that every family shares: argument checks, packed sequences, tiles and launches."""
+"""What every family shares: the one way to define an op, the card, launches, checks, packed sequences and tiles."""

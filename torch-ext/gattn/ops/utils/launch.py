@@ -18,15 +18,18 @@ logger = logging.getLogger("gattn")
 INTERPRETED: bool = triton.knobs.runtime.interpret
 # An H100's or H200's. It is fixed, so that the order of sums does not depend on the card's size.
 MULTIPROCESSORS = 132
-REHEARSING = ContextVar("rehearsing", default=False)  # see rehearsal.py
+PRECOMPILING = ContextVar("precompiling", default=False)  # see precompile.py
 # For `self_check`: whether CPU tensors run the reference under the interpreter too, and where to list the paths taken.
 FORCES_REFERENCE = ContextVar("forces_reference", default=False)
 PATHS_TAKEN: ContextVar[list[str] | None] = ContextVar("paths_taken", default=None)
 
 
 def launch(kernel: Any, *grid: int) -> Callable[..., Any]:
-    """`kernel[grid]` with gattn's compiler options, which the call may override. In a rehearsal it only compiles."""
-    run = functools.partial(kernel.warmup, grid=grid) if REHEARSING.get() else kernel[grid]
+    """`kernel[grid]` with gattn's compiler options, which the call may override. While precompiling, it only compiles.
+
+    No kernel is launched in any other way, and a test holds the source to that.
+    """
+    run = functools.partial(kernel.warmup, grid=grid) if PRECOMPILING.get() else kernel[grid]
     return functools.partial(run, **LAUNCH_OPTIONS)
 
 

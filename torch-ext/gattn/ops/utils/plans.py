@@ -1,21 +1,26 @@
 """A short path for decode steps, whose kernels take a few microseconds and whose Python takes many times that.
 
 Checks, dispatch and Triton's choice of a variant depend only on a call's options and on the shapes, strides, types,
-devices and alignments of its tensors. So the first eager call with given ones takes the whole way and leaves a `Plan`,
-and later calls only allocate and launch.
+devices and alignments of its tensors. So the first eager call with given ones makes a `Plan`, and later calls only
+allocate and launch.
 """
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .eager import PLAIN_TENSORS, is_traced
-from .launch import FORCES_REFERENCE, launch
+from .launch import FORCES_REFERENCE, PRECOMPILING, choose_kernels, launch, runs_kernels
+from .op import PLAIN_TENSORS, is_traced
 
 Tensors = Sequence[Tensor | None]
+Planned = TypeVar("Planned")
+
+PLANS: dict[Hashable, Any] = {}
+MOST_PLANS = 4096
 
 
 @dataclass
@@ -37,13 +42,44 @@ class Plan:
         if self.zero_first_output:
             outputs[0].zero_()
         with torch.cuda.device_of(first):
-            if self.compiled is not None:
+            precompiling = PRECOMPILING.get()
+            if self.compiled is not None and not precompiling:
                 self.compiled(*inputs, *outputs, *self.constants)
             else:
                 start = launch(self.kernel, self.programs)
                 kernel = start(*inputs, *outputs, *self.constants, num_warps=self.num_warps)
-                self.compiled = kernel and kernel[(self.programs, 1, 1)]  # the interpreter returns None
+                if kernel is not None and not precompiling:  # the interpreter returns None
+                    self.compiled = kernel[(self.programs, 1, 1)]
         return outputs
+
+
+def planned(name: str) -> Callable[[Callable[..., Planned | None]], Callable[..., Planned | None]]:
+    """Cache a function `(tensors, *options)` that checks a call, and returns its plan or None. `name` is for the log.
+
+    The result is also None for a call that must go through the op: see `call_key`.
+    """
+
+    def decorate(make_plan: Callable[..., Planned | None]) -> Callable[..., Planned | None]:
+        @functools.wraps(make_plan)
+        def find_plan(tensors: Tensors, *options: Hashable) -> Planned | None:
+            if (key := call_key(tensors, (make_plan, *options))) is None:
+                return None
+            try:
+                return PLANS[key]
+            except KeyError:
+                pass
+            if tensors[0] is None or not runs_kernels(tensors[0]):
+                return None
+            if (plan := make_plan(tensors, *options)) is not None:
+                choose_kernels(name, *tensors)
+            if len(PLANS) >= MOST_PLANS:
+                PLANS.clear()
+            PLANS[key] = plan
+            return plan
+
+        return find_plan
+
+    return decorate
 
 
 def call_key(tensors: Tensors, options: tuple[Hashable, ...]) -> tuple[Hashable, ...] | None:
@@ -61,17 +97,8 @@ def call_key(tensors: Tensors, options: tuple[Hashable, ...]) -> tuple[Hashable,
     return tuple(key)
 
 
-class Plans(dict[Hashable, Any]):
-    """None stands for a call that needs one of its tensors copied, converted or left out: it takes the whole way."""
-
-    LIMIT = 1024
-
-    def remember(self, key: Hashable, given: Tensors, plan: Plan, launched: Tensors) -> None:
-        pairs = zip(given, launched, strict=True)
-        as_given = all(x is y or (x is not None and y is not None and x.data_ptr() == y.data_ptr()) for x, y in pairs)
-        self.keep(key, plan if as_given else None)
-
-    def keep(self, key: Hashable, plans: Plan | tuple[Plan, ...] | None) -> None:
-        if len(self) >= self.LIMIT:
-            self.clear()
-        self[key] = plans
+def if_as_given(given: Tensors, plan: Plan, launched: Tensors) -> Plan | None:
+    """None if the launch needs one of the caller's tensors copied, converted or left out."""
+    pairs = zip(given, launched, strict=True)
+    as_given = all(x is y or (x is not None and y is not None and x.data_ptr() == y.data_ptr()) for x, y in pairs)
+    return plan if as_given else None

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._ops import add_op_namespace_prefix
+from ...utils.autograd import Leaves, by_name, given, new_gradients, reference_gradients, save, saved
 from ...utils.checks import check_shape, check_tensor, checked_count
-from ...utils.launch import check_fp8_support, choose_kernels, runs_kernels
-from ...utils.reference import in_input_order, reference_gradients
+from ...utils.launch import check_fp8_support
+from ...utils.op import BackwardOp, Gradients, Op
 from .. import naive
 from ..common.arguments import (
-    ATTENTION_SCHEMA,
     Attention,
     check_attention,
     check_indices,
@@ -78,56 +77,37 @@ def sparse_attention(
         check_shape("sink", sink, "[H]", q.shape[1:2])
     value_dim = q.shape[2] if value_dim is None else value_dim
     value_dim = checked_count("value_dim", value_dim, 1, q.shape[2])
-    out, lse = attention_op(q, kv, k_rope, sink, indices, starts, ends, block_table, checked_scale(scale, q), value_dim)
+    scale = checked_scale(scale, q)
+    out, lse = attention_op(Attention(q, kv, k_rope, sink, indices, starts, ends, block_table, scale, value_dim))
     return (out, lse) if return_lse else out
 
 
-def reference(*arguments: Any) -> Any:
-    x = Attention(*arguments)
-    if x.kv.dtype == torch.uint8:
-        x = x._replace(kv=dequantized(x.kv).flatten(0, -2 if x.block_table is None else 0))
-    with torch.autocast("cpu", enabled=False):
-        return naive.sparse_attention(**x._asdict(), return_lse=True)
-
-
-def new_results(*arguments: Any) -> tuple[Tensor, Tensor]:
-    x = Attention(*arguments)
+def new_results(x: Attention) -> tuple[Tensor, Tensor]:
     return x.q.new_empty(*x.q.shape[:2], x.value_dim), x.q.new_empty(x.q.shape[:2], dtype=torch.float32)
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("sparse_attention"), mutates_args=(), schema=f"({ATTENTION_SCHEMA}) -> (Tensor, Tensor)"
-)
-def attention_op(*arguments: Any) -> tuple[Tensor, Tensor]:
-    x = Attention(*arguments)
-    if not choose_kernels("sparse_attention", *x[:4]):
-        return reference(*x)
+def run_kernels(x: Attention) -> tuple[Tensor, Tensor]:
     if x.kv.dtype == torch.uint8:
         check_fp8_support("sparse_attention with a uint8 kv", x.q)
-    out, lse = new_results(*x)
-    with torch.cuda.device_of(x.q):
-        attend(x, out, lse)
+    out, lse = new_results(x)
+    attend(x, out, lse)
     return out, lse
 
 
-attention_op.register_fake(new_results)
+def run_reference(x: Attention) -> Any:
+    if x.kv.dtype == torch.uint8:
+        x = x._replace(kv=dequantized(x.kv).flatten(0, -2 if x.block_table is None else 0))
+    return naive.sparse_attention(**x._asdict(), return_lse=True)
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("sparse_attention_backward"),
-    mutates_args=(),
-    schema=f"(Tensor d_out, Tensor out, Tensor lse, bool with_keys, {ATTENTION_SCHEMA}) -> Tensor[]",
-)
-def attention_backward_op(d_out: Tensor, out: Tensor, lse: Tensor, with_keys: bool, *arguments: Any) -> list[Tensor]:
-    """The gradients of those `differentiated` that are not None."""
-    x = Attention(*arguments)
-    if not runs_kernels(x.q):
-        found = reference_gradients(lambda *leaves: reference(*leaves, *x[4:]), x[:4], (d_out, None))
-        pairs = zip(in_input_order(found, x[:4]), differentiated(with_keys, *x), strict=True)
-        return [dy for dy, y in pairs if dy is not None and y is not None]
+def leaves_of(x: Attention, with_keys: bool) -> Leaves:
+    """Frozen keys are left out: their gradient is half the work, and as large as the whole cache."""
+    return given(q=x.q, kv=x.kv, k_rope=x.k_rope, sink=x.sink) if with_keys else given(q=x.q, sink=x.sink)
+
+
+def run_backward_kernels(d_out: Tensor, out: Tensor, lse: Tensor, x: Attention, with_keys: bool) -> list[Tensor]:
     d_keys = lse.new_zeros(*x.kv.shape[:-1], x.q.shape[2]) if with_keys else None
-    with torch.cuda.device_of(x.q):
-        dq, delta = attend_backward(x, out, lse, d_out, None if d_keys is None else d_keys.flatten(0, -2))
+    dq, delta = attend_backward(x, out, lse, d_out, None if d_keys is None else d_keys.flatten(0, -2))
     gradients = [dq]
     if d_keys is not None and x.k_rope is None:
         gradients.append(d_keys.to(x.kv.dtype))
@@ -141,31 +121,33 @@ def attention_backward_op(d_out: Tensor, out: Tensor, lse: Tensor, with_keys: bo
     return gradients
 
 
-@attention_backward_op.register_fake
-def _(d_out: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in differentiated(*arguments) if x is not None]
+def run_backward_reference(d_out: Tensor, out: Tensor, lse: Tensor, x: Attention, with_keys: bool) -> list[Tensor]:
+    return reference_gradients(
+        lambda **leaves: run_reference(x._replace(**leaves)), leaves_of(x, with_keys), [d_out, None]
+    )
 
 
-def differentiated(with_keys: bool, *arguments: Any) -> tuple[Tensor | None, ...]:
-    """q, kv, k_rope and sink, but for frozen keys: their gradient is half the work, and as large as the whole cache."""
-    x = Attention(*arguments)
-    return x[:4] if with_keys else (x.q, None, None, x.sink)
-
-
-def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:-2])
-    ctx.options = inputs[-2:]
-    ctx.mark_non_differentiable(output[1])
+def prepare_backward(ctx: Any, results: tuple[Tensor, Tensor], x: Attention) -> None:
+    out, lse = results
+    save(ctx, out, lse, x)
+    ctx.mark_non_differentiable(lse)
     ctx.set_materialize_grads(False)
 
 
-def backward(ctx: Any, d_out: Tensor | None, d_lse: None) -> tuple[Tensor | None, ...]:
-    out, lse, *inputs = ctx.saved_tensors
-    if inputs[1].dtype == torch.uint8:
+def backward(ctx: Any, d_out: Tensor | None, d_lse: None) -> Gradients:
+    out, lse, x = saved(ctx)
+    if x.kv.dtype == torch.uint8:
         raise RuntimeError("sparse_attention has no backward with a uint8 kv, which is for inference")
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    arguments = any(ctx.needs_input_grad[1:3]), *inputs, *ctx.options
-    return *in_input_order(attention_backward_op(d_out, out, lse, *arguments), differentiated(*arguments)), *[None] * 6
+    with_keys = attention_op.needs_gradient(ctx, "kv") or attention_op.needs_gradient(ctx, "k_rope")
+    return by_name(leaves_of(x, with_keys), attention_backward_op(d_out, out, lse, x, with_keys))
 
 
-attention_op.register_autograd(backward, setup_context=setup_context)
+attention_op = Op("sparse_attention", kernels=run_kernels, reference=run_reference, fake=new_results)
+attention_backward_op = BackwardOp(
+    "sparse_attention_backward",
+    kernels=run_backward_kernels,
+    reference=run_backward_reference,
+    fake=lambda d_out, out, lse, x, with_keys: new_gradients(leaves_of(x, with_keys)),
+)
+attention_op.define_backward(prepare_backward, backward)

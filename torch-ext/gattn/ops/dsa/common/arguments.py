@@ -52,17 +52,6 @@ class Loss(NamedTuple):
     scale: float
 
 
-INDEXER_SCHEMA = "Tensor q, Tensor k, Tensor weights, Tensor starts, Tensor ends, Tensor? k_scale, Tensor? block_table"
-ATTENTION_SCHEMA = (
-    "Tensor q, Tensor kv, Tensor? k_rope, Tensor? sink, Tensor? indices, Tensor? starts, Tensor? ends, "
-    "Tensor? block_table, float scale, SymInt value_dim"
-)
-LOSS_SCHEMA = (
-    "Tensor index_q, Tensor index_k, Tensor weights, Tensor indices, Tensor q, Tensor kv, Tensor? k_rope, "
-    "Tensor? lse, Tensor? kv_indices, float scale"
-)
-
-
 def count_positions(keys: Tensor, block_table: Tensor | None) -> int:
     """N: the logical positions that a query can name."""
     return math.prod(keys.shape[:-1]) if block_table is None else block_table.shape[1] * keys.shape[1]

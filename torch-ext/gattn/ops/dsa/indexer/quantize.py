@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...._ops import add_op_namespace_prefix
 from ...utils.checks import check_range, check_tensor
-from ...utils.launch import check_fp8_support, choose_kernels, launch
+from ...utils.launch import check_fp8_support, launch
+from ...utils.op import Op
 from ...utils.tiles import power_of_two
 from .. import naive
 from ..common.arguments import FP8, MAX_KEYS
@@ -33,24 +33,20 @@ def new_results(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=FP8), x.new_empty(x.shape[:-1], dtype=torch.float32)
 
 
-@torch.library.custom_op(add_op_namespace_prefix("quantize_fp8"), mutates_args=())
-def quantize_op(x: Tensor) -> tuple[Tensor, Tensor]:
+def run_kernel(x: Tensor) -> tuple[Tensor, Tensor]:
     check_fp8_support("quantize_fp8", x)
-    if not choose_kernels("quantize_fp8", x):
-        return naive.quantize_fp8(x)
     values, scale = new_results(x)
     # Two leading dimensions, so that a slice [Q, H, D] of a fused projection needs no copy.
     inner, width = (1, *x.shape)[-2:]
     x = x.reshape(x.shape[:-2].numel(), inner, width)
     columns = min(power_of_two(width), TILE)
-    with torch.cuda.device_of(x):
-        launch(quantize_kernel, triton.cdiv(scale.numel(), TILE // columns))(
-            x, *x.stride(), values, scale, scale.numel(), inner, width, TILE // columns, columns
-        )
+    launch(quantize_kernel, triton.cdiv(scale.numel(), TILE // columns))(
+        x, *x.stride(), values, scale, scale.numel(), inner, width, TILE // columns, columns
+    )
     return values, scale
 
 
-quantize_op.register_fake(new_results)
+quantize_op = Op("quantize_fp8", kernels=run_kernel, reference=naive.quantize_fp8, fake=new_results)
 
 
 @triton.jit(do_not_specialize=["count", "inner"])

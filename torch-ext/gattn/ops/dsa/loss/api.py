@@ -1,17 +1,16 @@
 """`indexer_kl_loss`: the interface and autograd."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...._ops import add_op_namespace_prefix
+from ...utils.autograd import by_name, new_gradients, reference_gradients, save, saved
 from ...utils.checks import check_range, check_shape
-from ...utils.launch import choose_kernels, runs_kernels
-from ...utils.reference import reference_gradients
+from ...utils.op import BackwardOp, Gradients, Op
 from .. import naive
 from ..common.arguments import (
-    LOSS_SCHEMA,
     MAX_INDEXER_WIDTH,
     MAX_KEYS,
     Loss,
@@ -70,8 +69,10 @@ def indexer_kl_loss(
         check_shape("kv_indices", kv_indices, "[Q, topk, group]", (*indices.shape, kv_indices.shape[2]))
         check_range("kv_indices' topk · group", indices.shape[1] * kv_indices.shape[2], 0, MAX_KEYS)
     # Detached, the attention's inputs don't make the loss ask for a gradient that it can't give.
-    attention = [None if x is None else x.detach() for x in (q, kv, k_rope, lse)]
-    return loss_op(index_q, index_k, weights, indices, *attention, kv_indices, checked_scale(scale, q))[0]
+    k_rope, lse = (None if x is None else x.detach() for x in (k_rope, lse))
+    scale = checked_scale(scale, q)
+    loss, _ = loss_op(Loss(index_q, index_k, weights, indices, q.detach(), kv.detach(), k_rope, lse, kv_indices, scale))
+    return loss
 
 
 def target_mass(x: Loss) -> Tensor:
@@ -83,55 +84,54 @@ def target_mass(x: Loss) -> Tensor:
     return attention_mass(x.q, x.kv, x.k_rope, rows.flatten(1), x.lse, x.scale).view(rows.shape).sum(2)
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("indexer_kl_loss"), mutates_args=(), schema=f"({LOSS_SCHEMA}) -> (Tensor, Tensor)"
-)
-def loss_op(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """The loss, and the gradient of each pick's logit."""
-    x = Loss(*arguments)
-    if not choose_kernels("indexer_kl_loss", *x[:-1]):
-        with torch.autocast("cpu", enabled=False):
-            loss, d_logits = naive.divergence(**x._asdict())
-        return loss, d_logits.contiguous()
-    with torch.cuda.device_of(x.q):
-        return divergence(*x[:4], target_mass(x))
+def run_kernels(x: Loss) -> tuple[Tensor, Tensor]:
+    """The loss, and the gradient of the logit at each top-k position."""
+    return divergence(x.index_q, x.index_k, x.weights, x.indices, target_mass(x))
 
 
-@loss_op.register_fake
-def _(*arguments: Any) -> tuple[Tensor, Tensor]:
-    x = Loss(*arguments)
+def run_reference(x: Loss) -> tuple[Tensor, Tensor]:
+    loss, d_logits = naive.divergence(**x._asdict())
+    return loss, d_logits.contiguous()
+
+
+def new_results(x: Loss) -> tuple[Tensor, Tensor]:
     return x.q.new_empty(x.q.shape[0], dtype=torch.float32), x.q.new_empty(x.indices.shape, dtype=torch.float32)
 
 
-@torch.library.custom_op(add_op_namespace_prefix("indexer_kl_loss_backward"), mutates_args=())
-def loss_backward_op(
-    d_loss: Tensor, d_logits: Tensor, index_q: Tensor, index_k: Tensor, weights: Tensor, indices: Tensor
-) -> list[Tensor]:
-    if not runs_kernels(index_q):
-        return reference_gradients(
-            lambda *leaves: naive.picked_logits(leaves[0], leaves[1], leaves[2], indices),
-            (index_q, index_k, weights),
-            (d_loss[:, None] * d_logits, None),
-        )
-    with torch.cuda.device_of(index_q):
-        return divergence_backward(d_loss, d_logits, index_q, index_k, weights, indices)
+class Trained(NamedTuple):
+    """The inputs that get gradients."""
+
+    index_q: Tensor
+    index_k: Tensor
+    weights: Tensor
 
 
-@loss_backward_op.register_fake
-def _(d_loss: Tensor, d_logits: Tensor, *arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in arguments[:3]]
+def run_backward_kernels(d_loss: Tensor, d_logits: Tensor, trained: Trained, indices: Tensor) -> list[Tensor]:
+    return divergence_backward(d_loss, d_logits, *trained, indices)
 
 
-def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *inputs[:4])
-    ctx.mark_non_differentiable(output[1])
+def run_backward_reference(d_loss: Tensor, d_logits: Tensor, trained: Trained, indices: Tensor) -> list[Tensor]:
+    logits = partial(naive.picked_logits, indices=indices)
+    return reference_gradients(logits, trained._asdict(), [d_loss[:, None] * d_logits, None])
+
+
+def prepare_backward(ctx: Any, results: tuple[Tensor, Tensor], x: Loss) -> None:
+    _, d_logits = results
+    save(ctx, d_logits, Trained(x.index_q, x.index_k, x.weights), x.indices)
+    ctx.mark_non_differentiable(d_logits)
     ctx.set_materialize_grads(False)
 
 
-def backward(ctx: Any, d_loss: Tensor | None, unused: None) -> tuple[Tensor | None, ...]:
-    if d_loss is None:
-        return (None,) * 10
-    return *loss_backward_op(d_loss, *ctx.saved_tensors), *[None] * 7
+def backward(ctx: Any, d_loss: Tensor | None, unused: None) -> Gradients:
+    d_logits, trained, indices = saved(ctx)
+    return {} if d_loss is None else by_name(trained._asdict(), loss_backward_op(d_loss, d_logits, trained, indices))
 
 
-loss_op.register_autograd(backward, setup_context=setup_context)
+loss_op = Op("indexer_kl_loss", kernels=run_kernels, reference=run_reference, fake=new_results)
+loss_backward_op = BackwardOp(
+    "indexer_kl_loss_backward",
+    kernels=run_backward_kernels,
+    reference=run_backward_reference,
+    fake=lambda d_loss, d_logits, trained, indices: new_gradients(trained._asdict()),
+)
+loss_op.define_backward(prepare_backward, backward)

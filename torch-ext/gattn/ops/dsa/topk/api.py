@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...._ops import add_op_namespace_prefix
 from ...utils.checks import check_range, check_rank, check_tensor, checked_count
-from ...utils.launch import choose_kernels
+from ...utils.op import Op
 from .. import naive
 from ..common.arguments import MAX_KEYS, check_per_query
 from .kernels import select
@@ -35,14 +34,10 @@ def new_indices(logits: Tensor, topk: int, starts: Tensor | None, ends: Tensor |
     return logits.new_empty(logits.shape[0], topk, dtype=torch.int32)
 
 
-@torch.library.custom_op(add_op_namespace_prefix("topk_indices"), mutates_args=())
-def topk_op(logits: Tensor, topk: int, starts: Tensor | None, ends: Tensor | None) -> Tensor:
-    if not choose_kernels("topk_indices", logits):
-        return naive.topk_indices(logits, topk, starts, ends)
+def run_kernels(logits: Tensor, topk: int, starts: Tensor | None, ends: Tensor | None) -> Tensor:
     indices = new_indices(logits, topk, starts, ends)
-    with torch.cuda.device_of(logits):
-        select(logits, starts, ends, indices, logits.shape[1])
+    select(logits, starts, ends, indices, logits.shape[1])
     return indices
 
 
-topk_op.register_fake(new_indices)
+topk_op = Op("topk_indices", kernels=run_kernels, reference=naive.topk_indices, fake=new_indices)

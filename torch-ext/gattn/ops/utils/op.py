@@ -1,0 +1,167 @@
+"""The one way to define an op. docs/architecture.md has an example, under "Adding an op".
+
+An `Op` is three functions with the same parameters: one launches the kernels, one runs the PyTorch reference, and one
+only makes the results, for the compiler. A parameter may be a record (a NamedTuple). `torch.library` sees its fields
+one by one, so all names must differ.
+"""
+
+import inspect
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._ops import add_op_namespace_prefix
+from .launch import choose_kernels, runs_kernels
+from .precompile import run_precompiled
+from .private import is_in_mode_or_transform
+
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+Gradients = Mapping[str, Tensor | None]  # by the name of the parameter or field
+
+
+def is_traced() -> bool:
+    """Whether a compiler, a tracer, a mode or a transform must see each op."""
+    return torch.compiler.is_compiling() or is_in_mode_or_transform() or torch.jit.is_tracing()
+
+
+def needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def tensors_among(values: Iterable[Any]) -> list[Tensor]:
+    return [x for x in values if isinstance(x, Tensor)]
+
+
+class Op:
+    """A `torch.library` op. Call it with its functions' arguments, in order.
+
+    Args:
+        kernels: runs with its tensors' GPU as the current device. Its annotations give the schema.
+        reference: runs in its place for CPU tensors, with autocast off. None if `kernels` is for every device.
+        fake: returns empty results of the right shapes and types.
+        mutates: the names of the tensors that it writes to.
+        eager: whether eager calls go around the dispatcher. Dispatch and autograd for a `torch.library` op cost the
+            host more than a launch does, so with several such ops in a layer the GPU would wait for the host.
+        precompile_key: from the arguments to whatever chooses the kernels' variants. The first call with each key
+            compiles them all side by side (see `precompile.py`).
+        logged_as: the public function's name, where it is not the op's.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        kernels: Callable[..., Any],
+        reference: Callable[..., Any] | None,
+        fake: Callable[..., Any],
+        mutates: Sequence[str] = (),
+        eager: bool = False,
+        precompile_key: Callable[..., Hashable] | None = None,
+        logged_as: str | None = None,
+    ) -> None:
+        self.name, self.kernels, self.reference = logged_as or name, kernels, reference
+        self.eager, self.precompile_key = eager, precompile_key
+        self.autograd: Any = None  # the `autograd.Function` of eager calls
+        signature = inspect.signature(kernels)
+        # For each parameter, its record's type or None.
+        self.records = [
+            x.annotation if hasattr(x.annotation, "_fields") else None for x in signature.parameters.values()
+        ]
+        fields = [
+            inspect.Parameter(field, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation)
+            for parameter, record in zip(signature.parameters.values(), self.records, strict=True)
+            for field, annotation in (
+                record.__annotations__ if record else {parameter.name: parameter.annotation}
+            ).items()
+        ]
+        self.field_names = [field.name for field in fields]
+        self.mutated = [self.field_names.index(field) for field in mutates]
+
+        def run_flat(*flat: Any) -> Any:
+            return self.run(self.unflatten(flat), tensors_among(flat))
+
+        vars(run_flat)["__signature__"] = signature.replace(parameters=fields)
+        self.registered = torch.library.custom_op(add_op_namespace_prefix(name), run_flat, mutates_args=mutates)
+        self.registered.register_fake(lambda *flat: fake(*self.unflatten(flat)))
+
+    def define_backward(self, prepare: Callable[..., None], backward: Callable[..., Gradients]) -> None:
+        """`prepare(ctx, results, *arguments)` calls `save`. `backward(ctx, *d_results)` names the gradients it has."""
+
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            prepare(ctx, output, *self.unflatten(inputs))
+
+        def formula(ctx: Any, *d_results: Any) -> tuple[Tensor | None, ...]:
+            return tuple(map(backward(ctx, *d_results).get, self.field_names))
+
+        op = self
+
+        class EagerOp(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx: Any, *flat: Any) -> Any:
+                arguments = op.unflatten(flat)
+                prepare(ctx, results := op.run(arguments, tensors_among(flat)), *arguments)
+                ctx.returns_list = isinstance(results, list)
+                return tuple(results) if ctx.returns_list else results
+
+            @staticmethod
+            def backward(ctx: Any, *d_results: Any) -> Any:
+                return formula(ctx, list(d_results)) if ctx.returns_list else formula(ctx, *d_results)
+
+        self.registered.register_autograd(formula, setup_context=setup_context)
+        self.autograd = EagerOp
+
+    def needs_gradient(self, ctx: Any, name: str) -> bool:
+        return ctx.needs_input_grad[self.field_names.index(name)]
+
+    def __call__(self, *arguments: Any) -> Any:
+        flat: list[Any] = []
+        for argument, record in zip(arguments, self.records, strict=True):
+            flat += [argument] if record is None else [*argument]
+        if not self.eager or is_traced():
+            return self.registered(*flat)
+        tensors = tensors_among(flat)
+        if not runs_kernels(tensors[0]) or any(type(x) not in PLAIN_TENSORS for x in tensors):
+            return self.registered(*flat)
+        if self.needs_graph(tensors):  # with no backward, the registered op leaves a node that raises
+            return self.registered(*flat) if self.autograd is None else self.autograd.apply(*flat)
+        for index in self.mutated:
+            torch.autograd.graph.increment_version(flat[index])
+        return self.run(arguments, tensors)
+
+    def run(self, arguments: Sequence[Any], tensors: list[Tensor]) -> Any:
+        """The op's body, below the dispatcher and autograd."""
+        if self.reference is not None and not self.takes_kernels(tensors):
+            with torch.autocast("cpu", enabled=False):
+                return self.reference(*arguments)
+        with torch.cuda.device_of(tensors[0]):
+            if self.precompile_key is None:
+                return self.kernels(*arguments)
+            key = (self, tensors[0].device, self.precompile_key(*arguments))
+            return run_precompiled(key, lambda: self.kernels(*arguments))
+
+    def unflatten(self, flat: Sequence[Any]) -> list[Any]:
+        values = iter(flat)
+        return [
+            next(values) if record is None else record._make(itertools.islice(values, len(record._fields)))
+            for record in self.records
+        ]
+
+    def takes_kernels(self, tensors: list[Tensor]) -> bool:
+        return choose_kernels(self.name, *tensors)
+
+    def needs_graph(self, tensors: list[Tensor]) -> bool:
+        return needs_gradients(*tensors)
+
+
+class BackwardOp(Op):
+    """An op that returns a list of gradients. It takes the path that its forward has checked and logged."""
+
+    def takes_kernels(self, tensors: list[Tensor]) -> bool:
+        return runs_kernels(tensors[0])
+
+    def needs_graph(self, tensors: list[Tensor]) -> bool:
+        """Under `create_graph` it stays in the graph, where it refuses a second derivative."""
+        return torch.is_grad_enabled()

@@ -1,0 +1,34 @@
+"""Compiling an op's kernels in parallel, rather than each when its turn comes.
+
+Before a chain of kernels first runs, the same Python runs once with each `launch` only starting its compile.
+"""
+
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from typing import TypeVar
+
+import triton
+
+from .launch import INTERPRETED, PRECOMPILING
+
+Result = TypeVar("Result")
+
+PRECOMPILED: set[Hashable] = set()
+
+
+def run_precompiled(key: Hashable, chain: Callable[[], Result]) -> Result:
+    """Run `chain`, which must write only to tensors that it makes, and precompile it first if `key` is new.
+
+    `key` may be coarser than Triton's own. Kernels that it misses are compiled one by one.
+    """
+
+    def precompile() -> None:
+        PRECOMPILING.set(True)
+        with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
+            chain()
+
+    if not INTERPRETED and key not in PRECOMPILED:
+        copy_context().run(precompile)
+        PRECOMPILED.add(key)
+    return chain()

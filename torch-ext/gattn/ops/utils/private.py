@@ -1,0 +1,60 @@
+"""Every private name of torch that gattn uses. Each is looked up when it is called, so that none can break the import.
+
+tests/packaging/test_private_names.py has a test for each. Triton's are in `releases.py`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+NO_GRAD_MODULE = "torch.utils._contextlib"  # where a function that `torch.no_grad` has decorated seems to come from
+REPLICATE_METHOD = "_replicate_for_data_parallel"  # by which `nn.DataParallel` copies a module
+
+
+def is_in_mode_or_transform() -> bool:
+    """Whether a `TorchDispatchMode`, or a `torch.func` transform such as vmap, is active."""
+    return torch.utils._python_dispatch.is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """An assertion with no host sync, which compiled code and CUDA graphs can hold."""
+    torch._assert_async(condition, message)
+
+
+def process_group_named(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def active_ddp_module() -> Any:
+    """The `DistributedDataParallel` whose forward is running, or None."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def unshard_before_backward_of(unit: Any, x: Tensor) -> None:
+    """Have an FSDP2 unit gather its weights when the backward reaches x, as it does for its own outputs."""
+    unit._get_fsdp_state()._register_pre_backward_hook(x)
+
+
+def torch_hooks(module: nn.Module) -> list[Any]:
+    """Its forward and backward hooks, and the global ones."""
+    tables = [getattr(module, name) for name in HOOK_TABLES]
+    tables += [getattr(nn.modules.module, f"_global{name}") for name in HOOK_TABLES]
+    return [hook for table in tables for hook in table.values()]
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def replace_weight(module: nn.Module, name: str, value: Tensor) -> None:
+    """Of a parameter or a buffer. accelerate's `init_empty_weights` would divert `setattr` to the meta device."""
+    if name in module._parameters:
+        module._parameters[name] = nn.Parameter(value)
+    else:
+        module._buffers[name] = value
