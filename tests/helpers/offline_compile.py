@@ -28,12 +28,14 @@ from helpers import sass, ttgir
 from helpers.cases import comba_case, conv_case, kda_case, layer_step_case, norm_case, results, with_tensors
 from helpers.hc_cases import MANY, OPS, WITHOUT_COMB, with_tokens
 from helpers.promises import step
-from helpers.support import gattn, untested_triton, without_gluon
+from helpers.support import CARDS, gattn, untested_triton, without_gluon
 
 
 class OfflineDriver:
     def __init__(self, arch):
-        self.arch = arch
+        self.arch, card = arch, CARDS[arch]
+        properties = {"max_shared_mem": card.shared_memory * 1024, "multiprocessor_count": card.multiprocessors}
+        self.utils = SimpleNamespace(get_device_properties=lambda device: properties)
 
     def get_current_target(self):
         return GPUTarget("cuda", self.arch, 32)
@@ -89,7 +91,7 @@ def dsa_step(form, Q, backward=True, **sizes):
 
 def dsa_kernels():
     """DeepSeek V3.2's training and decode, with a window and a sink as in V4."""
-    has_fp8 = gattn.ops.utils.launch.architecture() >= 89
+    has_fp8 = gattn.ops.utils.card.current_card().capability >= 89
     indexer = {"H": 64, "D": 128, "topk": 2048}
     if has_fp8:
         dsa_step(dsa.QUANTIZE, 1, H=64, D=128)
@@ -281,7 +283,7 @@ def count_steered_tiles(arguments, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("arch", type=int, help="a compute capability, such as 90")
+    parser.add_argument("arch", type=int, choices=CARDS, help="a compute capability, such as 90")
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument(
         "--until",
@@ -300,7 +302,7 @@ def main():
     def compile_only(function, *arguments, grid, warmup, **options):
         known = len(function.device_caches[0][0])
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
-        if not warmup:  # a rehearsal's launches come again
+        if not warmup:  # a precompiled launch comes again
             new = len(function.device_caches[0][0]) > known
             facts = {"name": function.__name__, "shared": kernel.metadata.shared, "compiled_in_turn": new}
             facts["module"] = function.__module__.removeprefix(f"{gattn.__name__}.")

@@ -53,9 +53,15 @@ def forget_plans():
     gattn.ops.utils.plans.PLANS.clear()
 
 
+def pretend_to_be(capability, monkeypatch):
+    """The launches get that card's configs, whatever runs them."""
+    monkeypatch.setattr(gattn.ops.utils.card, "card_of", lambda device: CARDS[capability])
+    forget_plans()
+
+
 def without_gluon():
     """A context in which Hopper runs the portable kernels, with its own tilings."""
-    return mock.patch.object(gattn.ops.utils.hopper, "card_obstacle", lambda: "a test asks for it")
+    return mock.patch.object(gattn.ops.utils.hopper, "why_card_lacks_gluon", lambda: "a test asks for it")
 
 
 @contextlib.contextmanager
@@ -75,3 +81,13 @@ if DEVICE == "cpu":
 if (ROOT / "tools").is_dir():
     build_current_source()
 gattn = load_package()
+Card = gattn.ops.utils.card.Card
+# A T4, an A100, an A10, an L40, an H100, a B200 and an RTX 5090.
+CARDS = {
+    card.capability: card
+    for card in map(
+        Card._make,
+        [(75, 64, 40), (80, 163, 108), (86, 99, 72), (89, 99, 142), (90, 227, 132), (100, 227, 148), (120, 99, 170)],
+    )
+}
+IS_HOPPER = DEVICE == "cuda" and torch.cuda.get_device_capability()[0] == 9

@@ -6,20 +6,21 @@ import triton
 from helpers import oracle
 from helpers.cases import check, kda_case
 from helpers.dsa_cases import ATTENTION, LATENT, LOSS, LOSSES, MANY, check_dsa
-from helpers.support import DEVICE, gattn, untested_triton
+from helpers.support import IS_HOPPER, gattn, pretend_to_be, untested_triton
 
 hopper, launch = gattn.ops.utils.hopper, gattn.ops.utils.launch
-on_hopper = pytest.mark.skipif(DEVICE != "cuda" or launch.architecture() != 90, reason="needs a Hopper GPU")
+on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
 
 
 @pytest.fixture
 def card(monkeypatch):
     monkeypatch.setattr(hopper, "INTERPRETED", False)
-    return lambda arch: monkeypatch.setattr(hopper, "architecture", lambda: arch)
+    return lambda arch: pretend_to_be(arch, monkeypatch)
 
 
 def choices():
-    return hopper.choose_gluon("A stage", None), hopper.trusts_compiler(), hopper.safe_stages(3)
+    gluon = hopper.gluon_for_hopper(configure=lambda: None, needs=lambda: None)
+    return gluon.unsupported_reason() is None, hopper.trusts_compiler(), hopper.safe_stages(3)
 
 
 @pytest.mark.parametrize("version", ["3.6.0", "3.7.1", "3.8.0", "3.9.0", "3.9.1+git0123abc"])

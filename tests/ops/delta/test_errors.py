@@ -5,7 +5,7 @@ import torch
 
 from helpers.cases import boundaries, comba_case, conv_case, converted, kda_case, merge_case
 from helpers.promises import check_refusal
-from helpers.support import DEVICE, gattn
+from helpers.support import DEVICE, gattn, pretend_to_be
 
 pytestmark = pytest.mark.kernels_ci
 
@@ -160,7 +160,7 @@ def test_bad_arguments(op, make, fault, error, message, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_gpu_before_ampere(monkeypatch):
-    monkeypatch.setattr(gattn.ops.utils.launch, "architecture", lambda: 75)
+    pretend_to_be(75, monkeypatch)
     with pytest.raises(ValueError, match="compute capability 8.0 or more, got 7.5"):
         gattn.chunk_kda(**sized())
 

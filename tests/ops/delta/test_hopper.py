@@ -10,12 +10,12 @@ import triton
 
 from helpers import oracle
 from helpers.cases import assert_all_close, assert_close, between_nans, check, comba_case, kda_case, misaligned, results
-from helpers.support import DEVICE, gattn, without_gluon
+from helpers.support import IS_HOPPER, gattn, pretend_to_be, without_gluon
 
-hopper, choice, launch = gattn.ops.common.hopper, gattn.ops.utils.hopper, gattn.ops.utils.launch
+choice, launch = gattn.ops.utils.hopper, gattn.ops.utils.launch
 SIZES = {"K": 128, "V": 128}
 STAGES = ("KDA's token-parallel stage", "The scan", "The reverse scan")
-on_hopper = pytest.mark.skipif(DEVICE != "cuda" or launch.architecture() != 90, reason="needs a Hopper GPU")
+on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
 
 
 @pytest.fixture
@@ -30,30 +30,35 @@ def logged(caplog):
     [
         ({}, None),
         ({"release": "3.60.0"}, "Triton 3.60.0 is untested"),
-        ({"card": 100}, "this is no Hopper card"),
-        ({"dtype": torch.float16}, "Hopper's needs bf16 inputs, K = 128 and V a multiple of 16"),
-        ({"K": 120}, "Hopper's needs bf16 inputs, K = 128 and V a multiple of 16"),
-        ({"V": 24}, "Hopper's needs bf16 inputs, K = 128 and V a multiple of 16"),
-        ({"normalize": False}, "Hopper's needs use_qk_l2norm_in_kernel"),
-        ({"relayout": misaligned}, "Hopper's needs inputs aligned to 16 bytes, with strides that are multiples of 16"),
+        ({"card": 100}, "the Gluon kernel needs a Hopper GPU"),
+        ({"dtype": torch.float16}, "the Gluon kernel needs bf16 inputs, K = 128 and V a multiple of 16"),
+        ({"K": 120}, "the Gluon kernel needs bf16 inputs, K = 128 and V a multiple of 16"),
+        ({"V": 24}, "the Gluon kernel needs bf16 inputs, K = 128 and V a multiple of 16"),
+        ({"normalize": False}, "the Gluon kernel needs use_qk_l2norm_in_kernel"),
+        (
+            {"relayout": misaligned},
+            "the Gluon kernel needs inputs aligned to 16 bytes, with strides that are multiples of 16",
+        ),
     ],
     ids=lambda x: ", ".join(x) if isinstance(x, dict) else "",
 )
-def test_the_logger_says_why_a_call_is_not_served(change, reason, logged, monkeypatch):
+def test_the_logger_says_why_a_call_gets_the_portable_kernel(change, reason, logged, monkeypatch):
     monkeypatch.setattr(choice, "INTERPRETED", False)
     monkeypatch.delenv("GATTN_UNTESTED_TRITON", raising=False)
-    monkeypatch.setattr(choice, "architecture", lambda: change.get("card", 90))
+    pretend_to_be(change.get("card", 90), monkeypatch)
     monkeypatch.setattr(triton, "__version__", change.get("release", "3.6.0"))
     q, v = (torch.empty(1, 3, 2, change.get(size, 128), dtype=change.get("dtype", torch.bfloat16)) for size in "KV")
     inputs = gattn.ops.delta.arguments.checked_tokens(
         gattn.ops.kda.family.KDA, {"q": q, "k": q}, v, q, q[..., 0], None, None
     )
     copied = gattn.ops.utils.tiles.strided(change.get("relayout", torch.clone)(q))
-    served = hopper.serves(
-        "The scan", inputs._replace(normalize="normalize" not in change), copied, needs_unit_keys=True
+    stage = gattn.ops.kda.chunk_intra.PREPARE
+    monkeypatch.setattr(
+        stage, "candidates", [each._replace(configure=lambda *_, name=each.name: name) for each in stage.candidates]
     )
-    path = "Hopper's own kernel" if reason is None else f"the portable kernel, because {reason}"
-    assert (served, logged()) == (reason is None, [f"The scan runs {path}"])
+    chosen = stage.choose(inputs._replace(normalize="normalize" not in change), copied, copied)
+    assert chosen == ("the portable kernel" if reason else "the Gluon kernel for Hopper")
+    assert logged() == [f"{stage.name} runs {chosen}" + (f", because {reason}" if reason else "")]
 
 
 @on_hopper
@@ -61,7 +66,7 @@ def test_the_logger_says_why_a_call_is_not_served(change, reason, logged, monkey
 def test_each_path_at_a_models_sizes(in_gluon, logged):
     with contextlib.nullcontext() if in_gluon else without_gluon():
         check(gattn.chunk_kda, oracle.kda, kda_case(2, 500, **SIZES))
-    assert ["Hopper's own" in message for message in logged()] == [in_gluon] * len(STAGES)
+    assert ["runs the Gluon" in message for message in logged()] == [in_gluon] * len(STAGES)
 
 
 @on_hopper
@@ -78,7 +83,7 @@ def test_each_path_at_a_models_sizes(in_gluon, logged):
 def test_options(options, logged):
     case = kda_case(length=300, **SIZES | options)
     check(gattn.chunk_kda, oracle.kda, case | {name: between_nans(case[name]) for name in "qkvg"})
-    assert all("Hopper's own" in message for message in logged())
+    assert all("runs the Gluon" in message for message in logged())
 
 
 @on_hopper

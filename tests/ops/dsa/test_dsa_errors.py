@@ -7,7 +7,7 @@ import torch
 from helpers.cases import assert_same_bits
 from helpers.dsa_cases import FORMS, FP8, each
 from helpers.promises import check_refusal
-from helpers.support import DEVICE, gattn
+from helpers.support import DEVICE, gattn, pretend_to_be
 
 pytestmark = pytest.mark.kernels_ci
 
@@ -183,5 +183,5 @@ def test_fp8_is_refused_by_an_interpreter_that_is_not_mended(form, monkeypatch):
 @pytest.mark.gpu
 @each("paged logits", "paged indexer_topk", "quantize")
 def test_fp8_on_a_gpu_before_ada(form, monkeypatch):
-    monkeypatch.setattr(gattn.ops.utils.launch, "architecture", lambda: 86)
+    pretend_to_be(86, monkeypatch)
     check_refusal(form, form.case(), ValueError, "fp8 needs .* compute capability 8.9 or more, got 8.6", monkeypatch)

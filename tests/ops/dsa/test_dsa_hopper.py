@@ -8,10 +8,10 @@ import torch
 
 from helpers.cases import assert_same_bits, between_nans, converted, misaligned, results
 from helpers.dsa_cases import ATTENTION, FEW, FP8_ATTENTION, LATENT, MANY, check_dsa, integers, with_nan_in_unused_keys
-from helpers.support import DEVICE, gattn, without_gluon
+from helpers.support import DEVICE, IS_HOPPER, gattn, without_gluon
 
 dsa, launch = gattn.ops.dsa, gattn.ops.utils.launch
-on_hopper = pytest.mark.skipif(DEVICE != "cuda" or launch.architecture() != 90, reason="needs a Hopper GPU")
+on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
 each_job_width = pytest.mark.parametrize("H", [16, 128])
 
 
@@ -23,7 +23,7 @@ def case_of(Q, H, **options):
 def check(caplog):
     """`check_dsa` of the forward, on the path that is named."""
 
-    def run(case, path="Hopper's own kernel"):
+    def run(case, path="the Gluon kernel for Hopper"):
         launch.log_once.cache_clear()
         caplog.clear()
         with caplog.at_level(logging.INFO, "gattn"):
@@ -54,7 +54,7 @@ def check(caplog):
 def test_which_calls_they_take(make, reason):
     case = make()
     q, keys = dsa.common.heads.heads_of(case["q"]), dsa.common.keys.keys_of(case["kv"], case.get("k_rope"))
-    found = dsa.attention.hopper.obstacle(q, keys, case.get("scale", 0.1), case["value_dim"])
+    found = dsa.attention.hopper.unmet_need(q, keys, case.get("scale", 0.1), case["value_dim"])
     assert found is None if reason is None else reason in found
 
 

@@ -26,7 +26,7 @@ from helpers.dsa_cases import (
     with_index_tensors,
 )
 from helpers.promises import step
-from helpers.support import gattn
+from helpers.support import gattn, pretend_to_be
 
 dsa = gattn.ops.dsa
 ATTENTION_CHOOSERS = [
@@ -74,11 +74,6 @@ INDEXER_CALLS = [
 TOPK_CALLS = [
     (Q, times * topk + 3, topk) for topk in (300, 1024, 2048, 4096, 5000) for Q, times in [(300, 5), (FEW, 9), (1, 40)]
 ]
-
-
-def pretend_to_be(arch, monkeypatch):
-    for module in (dsa.common.tiling, dsa.attention.bwd_dkv, dsa.loss.divergence, dsa.indexer.logits):
-        monkeypatch.setattr(module, "architecture", lambda: arch)
 
 
 def draw_sizes(choose, keys, heads, monkeypatch):
@@ -212,7 +207,7 @@ def choices_made_by(calls):
             choice = choose(*arguments)
             # The number of segments is not compiled in: there are some or none.
             compiled = choice._replace(segments=choice.segments > 1) if hasattr(choice, "segments") else choice
-            chosen.add((choose.__module__.rpartition(".")[2], choose.__name__, compiled))
+            chosen.add((choose.__module__, choose.__name__, compiled))
             return choice
 
         return record

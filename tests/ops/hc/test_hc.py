@@ -27,7 +27,7 @@ from helpers.hc_cases import (
     without_options,
 )
 from helpers.promises import step
-from helpers.support import DEVICE, gattn
+from helpers.support import DEVICE, gattn, pretend_to_be
 
 # On a GPU, wide enough to go round each pipeline. Like the default, it is aligned but fills no last tile.
 WIDE = 1200 if DEVICE == "cuda" else 80
@@ -112,7 +112,7 @@ def test_the_fewest_tokens_that_count_as_many(form):
 def test_the_fused_kernel_for_many_tokens_as_each_card_launches_it(name, n, architecture, monkeypatch):
     if architecture == 90 and DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper card")
-    monkeypatch.setattr(gattn.ops.hc.mix_project, "architecture", lambda: architecture)
+    pretend_to_be(architecture, monkeypatch)
     monkeypatch.setattr(gattn.ops.hc.mix_project, "CACHED_TOKENS", 64)  # within the interpreter's reach
     check_hc(FORMS[name], FORMS[name].case(MANY if DEVICE == "cuda" else 65, n, WIDE), backward=False)
 

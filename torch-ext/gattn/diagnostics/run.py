@@ -13,7 +13,8 @@ import triton
 
 from .._ops import add_op_namespace_prefix
 from ..ops.utils import releases
-from ..ops.utils.launch import INTERPRETED, interpreter_is_mended
+from ..ops.utils.card import INTERPRETED
+from ..ops.utils.launch import interpreter_is_mended
 from .cases import FAMILIES, Case, Inputs
 from .compare import Outcome, check_case
 

@@ -9,38 +9,40 @@ The kernels work on the transpose of every line. The state and e are then always
 the tensor cores take from registers, so nothing on the serial path goes through shared memory.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.launch import architecture, launch
+from ..utils.card import current_card
+from ..utils.hopper import gluon_for_hopper
+from ..utils.launch import launch
 from ..utils.sequences import Sequences, head_major_row
+from ..utils.stage import Stage, portable
 from ..utils.tiles import Strided, StridedState, load_tokens, state_pointers, strided, to_operand, token_pointers
-from . import hopper
+from .hopper import unmet_need
 from .inputs import DeltaInputs
 from .segments import Segment, Segments, locate_segment
+from .states import load_start
 from .workspace import TILE, ChunkTerms, Workspace, load_rows, new_rows, operand_type, padded_keys, padded_values
 
 
 class ScanShape(NamedTuple):
     value_block: int  # with the warps, such that the state stays in registers
     warps: int
-    chunks_in_flight: dict[int, int]  # by compute capability, as shared memory allows
-    otherwise: int  # what fits in 99 KiB
+    stages: tuple[tuple[int, int], ...]  # for `Card.first_fitting`: the chunks in flight
 
 
 # By the terms' bytes per element, and KP. Fewer than 64 value channels take `mma.sync`, which is the faster in tf32.
 SHAPES = {
-    (2, 64): ScanShape(64, 4, {80: 3, 90: 3, 100: 3}, 2),
-    (2, 128): ScanShape(64, 4, {80: 3, 90: 3, 100: 2}, 2),
-    (2, 256): ScanShape(32, 8, {80: 2, 90: 2, 100: 2}, 1),
-    (4, 64): ScanShape(32, 8, {80: 2, 90: 2, 100: 2}, 1),
-    (4, 128): ScanShape(32, 8, {90: 2, 100: 2}, 1),
-    (4, 256): ScanShape(16, 8, {}, 1),
+    (2, 64): ScanShape(64, 4, ((163, 3), (99, 2))),
+    (2, 128): ScanShape(64, 4, ((163, 3), (99, 2))),
+    (2, 256): ScanShape(32, 8, ((163, 2), (99, 1))),
+    (4, 64): ScanShape(32, 8, ((163, 2), (99, 1))),
+    (4, 128): ScanShape(32, 8, ((227, 2), (99, 1))),
+    (4, 256): ScanShape(16, 8, ((99, 1),)),
 }
-HOPPER_SIZES = ("HV", "V", "VP")  # what its own kernels take of the config
 
 
 class Cut(NamedTuple):
@@ -59,6 +61,12 @@ def scan_programs(inputs: DeltaInputs) -> int:
     return inputs.v.shape[2] * (padded_values(inputs.v.shape[3]) // scan_shape(inputs).value_block)
 
 
+def count_stages(shape: ScanShape) -> int:
+    card = current_card()
+    stages = card.first_fitting(*shape.stages)
+    return min(stages, 2) if card.mma == "tcgen05" and shape == SHAPES[2, 128] else stages  # it needs more buffers
+
+
 def scan_config(inputs: DeltaInputs) -> dict[str, int]:
     key_size, (heads, value_size), shape = inputs.q.shape[3], inputs.v.shape[2:], scan_shape(inputs)
     return {
@@ -68,10 +76,39 @@ def scan_config(inputs: DeltaInputs) -> dict[str, int]:
         "KP": padded_keys(key_size),
         "VP": padded_values(value_size),
         "BV": shape.value_block,
-        "STAGES": shape.chunks_in_flight.get(architecture(), shape.otherwise),
+        "STAGES": count_stages(shape),
         "num_warps": shape.warps,
         "maxnreg": 255,  # left to itself, ptxas answers a spill by falling back to 32 registers
     }
+
+
+def hopper_config(inputs: DeltaInputs) -> dict[str, int]:
+    heads, value_size = inputs.v.shape[2:]
+    return {"HV": heads, "V": value_size, "VP": padded_values(value_size)}
+
+
+def configure_hopper_scan(inputs: DeltaInputs, v: Strided) -> tuple[Any, dict[str, int]]:
+    from .scan_sm90 import scan_sm90_kernel
+
+    return scan_sm90_kernel, hopper_config(inputs)
+
+
+def configure_hopper_reverse_scan(inputs: DeltaInputs, do: Strided) -> tuple[Any, dict[str, int]]:
+    from .scan_sm90 import scan_backward_sm90_kernel
+
+    return scan_backward_sm90_kernel, hopper_config(inputs)
+
+
+SCAN = Stage(
+    "The scan",
+    gluon_for_hopper(configure_hopper_scan, unmet_need),
+    portable(lambda inputs, v: (scan_kernel, scan_config(inputs))),
+)
+REVERSE_SCAN = Stage(
+    "The reverse scan",
+    gluon_for_hopper(configure_hopper_reverse_scan, unmet_need),
+    portable(lambda inputs, do: (scan_backward_kernel, scan_config(inputs))),
+)
 
 
 def count_walks(sequences: Sequences, cut: Cut | None) -> int:
@@ -89,11 +126,7 @@ def scan(
 ) -> None:
     """Write o and, where they are given, the final states and the record's errors and states."""
     sequences, record, v = inputs.sequences, workspace.record, strided(inputs.v)
-    kernel, config = scan_kernel, scan_config(inputs)
-    if hopper.serves("The scan", inputs, v):
-        from .scan_sm90 import scan_sm90_kernel
-
-        kernel, config = scan_sm90_kernel, {name: config[name] for name in HOPPER_SIZES}
+    kernel, config = SCAN.choose(inputs, v)
     launch(kernel, count_walks(sequences, cut) * scan_programs(inputs))(
         workspace.terms,
         v,
@@ -117,14 +150,10 @@ def scan_backward(
     cut: Cut | None,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of e and of each chunk's last state, laid out as the record. Writes `d_initial_state` if given."""
-    sequences, config = inputs.sequences, scan_config(inputs)
-    d_errors = new_rows(inputs, config["VP"])
-    d_states = d_errors.new_empty(len(terms.decay), config["HV"], config["VP"], config["KP"])
-    kernel = scan_backward_kernel
-    if hopper.serves("The reverse scan", inputs, do):
-        from .scan_sm90 import scan_backward_sm90_kernel
-
-        kernel, config = scan_backward_sm90_kernel, {name: config[name] for name in HOPPER_SIZES}
+    sequences, (slots, heads, key_columns) = inputs.sequences, terms.decay.shape
+    d_errors = new_rows(inputs, padded_values(inputs.v.shape[3]))
+    d_states = d_errors.new_empty(slots, heads, d_errors.shape[2], key_columns)
+    kernel, config = REVERSE_SCAN.choose(inputs, do)
     launch(kernel, count_walks(sequences, cut) * scan_programs(inputs))(
         terms,
         do,
@@ -137,37 +166,6 @@ def scan_backward(
         **config,
     )
     return d_errors, d_states
-
-
-@triton.jit
-def load_state(
-    state: StridedState, n: tl.tensor, head: tl.tensor, keys: tl.tensor, values: tl.tensor, mask: tl.tensor
-) -> tl.tensor:
-    """A tile of a state in fp32, or zeros where there is none."""
-    if state is None:
-        tile = tl.where(mask, 0.0, 0.0)  # in the mask's layout, which Gluon needs
-    else:
-        tile = tl.load(state_pointers(state, n, head, keys, values), mask=mask, other=0.0).to(tl.float32)
-    return tile
-
-
-@triton.jit
-def load_start(
-    given: StridedState,
-    merged: StridedState,
-    segment: Segment,
-    head: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    mask: tl.tensor,
-) -> tl.tensor:
-    """What a walk starts from: the caller's state for its sequence, or the merge's for its segment."""
-    if merged is None:
-        tile = load_state(given, segment.n, head, keys, values, mask)
-    else:
-        tile = load_state(given, segment.n, head, keys, values, mask & ~segment.summarised)
-        tile += load_state(merged, segment.row, head, keys, values, mask & segment.summarised)
-    return tile
 
 
 @triton.jit

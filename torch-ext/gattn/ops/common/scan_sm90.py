@@ -20,9 +20,9 @@ from ..utils.sequences import head_major_row
 from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED, arrive_together, async_load, new_barriers
 from ..utils.tiles import Buffer, Strided, StridedState, state_pointers, token_pointers
 from .fragments_sm90 import LEFT, PRODUCT, WIDE_LEFT, WIDE_PRODUCT, WIDE_ROWS, indices, relabel
-from .scan import load_start
 from .segments import Segment, Segments, locate_segment
 from .solve import BLOCK
+from .states import load_start
 from .workspace import TILE, ChunkTerms
 
 KP = gl.constexpr(128)

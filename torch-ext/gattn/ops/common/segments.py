@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..utils.launch import MULTIPROCESSORS
+from ..utils.card import H100
 from ..utils.sequences import Sequences, locate_sequence, sequence_of_slot
 from .workspace import CHUNK
 
@@ -20,6 +20,8 @@ from .workspace import CHUNK
 SHORTEST_SPAN = 16
 # The merge is serial, so with one or two heads it would outlast the scan.
 MOST_PIECES = 32
+# The cut decides the shapes of an op's results, which the compiler must know without asking a card.
+MULTIPROCESSORS = H100.multiprocessors
 # Summarising a segment and then scanning it takes about as long as scanning this many.
 BREAK_EVEN = 3
 # For `Segments.ends`.

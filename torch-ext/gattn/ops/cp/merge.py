@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..common.scan import load_state
 from ..common.segments import Segments, segments_of
+from ..common.states import load_state
 from ..utils.checks import check_range, check_rank, check_shape, check_tensor
 from ..utils.launch import launch
 from ..utils.op import Op

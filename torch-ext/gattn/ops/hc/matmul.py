@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..utils.launch import INTERPRETED
+from ..utils.card import INTERPRETED
 
 # As Triton ships it, the interpreter multiplies the bits of bf16 numbers as integers. fp32 holds the same values.
 OPERAND = tl.constexpr(tl.float32 if INTERPRETED else tl.bfloat16)

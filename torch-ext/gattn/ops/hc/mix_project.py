@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..utils.card import INTERPRETED, current_card
 from ..utils.hopper import safe_stages
-from ..utils.launch import INTERPRETED, MULTIPROCESSORS, architecture, launch
+from ..utils.launch import launch
 from ..utils.tiles import dense, opaque
 from .matmul import add_halves, dot_halves, halves, stack_halves
 from .mix import load_factors, load_sources, mix, mixed_stream
@@ -41,7 +42,7 @@ def mix_and_project(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn:
         out = mix(y, x, post, comb)
         return out, project(streams_of(out), fn)
 
-    few, hopper = tokens <= FEW_TOKENS, architecture() == 90
+    few, hopper = tokens <= FEW_TOKENS, current_card().mma == "wgmma"
     if few:
         block_tokens, warps, stages, resident = 16, 4, 1, 4
     elif hopper:
@@ -50,7 +51,9 @@ def mix_and_project(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn:
         block_tokens, warps, stages, resident = 64, 4, 3, 2
     tiles, strips = -(-tokens // block_tokens), -(-width // 32)
     # The splits come in fours, for the prefetch.
-    runs = count_splits(tiles * 4, -(-strips // 4), slots=resident * MULTIPROCESSORS, overhead=2, most=32 if few else 8)
+    runs = count_splits(
+        tiles * 4, -(-strips // 4), slots=resident * current_card().multiprocessors, overhead=2, most=32 if few else 8
+    )
     splits = min(4 * runs, strips)
     sizes = {"N": n, "D": width, "R": len(fn), "BR": columns}
     operands = None

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..utils.card import current_card
 from ..utils.hopper import safe_stages
-from ..utils.launch import MULTIPROCESSORS, launch
+from ..utils.launch import launch
 from ..utils.tiles import opaque
 from .matmul import add_halves, dot_halves, dot_stacked_halves, halves
 from .streams import FEW_TOKENS, Streams, count_splits, fold_rows, load_streams, mixes_width
@@ -23,7 +24,7 @@ def project(x: Streams, fn: Tensor) -> Tensor:
     else:
         block_tokens, block, stages, resident = 64, 64, 3, 3
     jobs = -(-tokens // block_tokens) * -(-(rows + 1) // 32)
-    steps, slots = n * -(-width // block), resident * MULTIPROCESSORS
+    steps, slots = n * -(-width // block), resident * current_card().multiprocessors
     splits = count_splits(jobs, steps, slots=slots, overhead=2, least=2, most=128 if few else 32)
     partial_sums = x.data.new_empty((tokens, splits, mixes_width(rows)), dtype=torch.float32)
     launch(project_kernel, jobs * splits)(
@@ -121,7 +122,7 @@ def project_backward(
     blocks = n * -(-width // block)
     # Each group writes a whole d_fn, which is summed after.
     groups = count_splits(
-        blocks, -(-tokens // block_tokens), slots=resident * MULTIPROCESSORS, overhead=6 * terms, most=16
+        blocks, -(-tokens // block_tokens), slots=resident * current_card().multiprocessors, overhead=6 * terms, most=16
     )
     d_fn = fn.new_empty((groups, *fn.shape), dtype=torch.float32)
     launch(project_backward_kernel, groups * blocks)(

@@ -1,17 +1,21 @@
 """The token-parallel stage of the forward: from a chunk's q, k, g and beta to the terms that the scan reads."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..common import hopper
 from ..common.gate import finite_log2, inverse_lengths, load_beta, log_gate
+from ..common.hopper import unmet_need
 from ..common.inputs import DeltaInputs
 from ..common.solve import BLOCK, BLOCKS, NEAR_LEVELS, parted_at, repeat_blocks, solve
 from ..common.workspace import TILE, ChunkRecord, ChunkTerms, Workspace, new_rows, padded_keys
+from ..utils.hopper import gluon_for_hopper
 from ..utils.launch import launch
 from ..utils.sequences import head_major_row, locate_chunk
+from ..utils.stage import Stage, portable
 from ..utils.tiles import Strided, ones_where, strided, to_operand, token_pointers
 from .levels import decayed, level_span
 
@@ -21,14 +25,29 @@ def new_gates(inputs: DeltaInputs) -> Tensor:
     return new_rows(inputs, padded_keys(inputs.q.shape[3]), torch.float16)
 
 
-def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int) -> None:
-    sequences, (heads, _, key_columns) = inputs.sequences, workspace.gates.shape
-    q, k = strided(inputs.q), strided(inputs.k)
-    kernel, config = prepare_kernel, {"KP": key_columns, "NORMALIZE": inputs.normalize, "num_stages": 1}
-    if hopper.serves("KDA's token-parallel stage", inputs, q, k, needs_unit_keys=True):
-        from .chunk_intra_sm90 import prepare_sm90_kernel
+def unmet_hopper_need(inputs: DeltaInputs, q: Strided, k: Strided) -> str | None:
+    return unmet_need(inputs, q, k) or (None if inputs.normalize else "use_qk_l2norm_in_kernel")
 
-        kernel, config = prepare_sm90_kernel, {"maxnreg": 168}  # so that three programs share a multiprocessor
+
+def configure_hopper(inputs: DeltaInputs, q: Strided, k: Strided) -> tuple[Any, dict[str, int]]:
+    from .chunk_intra_sm90 import prepare_sm90_kernel
+
+    return prepare_sm90_kernel, {"maxnreg": 168}  # so that three programs share a multiprocessor
+
+
+def configure_portable(inputs: DeltaInputs, q: Strided, k: Strided) -> tuple[Any, dict[str, int]]:
+    return prepare_kernel, {"KP": padded_keys(inputs.q.shape[3]), "NORMALIZE": inputs.normalize, "num_stages": 1}
+
+
+PREPARE = Stage(
+    "KDA's token-parallel stage", gluon_for_hopper(configure_hopper, unmet_hopper_need), portable(configure_portable)
+)
+
+
+def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int) -> None:
+    sequences, heads = inputs.sequences, inputs.v.shape[2]
+    q, k = strided(inputs.q), strided(inputs.k)
+    kernel, config = PREPARE.choose(inputs, q, k)
     launch(kernel, sequences.slots(chunk) * heads)(
         q,
         k,

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.launch import MULTIPROCESSORS, launch
+from ..utils.card import current_card
+from ..utils.launch import launch
 from ..utils.plans import Plan, Tensors
 from ..utils.sums import add_up
 from ..utils.tiles import LOG2_E, dense, power_of_two, sigmoid
@@ -70,7 +71,7 @@ def normalize_backward(
     lean = size <= TILE_ELEMENTS and x.element_size() == 2 and all(each is None for each in (bias, residual, d_total))
     elements, resident_warps, registers = LEAN_BACKWARD if lean else BACKWARD
     block, columns, warps = tile_shape(size, elements)
-    programs = min(-(-count // block), resident_warps // warps * MULTIPROCESSORS)
+    programs = min(-(-count // block), resident_warps // warps * current_card().multiprocessors)
     dx, dg, d_residual = (None if each is None else each.new_empty(each.shape) for each in (x, g, residual))
     sums = [None if each is None else x.new_empty(programs, size, dtype=torch.float32) for each in (weight, bias)]
     tensors, places = zip(*map(as_rows, (x, g, residual, dy, d_total)), strict=True)

@@ -6,16 +6,19 @@ loads. A release that has not been tested gets none of them.
 """
 
 import functools
+from collections.abc import Callable
 
 import triton
 
 from . import releases
-from .launch import INTERPRETED, architecture, log_path, logger
+from .card import INTERPRETED, current_card
+from .launch import logger
+from .stage import Candidate, Chosen
 
 
 def trusts_compiler() -> bool:
     """Ask only where the answer chooses a kernel, since a no comes with a warning."""
-    if INTERPRETED or architecture() != 90 or releases.is_trusted():
+    if INTERPRETED or current_card().mma != "wgmma" or releases.is_trusted():
         return True
     warn_of_untested_release()
     return False
@@ -38,16 +41,20 @@ def safe_stages(stages: int) -> int:
     return stages if stages == 1 or trusts_compiler() else 1
 
 
-def card_obstacle() -> str | None:
+def why_card_lacks_gluon() -> str | None:
     if INTERPRETED:
         return "the interpreter can't run Gluon"
-    return None if architecture() == 90 else "this is no Hopper card"
+    return None if current_card().mma == "wgmma" else "the Gluon kernel needs a Hopper GPU"
 
 
-def choose_gluon(stage: str, input_obstacle: str | None) -> bool:
-    """It logs the choice. `input_obstacle` says why Hopper's kernel can't take this call's inputs."""
-    reason = card_obstacle() or input_obstacle
-    if reason is None and not trusts_compiler():
-        reason = f"Triton {triton.__version__} is untested"
-    log_path(stage, "Hopper's own kernel" if reason is None else f"the portable kernel, because {reason}")
-    return reason is None
+def gluon_for_hopper(configure: Callable[..., Chosen], needs: Callable[..., str | None]) -> Candidate[Chosen]:
+    """`needs` names what the kernel needs of a call's inputs and does not get, or returns None."""
+
+    def unsupported_reason(*arguments: object) -> str | None:
+        if reason := why_card_lacks_gluon():
+            return reason
+        if need := needs(*arguments):
+            return f"the Gluon kernel needs {need}"
+        return None if trusts_compiler() else f"Triton {triton.__version__} is untested"
+
+    return Candidate("the Gluon kernel for Hopper", configure, unsupported_reason)

@@ -1,4 +1,4 @@
-"""Launching a kernel: which path a call takes, and what the device offers it."""
+"""Launching a kernel: whether a call takes the kernels or the reference, and the log of that choice."""
 
 import functools
 import logging
@@ -10,14 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
+from .card import INTERPRETED, current_card
 from .releases import LAUNCH_OPTIONS
 
 logger = logging.getLogger("gattn")
 
-# Triton chose between its compiler and its interpreter when it decorated the kernels, at this same import.
-INTERPRETED: bool = triton.knobs.runtime.interpret
-# An H100's or H200's. It is fixed, so that the order of sums does not depend on the card's size.
-MULTIPROCESSORS = 132
 PRECOMPILING = ContextVar("precompiling", default=False)  # see precompile.py
 # For `self_check`: whether CPU tensors run the reference under the interpreter too, and where to list the paths taken.
 FORCES_REFERENCE = ContextVar("forces_reference", default=False)
@@ -65,7 +62,7 @@ def check_fp8_support(subject: str, x: torch.Tensor) -> None:
 
 def check_architecture(subject: str, x: torch.Tensor, least: int) -> None:
     with torch.cuda.device_of(x):
-        if (found := architecture()) < least:
+        if (found := current_card().capability) < least:
             raise ValueError(f"{subject} needs a GPU of compute capability {least / 10} or more, got {found / 10}")
 
 
@@ -78,16 +75,6 @@ def log_path(op: str, path: str) -> None:
 @functools.cache
 def log_once(op: str, path: str) -> None:
     logger.info("%s runs %s", op, path)
-
-
-def architecture() -> int:
-    """The current device's compute capability, such as 90. The interpreter stands in for a Hopper card."""
-    return 90 if INTERPRETED else architecture_of(triton.runtime.driver.active.get_current_device())
-
-
-@functools.cache
-def architecture_of(device: int) -> int:
-    return triton.runtime.driver.active.get_current_target().arch
 
 
 @triton.jit

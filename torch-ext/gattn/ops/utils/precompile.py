@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import triton
 
-from .launch import INTERPRETED, PRECOMPILING
+from .card import INTERPRETED
+from .launch import PRECOMPILING
 
 Result = TypeVar("Result")
 

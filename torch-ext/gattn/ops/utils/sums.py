@@ -4,7 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .launch import MULTIPROCESSORS, launch
+from .card import current_card
+from .launch import launch
 from .tiles import power_of_two
 
 TILE_ELEMENTS = 4096
@@ -17,7 +18,7 @@ def add_up(sums: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """
     total = like.new_empty(like.shape)
     if size := total.numel():
-        columns = min(max(power_of_two(-(-size // MULTIPROCESSORS)), 8), 32)
+        columns = min(max(power_of_two(-(-size // current_card().multiprocessors)), 8), 32)
         tile = {"BR": TILE_ELEMENTS // columns, "BC": columns, "num_warps": 8 if columns == 8 else 4}
         count, rows = sums.shape[0], like.shape[0]
         launch(add_up_kernel, -(-size // columns))(sums, total, count, D=rows, W=size // rows, **tile)

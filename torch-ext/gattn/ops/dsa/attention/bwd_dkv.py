@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.launch import architecture, launch
+from ...utils.card import current_card
+from ...utils.launch import launch
 from ...utils.tiles import side, to_operand
 from ..common.cache import Choice, count_slots, load_picks, load_range, rows_at
 from ..common.heads import load_heads, load_scalars
@@ -21,7 +22,7 @@ def choose_pick_tiling(q: Tensor) -> Tiling:
     heads = side(q.shape[1])
     if q.dtype == torch.float32:
         return Tiling(min(heads, 32), 32, warps=4, chunk=64)
-    if architecture() != 90:
+    if current_card().mma != "wgmma":
         return Tiling(min(heads, 64), 32, warps=4)
     return Tiling(min(heads, 128), 64, warps=4, stages=3)
 

@@ -3,12 +3,16 @@
 With few queries, each one's keys are split over programs, and a second kernel merges their results.
 """
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.hopper import choose_gluon, trusts_compiler
-from ...utils.launch import MULTIPROCESSORS, launch
+from ...utils.card import current_card
+from ...utils.hopper import gluon_for_hopper, trusts_compiler
+from ...utils.launch import launch
+from ...utils.stage import Stage, portable
 from ...utils.tiles import LOG2_E, dense, power_of_two, to_operand
 from ..common.arguments import Attention
 from ..common.cache import Choice, choice_of
@@ -47,15 +51,38 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
     return Tiling(32 if heads <= 32 else 64, 64, warps=8, steered=True, transposed=heads <= 32)
 
 
+def launch_portable(
+    q: Heads,
+    keys: Keys,
+    choice: Choice,
+    sink: Tensor | None,
+    scale: float,
+    out: Heads,
+    lse: Tensor,
+    splits: int,
+    tiling: Tiling,
+) -> None:
+    """out and lse have a row for each query and split."""
+    launch(attend_kernel, len(q.data) * triton.cdiv(q.H.value, tiling.heads) * splits)(
+        q, keys.in_chunks(tiling.chunk), choice, sink, scale, out, lse, splits, SPLIT=splits > 1, **tiling.options()
+    )
+
+
+FORWARD: Stage[tuple[Callable[..., None], Tiling]] = Stage(
+    "Sparse attention's forward",
+    gluon_for_hopper(lambda q, *_: (hopper.attend, hopper.choose_tiling(q.data)), hopper.unmet_need),
+    portable(lambda q, keys, *_: (launch_portable, choose_tiling(q.data, keys))),
+)
+
+
 def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
     """Write out [Q, H, value_dim] and lse [Q, H]."""
     keys, choice = keys_of(x.kv, x.k_rope), choice_of(x.kv, x.indices, x.starts, x.ends, x.block_table)
     q, (queries, heads, _) = heads_of(x.q), x.q.shape
-    in_gluon = choose_gluon("Sparse attention's forward", hopper.obstacle(q, keys, x.scale, x.value_dim))
-    tiling = hopper.choose_tiling(x.q) if in_gluon else choose_tiling(x.q, keys)
+    launcher, tiling = FORWARD.choose(q, keys, x.scale, x.value_dim)
     jobs = queries * triton.cdiv(heads, tiling.heads)
     most_keys = choice.indices.size + (0 if x.starts is None else choice.length)
-    places = MULTIPROCESSORS * max(8 // tiling.warps, 1)
+    places = current_card().multiprocessors * max(8 // tiling.warps, 1)
     splits = max(min(places // max(jobs, 1), triton.cdiv(most_keys, FEWEST_KEYS), MOST_SPLITS), 1)
     split_out, split_lse = out, lse
     if splits > 1:
@@ -63,12 +90,7 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
             lse.new_empty(queries * splits, heads, x.value_dim),
             lse.new_empty(queries * splits, heads),
         )
-    arguments = (dense(x.sink), x.scale, heads_of(split_out), split_lse, splits)
-    if in_gluon:
-        hopper.attend(q, keys, choice, *arguments, tiling)
-    else:
-        keys = keys.in_chunks(tiling.chunk)
-        launch(attend_kernel, jobs * splits)(q, keys, choice, *arguments, SPLIT=splits > 1, **tiling.options())
+    launcher(q, keys, choice, dense(x.sink), x.scale, heads_of(split_out), split_lse, splits, tiling)
     if splits > 1:
         most = next(size for size in (4, 16, MOST_SPLITS) if splits <= size)
         columns = min(power_of_two(x.value_dim), MERGE_TILE // most)

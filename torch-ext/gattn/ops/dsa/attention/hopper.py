@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.launch import MULTIPROCESSORS, launch
+from ...utils.card import current_card
+from ...utils.launch import launch
 from ..common.cache import Choice, count_slots, load_picks
 from ..common.heads import Heads
 from ..common.keys import Keys
@@ -16,18 +17,18 @@ OPTIONS = {"maxnreg": 128, "enable_fp_fusion": False}
 MIN_SCALE = 2.0**-126  # a smaller one is zero in the kernel
 
 
-def obstacle(q: Heads, keys: Keys, scale: float, value_dim: int) -> str | None:
+def unmet_need(q: Heads, keys: Keys, scale: float, value_dim: int) -> str | None:
     quantized = keys.scales.data is not None
     whole_halves = value_dim == 512 if quantized else keys.main.WIDTH.value == value_dim
     if not whole_halves or value_dim not in (256, 512) or q.WIDTH.value - value_dim not in (0, 64):
-        return "Hopper's needs values of 256 or 512 columns, and keys of as many or 64 more"
+        return "values of 256 or 512 columns, and keys of as many or 64 more"
     types = {q.data.dtype, keys.rest.data.dtype, (keys.rest if quantized else keys.main).data.dtype}
     if types not in ({torch.bfloat16}, {torch.float16}) or scale < MIN_SCALE:
-        return "Hopper's needs q and the keys in one 16-bit type, and a positive scale"
+        return "q and the keys in one 16-bit type, and a positive scale"
     parts = (keys.main, keys.rest)
     starts = [x.data.data_ptr() for x in (q, *parts)] + [x.row_stride.value * x.data.element_size() for x in parts]
     if any(x % 16 for x in (*starts, q.query_stride, q.head_stride, *(x.block_stride for x in parts))):
-        return "Hopper's needs inputs aligned to 16 bytes, with strides that are multiples of 16"
+        return "inputs aligned to 16 bytes, with strides that are multiples of 16"
     return None
 
 
@@ -51,14 +52,15 @@ def attend(
     from .fwd_narrow_sm90 import attend_narrow_sm90_kernel
     from .fwd_wide_sm90 import attend_wide_sm90_kernel
 
+    multiprocessors = current_card().multiprocessors
     queries, head_blocks = len(q.data), triton.cdiv(q.H.value, tiling.heads)
     jobs, slots = queries * splits * head_blocks, None
-    if choice.indices.data is not None and jobs > MULTIPROCESSORS:  # with fewer, a launch costs more than padding
+    if choice.indices.data is not None and jobs > multiprocessors:  # with fewer, a launch costs more than padding
         slots = lse.new_empty(queries, dtype=torch.int32)
         launch(count_slots_kernel, queries)(choice, slots)
-    kernel, programs = attend_wide_sm90_kernel, min(jobs, MULTIPROCESSORS)
+    kernel, programs = attend_wide_sm90_kernel, min(jobs, multiprocessors)
     if tiling.heads == 16:  # memory is their limit, and a few idle multiprocessors cost less than a thin last round
-        kernel, programs = attend_narrow_sm90_kernel, triton.cdiv(jobs, max(triton.cdiv(jobs, MULTIPROCESSORS), 1))
+        kernel, programs = attend_narrow_sm90_kernel, triton.cdiv(jobs, max(triton.cdiv(jobs, multiprocessors), 1))
     launch(kernel, programs)(q, keys, choice, sink, scale, out, lse, splits, slots, head_blocks, jobs, **OPTIONS)
 
 

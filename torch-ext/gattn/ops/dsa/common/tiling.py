@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.launch import architecture
+from ...utils.card import current_card
 from ...utils.tiles import opaque
 from .keys import Keys, transposed
 
@@ -46,7 +46,7 @@ def steerable(q: Tensor, keys: Keys) -> bool:
     """Whether the Hopper tilings fit, and the keys can be copied 16 bytes at a time with no conversion."""
     parts = (keys.main, keys.rest)
     return (
-        architecture() == 90
+        current_card().mma == "wgmma"
         and q.dtype != torch.float32
         and q.shape[2] <= 576
         and keys.REST.value <= 64

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.launch import INTERPRETED, architecture, launch
+from ...utils.card import INTERPRETED, current_card
+from ...utils.launch import launch
 from ...utils.tiles import in_registers, power_of_two, side
 from ..common.arguments import FP8, Indexer
 from ..common.cache import Cache, Choice, below, cache_of, choice_of, load_range, load_rows, row_pointers, rows_at
@@ -35,7 +36,7 @@ def choose_config(x: Indexer, grouped: bool) -> Config:
     dtypes = (x.q.dtype, x.k.dtype)
     if torch.float32 in dtypes:
         return Config(32, 32, stages=2)
-    if architecture() != 90 or x.q.shape[2] > 128:
+    if current_card().mma != "wgmma" or x.q.shape[2] > 128:
         return Config(32, 64, stages=2)
     if dtypes == (FP8, FP8):  # the sum over heads takes as long as the product, and four programs overlap them
         return Config(64, 128, stages=3, registers=128)

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.launch import architecture, launch
+from ...utils.card import current_card
+from ...utils.launch import launch
 from ...utils.tiles import side, to_operand
 from ..common.cache import Cache, Choice, cache_of, choice_of, count_slots, load_picks, load_rows
 from ..common.heads import Heads, heads_of, load_heads, load_scalars, store_heads
@@ -36,7 +37,7 @@ class Config(NamedTuple):
 def choose_config(q: Tensor, k: Tensor) -> Config:
     if torch.float32 in (q.dtype, k.dtype):
         return Config(16, 16, 4, 1)
-    if architecture() != 90 or q.shape[2] > 128:
+    if current_card().mma != "wgmma" or q.shape[2] > 128:
         return Config(min(side(q.shape[1]), 32), 32, 4, 2)
     return Config(min(side(q.shape[1]), 64), 64, 4, 3)
 

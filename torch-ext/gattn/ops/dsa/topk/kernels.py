@@ -17,12 +17,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.launch import MULTIPROCESSORS, launch
+from ...utils.card import current_card
+from ...utils.launch import launch
 from ...utils.tiles import Buffer, dense, power_of_two
 from ..common.cache import load_bound
 
 SMALLEST_TILE, LARGEST_TILE = 1024, 16384
-FEW_ROWS = 2 * MULTIPROCESSORS
 LOWEST = tl.constexpr(-0x7F7FFFFF)  # the order of the lowest finite float: see `value_of`
 
 
@@ -38,12 +38,12 @@ def tile_for(topk: int) -> int:
 
 
 def choose_config(rows: int, length: int, topk: int) -> Config:
-    tile = tile_for(topk)
+    tile, multiprocessors = tile_for(topk), current_card().multiprocessors
     warps = max(min(tile // 512, 16), 4)
-    if rows > FEW_ROWS:
+    if rows > 2 * multiprocessors:
         return Config(tile, warps, 1, registers=80 if tile <= 8192 else None)
     # The segments' winners make a second row, and the two rounds take equally long.
-    segments = min(int((length / topk) ** 0.5), MULTIPROCESSORS // rows)
+    segments = min(int((length / topk) ** 0.5), multiprocessors // rows)
     return Config(tile, warps, segments if segments >= 6 else 1)
 
 
