@@ -13,12 +13,12 @@ import tempfile
 import pytest
 
 from helpers.isolated import run
-from helpers.support import ROOT
+from helpers.support import CARDS, ROOT
 
 pytestmark = pytest.mark.early
 
-# KiB that one block may have. sm_86, sm_89 and sm_120 all have the smallest.
-SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227}
+# sm_86 and sm_120 have sm_89's shared memory, the smallest.
+ARCHITECTURES = [80, 89, 90, 100]
 
 
 def pytest_generate_tests(metafunc):
@@ -44,7 +44,7 @@ def kernels_in_the_source():
 
 def assert_all_fit(launches, arch):
     assert launches
-    assert [launch for launch in launches if launch["shared"] > SHARED_MEMORY[arch] * 1024] == []
+    assert [launch for launch in launches if launch["shared"] > CARDS[arch].shared_memory * 1024] == []
     # A product that runs on into a loop's next step can race with that step's loads: see `opaque`.
     assert [launch for launch in launches if launch["overlaps_steps"]] == []
     assert [launch for launch in launches if launch["unsound_wgmmas"]] == []
@@ -72,7 +72,7 @@ def check_every_kernel(arch):
     return release
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_kernel_compiles_and_fits(arch):
     check_every_kernel(arch)
 
@@ -99,10 +99,11 @@ def test_the_widest_cases_fit_the_smallest_shared_memory(workload):
 
 
 @pytest.mark.thorough
-def test_the_attention_of_every_model_fits_hopper():
-    launches = compile_offline(90, "DSA's models")["DSA's models"]
-    assert_all_fit(launches, 90)
-    assert any(launch["steered_tiles"] for launch in launches)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_the_attention_of_every_model_fits(arch):
+    launches = compile_offline(arch, "DSA's models")["DSA's models"]
+    assert_all_fit(launches, arch)
+    assert any(launch["steered_tiles"] for launch in launches) == (arch == 90)
 
 
 def test_the_self_check_launches_every_kernel():

@@ -112,10 +112,11 @@ def dsa_models():
         dsa_step(dsa.ATTENTION, dsa.MANY, page=64, **{"N": 64, "topk": 2048} | dsa.ATTENTIONS[model])
         with without_gluon():
             dsa_step(dsa.ATTENTION, dsa.MANY, backward=False, page=64, **{"N": 64} | dsa.ATTENTIONS[model])
-    for H in (16, 64):
-        dsa_step(dsa.FP8_ATTENTION, 2, backward=False, H=H)
     dsa_step(dsa.LOSS, 2, **{"N": 64, "topk": 2048, "index_width": 128} | dsa.LOSSES["hy_v4"])
-    dsa_step(dsa.LOGITS, dsa.MANY, H=16, D=128, dtype=dsa.FP8)
+    if gattn.ops.utils.card.current_card().capability >= 89:
+        for H in (16, 64):
+            dsa_step(dsa.FP8_ATTENTION, 2, backward=False, H=H)
+        dsa_step(dsa.LOGITS, dsa.MANY, H=16, D=128, dtype=dsa.FP8)
 
 
 def widest_dsa():

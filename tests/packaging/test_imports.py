@@ -2,12 +2,14 @@
 
 import ast
 import graphlib
+import re
 from importlib.util import resolve_name
 from typing import NamedTuple
 
 import pytest
 
 from helpers.sources import VARIANT, run_at_import
+from helpers.support import ROOT
 
 # A part may import itself and those of later levels. So the families, which share a level, can't import each other.
 LEVELS = [
@@ -109,10 +111,16 @@ def test_every_part_has_a_level():
     assert {part_of(module_name(path)) for path in SOURCES} == LEVEL_OF.keys()
 
 
-def test_no_modules_import_each_other_as_they_load():
+def test_no_modules_import_each_other():
+    """Not even inside a function."""
     graph = graphlib.TopologicalSorter()
     for each in IMPORTS:
-        if each.at_import_time:
-            graph.add(each.importer, each.imported)
+        graph.add(each.importer, each.imported)
     order = list(graph.static_order())  # it raises an error that names a cycle
     assert order.index("gattn.ops.utils.tiles") < order.index("gattn.layers") < order.index("gattn")
+
+
+def test_no_test_imports_another():
+    paths = list((ROOT / "tests").rglob("*.py"))
+    assert len(paths) > 50
+    assert [path.name for path in paths if re.search(r"^ *(from|import) [\w.]*\btest_", path.read_text(), re.M)] == []

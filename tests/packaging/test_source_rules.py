@@ -1,4 +1,4 @@
-"""kernel-builder's rules for a package's source, checked without Nix."""
+"""Rules for the package's source. Most are kernel-builder's, checked without Nix."""
 
 import ast
 import sys
@@ -52,14 +52,26 @@ def ops_without_a_literal_prefix(tree):
     ]
 
 
+def launches_that_skip_the_launcher(tree):
+    """gattn's own rule. Such a launch would lack the compiler's options, and would really run while precompiling."""
+    return [
+        node.lineno
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Subscript)
+        and ast.unparse(node.func.value).endswith("kernel")
+    ]
+
+
 @pytest.mark.parametrize(
     ("rule", "breach"),
     [
         (imports_of_itself_by_name, "def f():\n    from gattn.ops import kda"),
         (other_packages_at_import_time, "class Layer:\n    import numpy"),
         (ops_without_a_literal_prefix, "\n@torch.library.custom_op(NAME, mutates_args=())\ndef f(): ..."),
+        (launches_that_skip_the_launcher, "\nscan_kernel[(1,)](x)"),
     ],
-    ids=["relative-imports", "import-time-packages", "op-prefix"],
+    ids=["relative-imports", "import-time-packages", "op-prefix", "launches"],
 )
 def test_source_keeps_the_rule(rule, breach):
     assert rule(ast.parse(breach)) == [2]

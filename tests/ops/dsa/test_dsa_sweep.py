@@ -42,27 +42,27 @@ CHOOSERS = [
 ]
 HEADS = {16: (1, 16), 32: (17, 32), 64: (33, 64), 128: (65, 130)}
 # D, and how much of it is k_rope.
-STEERABLE = [(D, R) for D in (128, 192, 256, 320, 448, 512, 576) for R in (0, 64)] + [(64, 0), (384, 64)]
+ALIGNED = [(D, R) for D in (128, 192, 256, 320, 448, 512, 576) for R in (0, 64)] + [(64, 0), (384, 64)]
 WIDTHS = {
-    "steerable": STEERABLE,
+    "aligned": ALIGNED,
     "ragged": [(72, 0), (100, 36), (384, 0), (256, 128), (640, 0)],
     "fp32": [(40, 0), (96, 32), (192, 0)],
-    "sm_80": STEERABLE,  # that card's tilings, whatever card runs them
+    "sm_89": ALIGNED,  # that card's tilings, whatever card runs them
 }
 ATTENTION_CALLS = [
-    *itertools.product(["steerable"], HEADS, ["picks", "range", "picks and range"]),
-    *itertools.product(["ragged", "sm_80"], [16, 32, 128], ["picks and range"]),
+    *itertools.product(["aligned"], HEADS, ["picks", "range", "picks and range"]),
+    *itertools.product(["ragged", "sm_89"], [16, 32, 128], ["picks and range"]),
     *itertools.product(["fp32"], [16, 64], ["picks and range"]),
 ]
 # The keys, the attention's heads, and the indexer's heads and width.
 LOSS_CALLS = [
-    ("steerable", 16, 64, 128),
-    ("steerable", 32, 32, 64),
-    ("steerable", 32, 16, 256),
-    ("steerable", 64, 16, 128),
-    ("steerable", 128, 128, 72),
+    ("aligned", 16, 64, 128),
+    ("aligned", 32, 32, 64),
+    ("aligned", 32, 16, 256),
+    ("aligned", 64, 16, 128),
+    ("aligned", 128, 128, 72),
     ("ragged", 32, 32, 128),
-    ("sm_80", 128, 64, 128),
+    ("sm_89", 128, 64, 256),
     ("fp32", 64, 32, 64),
 ]
 # The card, the type, the heads and the queries.
@@ -77,8 +77,8 @@ TOPK_CALLS = [
 
 
 def draw_sizes(choose, keys, heads, monkeypatch):
-    if keys == "sm_80":
-        pretend_to_be(80, monkeypatch)
+    if keys == "sm_89":
+        pretend_to_be(89, monkeypatch)
     D, R = choose.choice(WIDTHS[keys])
     dtype = torch.float32 if keys == "fp32" else choose.choice([torch.bfloat16, torch.float16])
     sizes = {"H": choose.randint(*HEADS[heads]), "D": D, "R": R, "dtype": dtype, "N": 640}
@@ -168,7 +168,9 @@ def test_topk(call):
 
 def ask_for_every_tiling(monkeypatch):
     """The choosers look only at shapes and types."""
-    for arch, dtype, D in itertools.product([80, 90], [torch.bfloat16, torch.float32], [64, 100, 128, 256, 576, 640]):
+    for arch, dtype, D in itertools.product(
+        [80, 89, 90, 100], [torch.bfloat16, torch.float32], [64, 100, 128, 256, 576, 640]
+    ):
         pretend_to_be(arch, monkeypatch)
         kv = torch.empty(1, D, dtype=dtype)
         keys = dsa.common.keys.keys_of(kv, None)
@@ -185,7 +187,7 @@ def ask_for_every_tiling(monkeypatch):
 
 
 def make_the_calls(monkeypatch):
-    monkeypatch.setattr(gattn.ops.utils.launch, "interpreter_is_mended", lambda: True)  # it would launch a probe
+    monkeypatch.setattr(gattn.ops.utils.launch, "interpreter_is_patched", lambda: True)  # it would launch a probe
     monkeypatch.setattr(triton.runtime.jit.KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
     for form, draw, calls in [
         (ATTENTION, draw_attention, ATTENTION_CALLS),

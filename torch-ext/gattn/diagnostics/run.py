@@ -14,7 +14,7 @@ import triton
 from .._ops import add_op_namespace_prefix
 from ..ops.utils import releases
 from ..ops.utils.card import INTERPRETED
-from ..ops.utils.launch import interpreter_is_mended
+from ..ops.utils.launch import interpreter_is_patched
 from .cases import FAMILIES, Case, Inputs
 from .compare import Outcome, check_case
 
@@ -83,7 +83,7 @@ def checked_families(families: Iterable[str] | None) -> list[str]:
 
 def cases_for(families: list[str], device: torch.device) -> list[Case]:
     if INTERPRETED:
-        has_bf16 = has_fp8 = interpreter_is_mended()
+        has_bf16 = has_fp8 = interpreter_is_patched()
     else:
         has_bf16, has_fp8 = True, torch.cuda.get_device_capability(device) >= (8, 9)
     dtype = torch.bfloat16 if has_bf16 else torch.float16

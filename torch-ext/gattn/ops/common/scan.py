@@ -82,6 +82,14 @@ def scan_config(inputs: DeltaInputs) -> dict[str, int]:
     }
 
 
+def configure_scan(inputs: DeltaInputs, v: Strided) -> tuple[Any, dict[str, int]]:
+    return scan_kernel, scan_config(inputs)
+
+
+def configure_reverse_scan(inputs: DeltaInputs, do: Strided) -> tuple[Any, dict[str, int]]:
+    return scan_backward_kernel, scan_config(inputs)
+
+
 def hopper_config(inputs: DeltaInputs) -> dict[str, int]:
     heads, value_size = inputs.v.shape[2:]
     return {"HV": heads, "V": value_size, "VP": padded_values(value_size)}
@@ -99,15 +107,9 @@ def configure_hopper_reverse_scan(inputs: DeltaInputs, do: Strided) -> tuple[Any
     return scan_backward_sm90_kernel, hopper_config(inputs)
 
 
-SCAN = Stage(
-    "The scan",
-    gluon_for_hopper(configure_hopper_scan, unmet_need),
-    portable(lambda inputs, v: (scan_kernel, scan_config(inputs))),
-)
+SCAN = Stage("The scan", gluon_for_hopper(configure_hopper_scan, unmet_need), portable(configure_scan))
 REVERSE_SCAN = Stage(
-    "The reverse scan",
-    gluon_for_hopper(configure_hopper_reverse_scan, unmet_need),
-    portable(lambda inputs, do: (scan_backward_kernel, scan_config(inputs))),
+    "The reverse scan", gluon_for_hopper(configure_hopper_reverse_scan, unmet_need), portable(configure_reverse_scan)
 )
 
 

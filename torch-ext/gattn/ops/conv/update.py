@@ -80,7 +80,7 @@ def checked_inputs(tensors: Any, activation: str | None) -> UpdateInputs:
 
 def run_kernel(inputs: UpdateInputs) -> Tensor:
     plan, tensors = plan_update(inputs, inputs.x.shape)
-    return plan.run(tensors)[0]
+    return plan.run_in_op(tensors)[0]
 
 
 def run_reference(inputs: UpdateInputs) -> Tensor:

@@ -87,7 +87,7 @@ def run_kernel(
     family: Family, inputs: DeltaInputs, initial_state: Tensor | None, output_final_state: bool
 ) -> tuple[Tensor, Tensor]:
     plan, tensors = plan_steps(family.gating, inputs, initial_state, output_final_state=output_final_state)
-    o, final_state = plan.run(tensors)
+    o, final_state = plan.run_in_op(tensors)
     return o, final_state if output_final_state else inputs.new_final_state(False)
 
 
@@ -106,7 +106,7 @@ def update_with_kernel(
     family: Family, inputs: DeltaInputs, pool: Tensor, slots: Tensor | None, accepted: Tensor | None
 ) -> Tensor:
     plan, tensors = plan_steps(family.gating, inputs, pool, slots, accepted, in_place=True)
-    o, _ = plan.run(tensors)
+    o, _ = plan.run_in_op(tensors)
     return o
 
 

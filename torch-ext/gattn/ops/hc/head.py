@@ -61,7 +61,8 @@ def write_with_kernels(out: Tensor, x: Tensor, weights: Weights, options: Option
 
 
 def write_with_reference(out: Tensor, x: Tensor, weights: Weights, options: Options) -> None:
-    out.copy_(*naive.pre(x, weights, options))
+    (collapsed,) = naive.pre(x, weights, options)
+    out.copy_(collapsed)
 
 
 head_op = define_pre_op("hc_head")

@@ -95,7 +95,7 @@ def new_results(total_type: torch.dtype | None, inputs: NormInputs) -> tuple[Ten
 
 def run_kernel(total_type: torch.dtype | None, inputs: NormInputs) -> tuple[Tensor, Tensor]:
     plan, tensors = plan_normalize(total_type, *inputs)
-    y, total = plan.run(tensors)
+    y, total = plan.run_in_op(tensors)
     return y, y.new_empty(0) if total is None else total
 
 

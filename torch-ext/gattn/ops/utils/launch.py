@@ -41,7 +41,7 @@ def choose_kernels(op: str, *inputs: torch.Tensor | None) -> bool:
     if FORCES_REFERENCE.get():
         return False
     if INTERPRETED:
-        if any(x is not None and x.dtype == torch.bfloat16 for x in inputs) and not interpreter_is_mended():
+        if any(x is not None and x.dtype == torch.bfloat16 for x in inputs) and not interpreter_is_patched():
             raise TypeError(f"{op} got bfloat16, which Triton's interpreter computes wrongly: use float16 or float32")
         log_path(op, "the Triton kernels in the interpreter, because TRITON_INTERPRET=1")
     elif inputs[0].is_cuda:
@@ -54,7 +54,7 @@ def choose_kernels(op: str, *inputs: torch.Tensor | None) -> bool:
 
 def check_fp8_support(subject: str, x: torch.Tensor) -> None:
     if INTERPRETED:
-        if not interpreter_is_mended():
+        if not interpreter_is_patched():
             raise TypeError(f"{subject} can't run in Triton's interpreter, which rounds to fp8 wrongly")
     elif x.is_cuda:
         check_architecture(subject, x, 89)
@@ -83,8 +83,8 @@ def square_kernel(x: tl.tensor) -> None:
 
 
 @functools.cache
-def interpreter_is_mended() -> bool:
+def interpreter_is_patched() -> bool:
     """As released, the interpreter multiplies the bits of bf16 numbers as integers. The tests and the demo mend it."""
     x = torch.tensor([3.0], dtype=torch.bfloat16, device="cpu")
-    square_kernel[(1,)](x)
+    launch(square_kernel, 1)(x)
     return x.item() == 9

@@ -36,20 +36,24 @@ class Plan:
     compiled: Any = None
 
     def run(self, inputs: Tensors) -> list[Any]:
+        """With no op around it."""
+        with torch.cuda.device_of(inputs[0]):
+            return self.run_in_op(inputs)
+
+    def run_in_op(self, inputs: Tensors) -> list[Any]:
         first = inputs[0]
         assert first is not None
         outputs: list[Any] = [spec and first.new_empty(spec[0], dtype=spec[1]) for spec in self.outputs]
         if self.zero_first_output:
             outputs[0].zero_()
-        with torch.cuda.device_of(first):
-            precompiling = PRECOMPILING.get()
-            if self.compiled is not None and not precompiling:
-                self.compiled(*inputs, *outputs, *self.constants)
-            else:
-                start = launch(self.kernel, self.programs)
-                kernel = start(*inputs, *outputs, *self.constants, num_warps=self.num_warps)
-                if kernel is not None and not precompiling:  # the interpreter returns None
-                    self.compiled = kernel[(self.programs, 1, 1)]
+        precompiling = PRECOMPILING.get()
+        if self.compiled is not None and not precompiling:
+            self.compiled(*inputs, *outputs, *self.constants)
+        else:
+            start = launch(self.kernel, self.programs)
+            kernel = start(*inputs, *outputs, *self.constants, num_warps=self.num_warps)
+            if kernel is not None and not precompiling:  # the interpreter returns None
+                self.compiled = kernel[(self.programs, 1, 1)]
         return outputs
 
 

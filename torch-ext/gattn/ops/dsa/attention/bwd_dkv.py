@@ -14,7 +14,7 @@ from ..common.cache import Choice, count_slots, load_picks, load_range, rows_at
 from ..common.heads import load_heads, load_scalars
 from ..common.keys import Keys, load_keys, load_tiles, transposed
 from ..common.sums import Sums, add_rows
-from ..common.tiling import Tiling, has_fp32, inner_products, steerable
+from ..common.tiling import Tiling, copies_straight, has_fp32, inner_products
 from .bwd_dq import Slab, score_gradients
 
 
@@ -22,15 +22,19 @@ def choose_pick_tiling(q: Tensor) -> Tiling:
     heads = side(q.shape[1])
     if q.dtype == torch.float32:
         return Tiling(min(heads, 32), 32, warps=4, chunk=64)
-    if current_card().mma != "wgmma":
-        return Tiling(min(heads, 64), 32, warps=4)
-    return Tiling(min(heads, 128), 64, warps=4, stages=3)
+    card = current_card()
+    return card.first_fitting(
+        (137 if card.mma == "mma.sync" else 169, Tiling(min(heads, 128), 64, warps=4, stages=3)),
+        (0, Tiling(min(heads, 64), 32, warps=4)),
+    )
 
 
 def choose_range_tiling(q: Tensor, keys: Keys) -> Tiling:
     if has_fp32(q, keys):
         return Tiling(16, 16, warps=8, stages=1)
-    if not steerable(q, keys):
+    if current_card().mma != "wgmma" or not copies_straight(
+        q, keys
+    ):  # the other MMAs have no room for the large one's sums
         return Tiling(16, 16, warps=4, stages=1)
     return Tiling(min(side(q.shape[1]), 32), 64, warps=4, stages=1)
 

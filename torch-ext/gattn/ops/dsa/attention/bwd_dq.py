@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.hopper import trusts_compiler
+from ...utils.card import current_card
 from ...utils.launch import launch
 from ...utils.tiles import LOG2_E, to_operand
 from ..common.cache import Choice
@@ -23,7 +23,16 @@ from ..common.keys import (
     transposed,
     zero_tiles,
 )
-from ..common.tiling import Tiling, add_weighted_keys, always, has_fp32, head_operands, inner_products, steerable
+from ..common.tiling import (
+    Tiling,
+    add_weighted_keys,
+    always,
+    copies_straight,
+    has_fp32,
+    head_operands,
+    inner_products,
+    may_steer,
+)
 
 
 class Slab(NamedTuple):
@@ -44,10 +53,10 @@ def slab_of(q: Tensor, d_out: Tensor, lse: Tensor, delta: Tensor, scale: float) 
 def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
     if has_fp32(q, keys):
         return Tiling(16, 16, warps=8, stages=1)
-    if not steerable(q, keys):
+    if not copies_straight(q, keys):
         return Tiling(16, 16, warps=4)
-    if q.shape[1] <= 16 or not trusts_compiler():
-        return Tiling(16, 64, warps=4)
+    if q.shape[1] <= 16 or not may_steer():
+        return current_card().first_fitting((111, Tiling(16, 64, warps=4)), (0, Tiling(16, 16, warps=4)))
     return Tiling(32, 64, warps=8, steered=True, transposed=True)
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...utils.card import current_card
-from ...utils.hopper import gluon_for_hopper, trusts_compiler
+from ...utils.hopper import gluon_for_hopper
 from ...utils.launch import launch
 from ...utils.stage import Stage, portable
 from ...utils.tiles import LOG2_E, dense, power_of_two, to_operand
@@ -31,7 +31,16 @@ from ..common.keys import (
     zero_tiles,
 )
 from ..common.softmax import NO_LOGIT, add_sink, reciprocal, softmax_step, store_lse
-from ..common.tiling import Tiling, add_weighted_keys, always, has_fp32, head_operands, inner_products, steerable
+from ..common.tiling import (
+    Tiling,
+    add_weighted_keys,
+    always,
+    copies_straight,
+    has_fp32,
+    head_operands,
+    inner_products,
+    may_steer,
+)
 from . import hopper
 
 MOST_SPLITS = 64
@@ -43,11 +52,11 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
     queries, heads, _ = q.shape
     if has_fp32(q, keys):
         return Tiling(16, 16, warps=4, stages=1)
-    if not steerable(q, keys):
+    if not copies_straight(q, keys):
         return Tiling(16, 32, warps=4)
     # Few heads or a lone query are bound by the gather, and two programs share a multiprocessor.
-    if heads <= 16 or queries == 1 or not trusts_compiler():
-        return Tiling(16, 64, warps=4)
+    if heads <= 16 or queries == 1 or not may_steer():
+        return current_card().first_fitting((93, Tiling(16, 64, warps=4)), (0, Tiling(16, 32, warps=4)))
     return Tiling(32 if heads <= 32 else 64, 64, warps=8, steered=True, transposed=heads <= 32)
 
 

@@ -8,7 +8,7 @@ On Hopper a key tile of 576 columns leaves room for just two buffers. Two always
   repeat the others' work. It doesn't follow a product out of a branch, so the logits get one of their own.
 
 The first needs two buffers for each tile, which Triton allots only if it copies the tile straight to the products.
-`steerable` says when it does, and the compile tests count them.
+`copies_straight` says when it does, and the compile tests count them.
 """
 
 from typing import NamedTuple
@@ -19,6 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...utils.card import current_card
+from ...utils.hopper import trusts_compiler
 from ...utils.tiles import opaque
 from .keys import Keys, transposed
 
@@ -42,12 +43,15 @@ def has_fp32(q: Tensor, keys: Keys) -> bool:
     return torch.float32 in (q.dtype, keys.main.data.dtype, keys.rest.data.dtype)
 
 
-def steerable(q: Tensor, keys: Keys) -> bool:
-    """Whether the Hopper tilings fit, and the keys can be copied 16 bytes at a time with no conversion."""
+def may_steer() -> bool:
+    return current_card().mma == "wgmma" and trusts_compiler()
+
+
+def copies_straight(q: Tensor, keys: Keys) -> bool:
+    """Whether the large tilings apply: keys of up to 576 columns, copied 16 bytes at a time with no conversion."""
     parts = (keys.main, keys.rest)
     return (
-        current_card().mma == "wgmma"
-        and q.dtype != torch.float32
+        q.dtype != torch.float32
         and q.shape[2] <= 576
         and keys.REST.value <= 64
         and all(part.data.dtype == q.dtype and part.data.data_ptr() % 16 == 0 for part in parts)

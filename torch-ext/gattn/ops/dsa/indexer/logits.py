@@ -33,14 +33,14 @@ class Config(NamedTuple):
 
 
 def choose_config(x: Indexer, grouped: bool) -> Config:
-    dtypes = (x.q.dtype, x.k.dtype)
+    dtypes, mma = (x.q.dtype, x.k.dtype), current_card().mma
     if torch.float32 in dtypes:
         return Config(32, 32, stages=2)
-    if current_card().mma != "wgmma" or x.q.shape[2] > 128:
+    if mma == "mma.sync" or x.q.shape[2] > 128:  # mma.sync keeps the queries in registers, which limits the tile
         return Config(32, 64, stages=2)
     if dtypes == (FP8, FP8):  # the sum over heads takes as long as the product, and four programs overlap them
         return Config(64, 128, stages=3, registers=128)
-    if not grouped:
+    if not grouped or mma == "tcgen05":
         return Config(64, 256, stages=3)
     # A group's queries and three tiles of keys would leave no room for a second program on a multiprocessor.
     if x.k.dtype == FP8:

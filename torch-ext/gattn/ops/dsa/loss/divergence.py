@@ -37,9 +37,9 @@ class Config(NamedTuple):
 def choose_config(q: Tensor, k: Tensor) -> Config:
     if torch.float32 in (q.dtype, k.dtype):
         return Config(16, 16, 4, 1)
-    if current_card().mma != "wgmma" or q.shape[2] > 128:
-        return Config(min(side(q.shape[1]), 32), 32, 4, 2)
-    return Config(min(side(q.shape[1]), 64), 64, 4, 3)
+    heads = side(q.shape[1])
+    large, small = Config(min(heads, 64), 64, 4, 3), Config(min(heads, 32), 32, 4, 2)
+    return small if q.shape[2] > 128 else current_card().first_fitting((81, large), (0, small))
 
 
 def divergence(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:

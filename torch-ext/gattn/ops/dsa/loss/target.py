@@ -5,23 +5,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.hopper import trusts_compiler
+from ...utils.card import current_card
 from ...utils.launch import launch
 from ...utils.tiles import LOG2_E, dense, side
 from ..common.cache import Choice, below, choice_of, count_slots
 from ..common.heads import Heads, heads_of
 from ..common.keys import Keys, fetch_picks, keys_of, load_keys, load_tiles, transposed
 from ..common.softmax import NO_LOGIT, softmax_step
-from ..common.tiling import Tiling, always, has_fp32, head_operands, inner_products, steerable
+from ..common.tiling import Tiling, always, copies_straight, has_fp32, head_operands, inner_products, may_steer
 
 
 def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
     if has_fp32(q, keys):
         return Tiling(16, 16, warps=4, stages=1)
-    if not steerable(q, keys):
+    if not copies_straight(q, keys):
         return Tiling(16, 32, warps=4)
-    if q.shape[1] <= 16 or not trusts_compiler():
-        return Tiling(16, 64, warps=4)
+    if q.shape[1] <= 16 or not may_steer():
+        return current_card().first_fitting((91, Tiling(16, 64, warps=4)), (0, Tiling(16, 32, warps=4)))
     return Tiling(min(side(q.shape[1]), 64), 64, warps=4, steered=True, transposed=True)
 
 
