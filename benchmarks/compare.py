@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+import headlines
 import overview
 from package import ROOT
 from report import DOCUMENT, Job, Jobs, Results, write_document
@@ -85,7 +86,11 @@ def main() -> None:
     parser.add_argument("--only", metavar="REGEX", default="", help="the jobs whose 'case: contender' matches")
     parser.add_argument("--json", type=Path, default=ROOT / "build" / "benchmark.json", help="default: %(default)s")
     parser.add_argument("--reuse", nargs="*", type=Path, metavar="JSON", help="measure nothing: read these, or --json")
-    parser.add_argument("--write-docs", action="store_true", help=f"rewrite {DOCUMENT.name}'s tables, and the plots")
+    parser.add_argument(
+        "--write-docs",
+        action="store_true",
+        help=f"rewrite {DOCUMENT.name}'s tables, the headline figures and the plots",
+    )
     options = parser.parse_args()
     if options.only and options.write_docs:
         parser.error("--write-docs needs a family's whole run, but --only was given")
@@ -115,6 +120,7 @@ def main() -> None:
         if options.write_docs:
             write_document(family, markdown)
     if options.write_docs:
+        headlines.write_pages()
         if "models" in tables:
             tables["models"].draw(results["models"])
         if missing := [family for family in overview.OPS if family not in tables]:

@@ -47,9 +47,11 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return tabulate(rows, header, tablefmt="github", disable_numparse=True)
 
 
-def write_document(family: str, markdown: str) -> None:
-    between_marks = re.compile(rf"(?<=<!-- {family} -->\n).*(?=\n<!-- /{family} -->)", re.DOTALL)
-    DOCUMENT.write_text(between_marks.sub(lambda _: markdown, DOCUMENT.read_text()))
+def write_document(mark: str, markdown: str, page: Path | None = None) -> None:
+    """Replace what stands between two comments with that mark, by default in docs/benchmarks.md."""
+    page = page or DOCUMENT
+    between_marks = re.compile(rf"(?<=<!-- {mark} -->\n).*(?=\n<!-- /{mark} -->)", re.DOTALL)
+    page.write_text(between_marks.sub(lambda _: markdown, page.read_text()))
 
 
 def save_plot(plot: Any, path: Path) -> None:

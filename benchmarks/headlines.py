@@ -1,0 +1,85 @@
+"""The table of headline figures in README.md and card.md. Each is read from a table in docs/benchmarks.md."""
+
+import re
+from typing import NamedTuple
+
+import report
+from package import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "card.md"]
+
+
+class Headline(NamedTuple):
+    label: str
+    section: str  # a heading of the document
+    table: str  # the first cell of a table's header
+    row: str
+    peers: dict[str, str]  # by column, the name to show. The fastest is shown
+    own_column: str = "gattn"
+
+
+MODEL_TABLES = {"section": "DSA models", "peers": {"stock": "stock transformers"}, "own_column": "ms: gattn"}
+KDA_PEERS = {name: name for name in ("fla", "cuDNN", "FlashKDA")}
+HEADLINES = [
+    Headline(
+        "A DeepSeek V3.2 layer: prefill of 8,192 tokens",
+        table="Model, step, tokens",
+        row="deepseek_v32, prefill, 8,192",
+        **MODEL_TABLES,
+    ),
+    Headline(
+        "Its decode step at 32,768 tokens, in a CUDA graph",
+        table="Model, step, context",
+        row="deepseek_v32, graph decode, 32,768",
+        **MODEL_TABLES,
+    ),
+    Headline("DSA's fp8 indexer", "DSA", "ms", "Indexer fp8 H64", {"Its time": "DeepGEMM"}),
+    Headline("Exact top-k †", "Top-k", "Rows × keys, ms", "4,096 × 32,768", {"SGLang": "SGLang", "cuDNN": "cuDNN"}),
+    Headline("Sparse attention, 128 heads", "DSA", "ms", "Attention H128", {"Its time": "FlashMLA"}),
+    Headline("Its backward †", "cuDNN's DSA", "ms", "Backward H128", {"cuDNN": "cuDNN"}),
+    Headline("KDA forward, 8,192 tokens", "KDA", "Forward, ms", "B1 T8192 H32, mixed", KDA_PEERS),
+    Headline("The same, on 8 × 2,048", "KDA", "Forward, ms", "B8 T2048 H32, mixed", KDA_PEERS),
+    Headline("KDA forward + backward, 8,192 tokens", "KDA", "Forward + backward, ms", "B1 T8192 H32, mixed", KDA_PEERS),
+    Headline(
+        "Comba forward + backward, 8,192 tokens", "Comba", "Forward + backward, ms", "B1 T8192 H32", {"fla": "fla"}
+    ),
+    Headline(
+        "`hc_post_pre`, 8,192 tokens †",
+        "DeepSeek's hyper-connection kernels",
+        "ms",
+        "post_pre, against their two in a row",
+        {"DeepSeek": "DeepSeek's TileKernels"},
+    ),
+]
+
+
+def find_row(document: str, headline: Headline) -> dict[str, str]:
+    """By column. Of columns with one name, the first holds the times."""
+    _, section = re.split(rf"^#+ {re.escape(headline.section)}$", document, flags=re.MULTILINE)
+    for table in re.findall(r"(?:^\|.*\n)+", section.partition("\n#")[0], flags=re.MULTILINE):
+        header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+        for row in rows:
+            if (header[0], row[0]) == (headline.table, headline.row):
+                return dict(reversed(list(zip(header, row, strict=True))))
+    raise LookupError(f"{report.DOCUMENT.name} has no row {headline.row!r} under {headline.section!r}")
+
+
+def milliseconds(cell: str) -> float:
+    """Infinite for a peer that did not run."""
+    return float(cell.replace(",", "")) if cell[:1].isdigit() else float("inf")
+
+
+def markdown(document: str) -> str:
+    lines = []
+    for headline in HEADLINES:
+        row = find_row(document, headline)
+        own = milliseconds(row[headline.own_column])
+        best, name = min((milliseconds(row.get(column, "")), name) for column, name in headline.peers.items())
+        peer = [f"{report.figure(best)} ({name})", f"{best / own:#.2g}×"] if best < float("inf") else ["not run", ""]
+        lines.append([headline.label, report.figure(own), *peer])
+    return report.table(["", "gattn, ms", "The fastest peer, ms", "Speed-up"], lines)
+
+
+def write_pages() -> None:
+    for page in PAGES:
+        report.write_document("headlines", markdown(report.DOCUMENT.read_text()), page)
