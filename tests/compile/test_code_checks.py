@@ -42,7 +42,7 @@ def test_descriptors(case):
 
 
 @pytest.mark.parametrize(("setup", "expected"), [("UMOV UR7, URZ", []), ("NOP", ["0x70"])])
-def test_a_jump_table_leads_to_a_role_that_begins_with_a_loop(setup, expected):
+def test_a_jump_table_leads_to_a_warpgroup_that_begins_with_a_loop(setup, expected):
     before = f"UMOV UR6, 0x1; {setup}; BRX R2 -0x30; NOP; EXIT; NOP; @P0 BRA 0x50"
     assert unsound_wgmmas(listing(before, WGMMA.replace("gdesc", "R16, gdesc"), "EXIT")) == expected
 

@@ -50,7 +50,7 @@ def assert_all_fit(launches, arch):
     assert [launch for launch in launches if launch["unsound_wgmmas"]] == []
     assert [launch for launch in launches if not launch["names_fp_fusion"]] == []
     for launch in launches:
-        assert len(launch["buffers_in_branches"]) >= launch["steered_tiles"], launch
+        assert len(launch["buffers_in_branches"]) >= launch["hinted_tiles"], launch
         assert 1 not in launch["buffers_in_branches"], launch
 
 
@@ -103,7 +103,7 @@ def test_the_widest_cases_fit_the_smallest_shared_memory(workload):
 def test_the_attention_of_every_model_fits(arch):
     launches = compile_offline(arch, "DSA's models")["DSA's models"]
     assert_all_fit(launches, arch)
-    assert any(launch["steered_tiles"] for launch in launches) == (arch == 90)
+    assert any(launch["hinted_tiles"] for launch in launches) == (arch == 90)
 
 
 def test_the_self_check_launches_every_kernel():
@@ -119,12 +119,12 @@ def test_an_untested_release_gets_no_kernel_that_relies_on_the_compiler(capfd):
     def reliant(launches):
         assert_all_fit(launches, 90)
         pipelined = {each["name"] for each in launches if each["loads_ahead"]} & with_opaque
-        return pipelined | {each["name"] for each in launches if "_sm90_" in each["name"] or each["steered_tiles"]}
+        return pipelined | {each["name"] for each in launches if "_sm90_" in each["name"] or each["hinted_tiles"]}
 
     assert reliant(report["untested release"]) == set()
     gluon = {f"{name}_sm90_kernel" for name in ("prepare", "scan", "scan_backward", "attend_wide")}
-    steered = {"query_gradient_kernel", "target_kernel"}
-    assert reliant(report["untested release, allowed"]) == gluon | steered | with_opaque
+    hinted = {"query_gradient_kernel", "target_kernel"}
+    assert reliant(report["untested release, allowed"]) == gluon | hinted | with_opaque
 
 
 def test_changing_lengths_compile_nothing_after_the_first_steps():

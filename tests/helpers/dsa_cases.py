@@ -76,7 +76,7 @@ def integers(values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
-def picks(randn, Q, N, topk):
+def random_indices(randn, Q, N, topk):
     """[Q, topk] distinct keys in no order, with -1 here and there."""
     indices = randn(Q, max(N, topk)).argsort()[:, :topk]
     return indices.where((indices < N) & (randn(Q, topk) < 1.3), -1).int()
@@ -84,8 +84,8 @@ def picks(randn, Q, N, topk):
 
 def ranges(randn, Q, N):
     """Most of the keys, with both bounds at any alignment."""
-    starts, cuts = (randn(2, Q).sigmoid() * (N // 4)).int()
-    return {"starts": starts.clone(), "ends": N - cuts}
+    starts, margins = (randn(2, Q).sigmoid() * (N // 4)).int()
+    return {"starts": starts.clone(), "ends": N - margins}
 
 
 def windows(randn, Q, N, size):
@@ -135,7 +135,7 @@ def attention_case(
 ):
     randn = draws(seed, Q + N, H, D)
     rows, table = cache_layout(randn, Q, N, page)
-    case = attention_inputs(randn, Q, rows, H, D, R, dtype) | {"indices": picks(randn, Q, N, topk)} | table
+    case = attention_inputs(randn, Q, rows, H, D, R, dtype) | {"indices": random_indices(randn, Q, N, topk)} | table
     if sink:
         case["sink"] = randn(H) + math.log(1 + topk + window)  # about as heavy as the keys together
     return case | (windows(randn, Q, N, window) if window else {}) | {"return_lse": True} | options
@@ -168,7 +168,7 @@ def loss_case(
         "index_q": randn(Q, index_heads, index_width).to(dtype),
         "index_k": randn(N, index_width).to(dtype),
         "weights": randn(Q, index_heads) / math.sqrt(index_heads * index_width),
-        "indices": picks(randn, Q, N, topk),
+        "indices": random_indices(randn, Q, N, topk),
     } | attention_inputs(randn, Q, (N * (group or 1),), H, D, R, dtype)
     if group:
         case["kv_indices"] = case["indices"][:, :, None] * group + integers(range(group))

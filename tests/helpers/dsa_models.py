@@ -11,16 +11,16 @@ from helpers.support import DEVICE, gattn
 from helpers.tiny_models import TOLERANCE, assert_same_gradients, error, gradients, tiny_model, tokens
 
 # With many heads, hardly a score is the zero at which the stock top-k breaks ties its own way.
-FEW_PICKS = {"index_topk": 4, "index_n_heads": 16}
+SMALL_TOPK = {"index_topk": 4, "index_n_heads": 16}
 SETTINGS = {
-    "deepseek_v32": FEW_PICKS,
-    "glm_moe_dsa": FEW_PICKS,
-    "hy_v4": FEW_PICKS,
-    "hy_v4_vl": FEW_PICKS,
-    "dots3_note": FEW_PICKS,
-    "glm5_next": FEW_PICKS
+    "deepseek_v32": SMALL_TOPK,
+    "glm_moe_dsa": SMALL_TOPK,
+    "hy_v4": SMALL_TOPK,
+    "hy_v4_vl": SMALL_TOPK,
+    "dots3_note": SMALL_TOPK,
+    "glm5_next": SMALL_TOPK
     | {"layer_types": ["indexed_attention"] * 2, "indexer_types": ["full", "shared"], "index_kpool": 2},
-    "deepseek_v4": FEW_PICKS
+    "deepseek_v4": SMALL_TOPK
     | {
         "index_topk": 2,
         "sliding_window": 3,
@@ -28,8 +28,8 @@ SETTINGS = {
         "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
         "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 3},
     },
-    "axk2": FEW_PICKS,
-    "mistral_large4": FEW_PICKS | {"no_rope_layers": [1, 0]},
+    "axk2": SMALL_TOPK,
+    "mistral_large4": SMALL_TOPK | {"no_rope_layers": [1, 0]},
 }
 LENGTH = 24 if DEVICE == "cuda" else 9
 
@@ -81,12 +81,12 @@ def same_picks(model, *followers):
     def record(module, args, output):
         made.append(output if torch.is_tensor(output) else output.indices)
 
-    def follow(turns):
+    def follow(recorded):
         def replace(module, args, own):
-            picks = next(turns)
-            differing.append((as_sets(own) != as_sets(picks)).sum())
-            total.append(as_sets(own).sum() + as_sets(picks).sum())
-            return picks
+            indices = next(recorded)
+            differing.append((as_sets(own) != as_sets(indices)).sum())
+            total.append(as_sets(own).sum() + as_sets(indices).sum())
+            return indices
 
         return replace
 

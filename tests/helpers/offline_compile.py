@@ -47,7 +47,7 @@ class OfflineDriver:
         return 0
 
 
-def cutting_every_sequence():
+def segmenting_every_sequence():
     return mock.patch.object(gattn.ops.common.segments, "BREAK_EVEN", 0)
 
 
@@ -56,7 +56,7 @@ def every_kernel():
     fused = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
     case = kda_case(lengths=[3, 5], K=128, V=128, **fused)
     comba = comba_case(lengths=[3, 5], K=128, V=128, heads=case["v"].shape[2])
-    with cutting_every_sequence():
+    with segmenting_every_sequence():
         results(gattn.chunk_kda, case)
         with without_gluon():
             results(gattn.chunk_kda, case)
@@ -134,7 +134,7 @@ def largest_heads():
 
 def largest_comba_heads():
     """With the summaries and their merge."""
-    with cutting_every_sequence():
+    with segmenting_every_sequence():
         for dtype in (torch.bfloat16, torch.float32):
             results(gattn.chunk_comba, comba_case(length=3, K=256, V=256, dtype=dtype, use_qk_l2norm_in_kernel=False))
 
@@ -274,12 +274,12 @@ def inspect_code(ir, cubin, pipelined):
     }
 
 
-def count_steered_tiles(arguments, options):
+def count_hinted_tiles(arguments, options):
     """How many tiles of keys a step of a steered kernel loads."""
-    if not options.get("STEERED"):
+    if not options.get("PIPELINE_HINTS"):
         return 0
     (keys,) = (x for x in arguments if isinstance(x, gattn.ops.dsa.common.keys.Keys))
-    return triton.cdiv(keys.main.WIDTH.value, keys.CHUNK.value) + (keys.REST.value > 0)
+    return triton.cdiv(keys.main.WIDTH.value, keys.COLUMN_BLOCK.value) + (keys.REST.value > 0)
 
 
 def main():
@@ -307,7 +307,7 @@ def main():
             new = len(function.device_caches[0][0]) > known
             facts = {"name": function.__name__, "shared": kernel.metadata.shared, "compiled_in_turn": new}
             facts["module"] = function.__module__.removeprefix(f"{gattn.__name__}.")
-            facts["steered_tiles"] = count_steered_tiles(arguments, options)
+            facts["hinted_tiles"] = count_hinted_tiles(arguments, options)
             facts["names_fp_fusion"] = "enable_fp_fusion" in options
             launches.append(facts | inspect_code(kernel.asm["ttgir"], kernel.asm["cubin"], not function.is_gluon()))
 

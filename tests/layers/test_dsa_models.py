@@ -52,7 +52,7 @@ def test_reports_its_swaps_and_keeps_signatures_and_checkpoint(name):
 
 @every_model
 @torch.no_grad()
-def test_an_indexer_picks_the_stock_keys_from_the_same_inputs(name):
+def test_an_indexer_selects_the_stock_keys_from_the_same_inputs(name):
     stock, model = stock_and_kernelized(name)
     calls = []
     indexers(stock)[0].register_forward_hook(lambda _, *call: calls.append(call), with_kwargs=True)
@@ -79,7 +79,7 @@ def test_padding(name, padding):
 
 @pytest.mark.parametrize("long_row", [0, 10**6], ids=["row by row", "paged"])
 @pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
-def test_queries_in_pieces(name, long_row, calls, monkeypatch):
+def test_queries_in_slabs(name, long_row, calls, monkeypatch):
     for constant, value in {"MOST_QUERIES": 4, "MOST_CPU_QUERIES": 4, "LONG_ROW": long_row, "MANY_PAIRS": 0}.items():
         monkeypatch.setattr(pieces, constant, value)
     check_training(*stock_and_kernelized(name), batch("left", 6))
@@ -126,7 +126,7 @@ def new_cache(kind, model):
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
 @every_model_but_on_the_cpu_only("deepseek_v32", "glm5_next", "deepseek_v4", "dots3_note", "hy_v4_vl")
 @torch.no_grad()
-def test_prefill_in_pieces_fills_the_stock_cache(name, kind):
+def test_a_prefill_in_several_calls_fills_the_stock_cache(name, kind):
     (stock, model), inputs = stock_and_kernelized(name), batch("left")
     caches = {each: new_cache(kind, each) for each in (model, stock)}
 

@@ -235,7 +235,7 @@ def dense_mask(model):
     return {"attention_mask": {name: mask.to(DEVICE) for name, mask in masks.items()}}
 
 
-UNSERVABLE = [
+UNSUPPORTED = [
     *((name, attention_weights, "output_attentions") for name in ("hy_v4", "glm5_next", "deepseek_v4")),
     ("hy_v4", attention_weights_by_config, "output_attentions"),
     *((name, dropout, "attention_dropout, got 0.5") for name in ("hy_v4", "deepseek_v4")),
@@ -245,14 +245,14 @@ UNSERVABLE = [
     ("deepseek_v4", not_causal, "no dense mask"),
     ("deepseek_v4", dense_mask, "no dense mask"),
 ]
-each_unservable = pytest.mark.parametrize(
-    ("name", "ask", "message"), UNSERVABLE, ids=[f"{name}: {ask.__name__}" for name, ask, _ in UNSERVABLE]
+each_unsupported = pytest.mark.parametrize(
+    ("name", "ask", "message"), UNSUPPORTED, ids=[f"{name}: {ask.__name__}" for name, ask, _ in UNSUPPORTED]
 )
 
 
-@each_unservable
+@each_unsupported
 @torch.no_grad()
-def test_what_cant_be_served_is_refused_and_leaves_the_cache_alone(name, ask, message):
+def test_an_unsupported_call_is_refused_and_leaves_the_cache_alone(name, ask, message):
     _, model = stock_and_kernelized(name)
     cache = DynamicCache(config=model.config)
     with pytest.raises(ValueError, match=message):
@@ -268,7 +268,7 @@ def test_a_model_with_no_other_family_refuses_by_default():
         model(tokens(1, 2), output_attentions=True)
 
 
-@each_unservable
+@each_unsupported
 @torch.no_grad()
 def test_beside_other_families_it_warns_and_runs_the_stock_attention(name, ask, message):
     def run(each):

@@ -112,7 +112,7 @@ def test_they_change_no_logit_and_no_other_gradient(deterministic):
 
 
 @pytest.mark.parametrize("long_row", [0, 10**6], ids=["row by row", "paged"])
-def test_queries_in_pieces(long_row, monkeypatch):
+def test_queries_in_slabs(long_row, monkeypatch):
     (_, model), inputs = stock_and_kernelized("glm5_next"), batch("right", 7)
     expected = step(model, inputs)
     for constant, value in {"MOST_QUERIES": 4, "MOST_CPU_QUERIES": 4, "LONG_ROW": long_row, "MANY_PAIRS": 0}.items():

@@ -89,7 +89,7 @@ def test_many_queries_keep_their_keys_in_one_program():
     check_dsa(PAGED, PAGED.case(MANY, topk=200, N=320), backward=DEVICE == "cuda")
 
 
-def test_one_query_shares_out_its_picks_its_range_and_counts_its_sink_once():
+def test_one_query_splits_its_indices_and_its_range_and_counts_its_sink_once():
     case = PAGED.case(1, N=640, topk=400, starts=integers([7]), ends=integers([333]))
     case["indices"][0, 64:256] = -1  # some programs get no key
     check_dsa(PAGED, case)
@@ -99,8 +99,8 @@ def test_one_query_shares_out_its_picks_its_range_and_counts_its_sink_once():
 def test_every_option_in_training_and_inference(Q):
     case = PAGED.case(Q, scale=0.21)
     trained = check_dsa(PAGED, case)
-    served = guarded_results(PAGED, case | {"return_lse": False}, backward=False)
-    assert_same_bits(served, {"out": trained["out"]})
+    inferred = guarded_results(PAGED, case | {"return_lse": False}, backward=False)
+    assert_same_bits(inferred, {"out": trained["out"]})
 
 
 def test_lse_has_no_gradient():

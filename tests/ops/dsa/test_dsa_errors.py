@@ -173,7 +173,7 @@ def test_numpy_integers_are_counts(form, name):
 
 
 @each("paged logits", "paged indexer_topk", "quantize")
-def test_fp8_is_refused_by_an_interpreter_that_is_not_mended(form, monkeypatch):
+def test_fp8_is_refused_by_an_interpreter_that_is_not_patched(form, monkeypatch):
     monkeypatch.setattr(gattn.ops.utils.launch, "INTERPRETED", True)
     monkeypatch.setattr(gattn.ops.utils.launch, "interpreter_is_patched", lambda: False)
     case = form.case(dtype=torch.float32) if form.op == "quantize_fp8" else form.case()

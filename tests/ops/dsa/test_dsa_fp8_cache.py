@@ -43,7 +43,7 @@ def test_padded_blocks_and_the_key_heads_dimension_are_read_in_place(D):
     case = small_case(D=D)
     expected, cache = check_on_fp8_cache(case), case["kv"]
     padded = torch.nn.functional.pad(cache.flatten(1), (0, 576), value=255)[:, :-576].unflatten(1, cache.shape[1:])
-    assert gattn.ops.dsa.common.fp8_cache.parts_of(padded).quantized.data_ptr() == padded.data_ptr()
+    assert gattn.ops.dsa.common.fp8_cache.views_of(padded).quantized.data_ptr() == padded.data_ptr()
     assert_same_bits(results(FP8_ATTENTION, case | {"kv": padded[:, :, None]}, backward=False), expected)
 
 

@@ -15,7 +15,7 @@ from helpers.dsa_cases import (
     each_fullest_op,
     each_op,
     few_and_many,
-    picks,
+    random_indices,
 )
 from helpers.promises import (
     check_autocast,
@@ -41,7 +41,7 @@ def test_fullgraph(form, deterministic):
 
 
 @each_fullest_op
-def test_one_graph_serves_every_count_of_queries_and_keys(form, deterministic):
+def test_one_graph_supports_every_count_of_queries_and_keys(form, deterministic):
     torch.compiler.reset()
     compiled = torch.compile(form, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch._dynamo.config.patch(error_on_recompile=True):
@@ -76,7 +76,7 @@ def test_inference_ops_refuse_a_gradient(form, name):
 
 
 @each("topk", "indexer_topk")
-def test_picks_are_made_inside_a_training_step(form):
+def test_keys_are_selected_inside_a_training_step(form):
     case = form.case(1)
     assert_same_bits(form(**converted(case, lambda x: x.detach().requires_grad_())), form(**case))
 
@@ -105,7 +105,7 @@ def test_the_current_stream_is_used(form, deterministic):
 @pytest.mark.gpu
 @pytest.mark.parametrize("Q", [FEW, MANY])
 @each_form
-def test_a_captured_step_replays_with_other_ranges_picks_and_pages(form, Q, deterministic):
+def test_a_captured_step_replays_with_other_ranges_indices_and_pages(form, Q, deterministic):
     check_replay(form, lambda seed: form.case(Q, seed=seed), form.trains)
 
 
@@ -117,7 +117,7 @@ def test_a_captured_decode_step_replays_as_the_cache_fills(form):
     def make(seed):
         case, length = form.case(1, N=131072, topk=2048, seed=seed), [5, 3000, 131072][seed]
         case["starts"][:], case["ends"][:] = length - 128 if "indices" in case else 0, length
-        return case | ({"indices": picks(sampler(seed), 1, length, 2048)} if "indices" in case else {})
+        return case | ({"indices": random_indices(sampler(seed), 1, length, 2048)} if "indices" in case else {})
 
     check_replay(form, make, backward=False)
 
@@ -125,7 +125,9 @@ def test_a_captured_decode_step_replays_as_the_cache_fills(form):
 def with_keys_of_their_own(form, seed=0):
     """No two queries pick the same key, so the order of the atomics can't change a sum."""
     randn = sampler(seed)
-    return form.case(MANY, N=MANY * 48, seed=seed, indices=picks(randn, 1, MANY * 48, MANY * 48).view(MANY, 48))
+    return form.case(
+        MANY, N=MANY * 48, seed=seed, indices=random_indices(randn, 1, MANY * 48, MANY * 48).view(MANY, 48)
+    )
 
 
 @pytest.mark.gpu

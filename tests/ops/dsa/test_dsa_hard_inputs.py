@@ -74,7 +74,7 @@ def test_ranges_that_are_short_empty_reversed_or_out_of_bounds(form, dtype):
 
 @few_and_many
 @each("attention", "loss")
-def test_queries_with_few_picks_or_none(form, Q):
+def test_queries_with_few_indices_or_none(form, Q):
     case = form.case(Q, topk=160)
     case["indices"][0], case["indices"][1, :-3], case["indices"][2, 3:] = -1, -1, -1
     found = check_dsa(form, case)

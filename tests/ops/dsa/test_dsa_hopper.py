@@ -12,7 +12,7 @@ from helpers.support import DEVICE, IS_HOPPER, gattn, without_gluon
 
 dsa, launch = gattn.ops.dsa, gattn.ops.utils.launch
 on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
-each_job_width = pytest.mark.parametrize("H", [16, 128])
+each_kernel = pytest.mark.parametrize("H", [16, 128])
 
 
 def case_of(Q, H, **options):
@@ -59,15 +59,15 @@ def test_which_calls_they_take(make, reason):
 
 
 @on_hopper
-@each_job_width
+@each_kernel
 def test_the_portable_kernel_at_the_same_sizes(H, check):
     with without_gluon():
         check(case_of(MANY, H), "the portable kernel")
 
 
 @on_hopper
-@each_job_width
-def test_a_program_runs_on_through_jobs_of_every_length(H, check):
+@each_kernel
+def test_a_persistent_program_takes_work_tiles_of_every_length(H, check):
     """From no key to nine steps, so that jobs begin at every stage and lap of the ring."""
     case = case_of(1000, H)
     lengths = torch.randint(-60, 513, (1000, 1), generator=torch.Generator().manual_seed(0)).to(DEVICE)
@@ -78,10 +78,10 @@ def test_a_program_runs_on_through_jobs_of_every_length(H, check):
 
 
 @on_hopper
-@each_job_width
+@each_kernel
 @pytest.mark.parametrize("Q", [FEW, 300])
 @pytest.mark.parametrize("rise", [-300, 5, 30, 300, 1e12])
-def test_logits_that_rise_or_fall_along_the_walk(H, Q, rise, check):
+def test_logits_that_rise_or_fall_along_the_keys(H, Q, rise, check):
     """Within the slack of the reference logit, just past it at some steps, and far past it at each."""
     case = case_of(Q, H, indices=integers(range(512)).repeat(Q, 1))
     case["kv"][:512, 0], case["q"][:, ::3, 0] = integers(range(512)) // 4 / 128, rise * 576**0.5
@@ -91,7 +91,7 @@ def test_logits_that_rise_or_fall_along_the_walk(H, Q, rise, check):
 
 
 @on_hopper
-@each_job_width
+@each_kernel
 @pytest.mark.parametrize("Q", [FEW, 300])
 def test_what_is_not_attended_may_hold_nan(H, Q, check):
     clean, poisoned = with_nan_in_unused_keys(case_of(Q, H))
@@ -102,8 +102,8 @@ def test_what_is_not_attended_may_hold_nan(H, Q, check):
 
 
 @on_hopper
-@each_job_width
-def test_no_queries_picks_or_keys(H, check):
+@each_kernel
+def test_no_queries_indices_or_keys(H, check):
     case = case_of(FEW, H)
     check(case | {"indices": case["indices"][:, :0]})
     check(case | {"kv": case["kv"][:0]})
@@ -113,15 +113,15 @@ def test_no_queries_picks_or_keys(H, check):
 @on_hopper
 @pytest.mark.parametrize("seed", range(24))
 def test_random_calls(seed, check):
-    pick = random.Random(seed)
-    value_dim, rest = pick.choice([256, 512, 512]), pick.choice([0, 64])
-    sizes = {"D": value_dim + rest, "R": pick.choice([0, rest]), "value_dim": value_dim, "seed": seed}
-    keys = {"N": 1280, "page": pick.choice([None, 5, 64]), "topk": pick.choice([1, 63, 129, 700])}
-    options = {"window": pick.choice([0, 130]), "sink": pick.random() < 0.5}
-    options["dtype"] = pick.choice([torch.bfloat16, torch.float16])
-    case = case_of(pick.choice([2, 9, 70, 400]), pick.choice([1, 16, 20, 33, 64, 100]), **sizes, **keys, **options)
-    case["q"] = case["q"].transpose(0, 1).contiguous().transpose(0, 1) if pick.random() < 0.5 else case["q"]
-    case["indices"] = pick.choice(
+    choose = random.Random(seed)
+    value_dim, rest = choose.choice([256, 512, 512]), choose.choice([0, 64])
+    sizes = {"D": value_dim + rest, "R": choose.choice([0, rest]), "value_dim": value_dim, "seed": seed}
+    keys = {"N": 1280, "page": choose.choice([None, 5, 64]), "topk": choose.choice([1, 63, 129, 700])}
+    options = {"window": choose.choice([0, 130]), "sink": choose.random() < 0.5}
+    options["dtype"] = choose.choice([torch.bfloat16, torch.float16])
+    case = case_of(choose.choice([2, 9, 70, 400]), choose.choice([1, 16, 20, 33, 64, 100]), **sizes, **keys, **options)
+    case["q"] = case["q"].transpose(0, 1).contiguous().transpose(0, 1) if choose.random() < 0.5 else case["q"]
+    case["indices"] = choose.choice(
         [case["indices"], case["indices"].long(), None if options["window"] else case["indices"]]
     )
     check(case)

@@ -123,13 +123,13 @@ def test_an_expanded_table_gives_the_logits_of_the_flat_cache(Q):
     [(5, 2, {}), (3, 0, {"page": 16, "dtype": FP8}), on_gpu(1000, 300, {}), on_gpu(300, 100, {})],
     ids=["ragged", "a row is over the budget", "many", "many in slabs of few"],
 )
-def test_slabs_change_no_pick(Q, rows, options, monkeypatch):
+def test_slabs_change_no_index(Q, rows, options, monkeypatch):
     monkeypatch.setattr(gattn.ops.dsa.indexer.api, "SLAB_BYTES", rows * 160 * 4 + 1)
     check_indexer_topk(INDEXER_TOPK.case(Q, **options))
 
 
 @few_and_many
-def test_picks_from_long_rows_with_short_ranges_among_them(Q):
+def test_topk_from_long_rows_with_short_ranges_among_them(Q):
     """Scores outside a range need not be written, so this would pick from poisoned memory if it read them."""
     case = INDEXER_TOPK.case(Q, N=1500)
     case["ends"][0] = case["starts"][0] + 5

@@ -170,7 +170,7 @@ def test_indexer_topk_holds_at_most_1_gib(Q, N, dtype):
     check_queries(INDEXER_TOPK, case, slice(0, Q, (Q - 1) // 3), found)
 
 
-def test_the_loss_never_holds_a_number_for_each_query_head_and_pick():
+def test_the_loss_never_holds_a_number_for_each_query_head_and_selected_key():
     case = LOSS.case(4096, N=4096, index_heads=64, index_width=128, H=128, D=576, R=64, topk=2048)
     rows = slice(0, 4096, 455)
     found, extra = with_peak_memory(lambda: lean_results(LOSS, LOSS, case, rows))

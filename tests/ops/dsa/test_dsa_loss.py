@@ -71,14 +71,14 @@ def test_the_target_uses_the_lse_of_an_attention_with_a_sink_and_a_window():
     assert not torch.allclose(found.double(), oracle.indexer_kl_loss(**case), rtol=0.03)
 
 
-def test_a_key_picked_twice_is_two_picks():
+def test_a_key_selected_twice_counts_twice():
     case = LOSS.case()
     case["indices"][:, 1::4] = 7
     check_dsa(LOSS, case)
 
 
 @pytest.mark.parametrize("lse", [False, True], ids=["own softmax", "given lse"])
-def test_missing_picks_and_missing_rows_of_kv(lse):
+def test_missing_indices_and_missing_rows_of_kv(lse):
     case = POOLED.case(4, lse=lse)
     case["indices"][0] = -1  # its groups stay
     case["kv_indices"][1] = -1  # no target mass
@@ -147,8 +147,8 @@ def test_a_small_indexer_learns_the_attentions_choices():
         return [parameters["index_q"].bfloat16(), parameters["index_k"].bfloat16(), parameters["weights"]]
 
     def recall():
-        picks = gattn.indexer_topk(*indexer(), integers([0] * Q), integers([N] * Q), best)
-        return (picks[:, :, None] == attention.topk(best).indices[:, None]).any(2).float().mean()
+        selected = gattn.indexer_topk(*indexer(), integers([0] * Q), integers([N] * Q), best)
+        return (selected[:, :, None] == attention.topk(best).indices[:, None]).any(2).float().mean()
 
     assert recall() < 0.4
     losses = []

@@ -23,9 +23,9 @@ def test_attention_is_pytorchs_over_the_gathered_keys():
 def test_the_loss_is_pytorchs_divergence():
     case = converted(LOSS.case(group=2), torch.Tensor.double)
     for i, loss in enumerate(oracle.indexer_kl_loss(**case)):
-        picked = case["indices"][i] >= 0
-        logits = case["weights"][i] @ (case["index_q"][i] @ case["index_k"][case["indices"][i][picked]].T).relu()
-        attention = (case["q"][i] @ case["kv"][case["kv_indices"][i][picked].flatten()].T / 48**0.5).softmax(1)
+        selected = case["indices"][i] >= 0
+        logits = case["weights"][i] @ (case["index_q"][i] @ case["index_k"][case["indices"][i][selected]].T).relu()
+        attention = (case["q"][i] @ case["kv"][case["kv_indices"][i][selected].flatten()].T / 48**0.5).softmax(1)
         target = attention.mean(0).view(-1, 2).sum(1)
         assert_close(loss, F.kl_div(logits.log_softmax(0), target, reduction="sum"), 1e-12)
 

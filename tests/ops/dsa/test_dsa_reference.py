@@ -33,7 +33,7 @@ def test_reference(form, dtype):
 
 
 @each(*[name for name in FORMS if name != "quantize"])
-def test_no_keys_or_no_picks(form):
+def test_no_keys_or_no_indices(form):
     check_any(form, on_cpu(form.case(N=0)))
     if form.op != "indexer_logits":
         check_any(form, on_cpu(form.case(topk=0)))

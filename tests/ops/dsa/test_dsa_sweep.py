@@ -37,7 +37,7 @@ ATTENTION_CHOOSERS = [
 ]
 CHOOSERS = [
     *ATTENTION_CHOOSERS,
-    (dsa.attention.bwd_dkv, "choose_pick_tiling"),
+    (dsa.attention.bwd_dkv, "choose_topk_tiling"),
     *((module, "choose_config") for module in (dsa.indexer.logits, dsa.topk.kernels, dsa.loss.divergence)),
 ]
 HEADS = {16: (1, 16), 32: (17, 32), 64: (33, 64), 128: (65, 130)}
@@ -95,13 +95,13 @@ def with_gaps_between_blocks(x):
 
 def draw_attention(call, monkeypatch):
     """A case, and whether to run it in deterministic mode."""
-    (keys, heads, choice), choose = call, random.Random(str(call))
+    (keys, heads, selection), choose = call, random.Random(str(call))
     sizes = draw_sizes(choose, keys, heads, monkeypatch)
     D, page = sizes["D"], choose.choice([None, None, 5, 64])
     sizes |= {"value_dim": choose.choice([D, D - sizes["R"], choose.randint(D // 4, D)]), "sink": choose.random() < 0.5}
-    Q = MANY if choice == "picks" else choose.choice([1, FEW, MANY]) if choice == "range" else FEW
-    case = ATTENTION.case(Q, window=0 if choice == "picks" else 300, page=page, **sizes)
-    if choice == "range":
+    Q = MANY if selection == "picks" else choose.choice([1, FEW, MANY]) if selection == "range" else FEW
+    case = ATTENTION.case(Q, window=0 if selection == "picks" else 300, page=page, **sizes)
+    if selection == "range":
         case["indices"] = None
     if page and choose.random() < 0.5:
         case = with_tensors(case, with_gaps_between_blocks, ["kv", "k_rope"])
@@ -178,7 +178,7 @@ def ask_for_every_tiling(monkeypatch):
             q = kv.expand(Q, H, D)
             for module, name in ATTENTION_CHOOSERS:
                 getattr(module, name)(q, keys)
-            dsa.attention.bwd_dkv.choose_pick_tiling(q)
+            dsa.attention.bwd_dkv.choose_topk_tiling(q)
             dsa.loss.divergence.choose_config(q, kv)
             for x in (q, kv.to(FP8).expand(Q, H, D)):
                 dsa.indexer.logits.choose_config(dsa.common.arguments.Indexer(x, x[0], *[None] * 5), Q == MANY)
@@ -206,11 +206,11 @@ def choices_made_by(calls):
 
     def recording(choose):
         def record(*arguments):
-            choice = choose(*arguments)
+            config = choose(*arguments)
             # The number of segments is not compiled in: there are some or none.
-            compiled = choice._replace(segments=choice.segments > 1) if hasattr(choice, "segments") else choice
+            compiled = config._replace(splits=config.splits > 1) if hasattr(config, "splits") else config
             chosen.add((choose.__module__, choose.__name__, compiled))
-            return choice
+            return config
 
         return record
 

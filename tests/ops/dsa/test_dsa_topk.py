@@ -15,7 +15,7 @@ PATHS = {
     "one tile": (2, 700, 100),
     "many tiles": (2, 4001, 300),
     "topk past a tile": (1, 40009, 17000),
-    "segments": (1, 40009, 50),
+    "splits": (1, 40009, 50),
 }
 
 
@@ -32,7 +32,7 @@ def test_every_kind_of_scores(path, kind):
 
 
 @pytest.mark.parametrize("kind", ["normal", "few values", "specials", "mostly -inf"])
-@pytest.mark.parametrize("path", ["topk past a tile", "segments"])
+@pytest.mark.parametrize("path", ["topk past a tile", "splits"])
 def test_large_topk_and_long_rows(path, kind):
     check_scores(kind, *PATHS[path], starts=integers([3]), ends=integers([PATHS[path][1] - 2]))
 
@@ -57,7 +57,7 @@ def test_every_kind_of_scores_at_model_sizes(Q, N, topk):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-@pytest.mark.parametrize("path", ["one tile", "many tiles", on_gpu("segments")])
+@pytest.mark.parametrize("path", ["one tile", "many tiles", on_gpu("splits")])
 def test_16_bit_scores(path, dtype):
     check_scores("specials", *PATHS[path], dtype=dtype)
     check_scores("normal", *PATHS[path], dtype=dtype)

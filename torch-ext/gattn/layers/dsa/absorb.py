@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...ops.utils.private import assert_on_device
 from ..calls import in_graph, warn
 from ..hooks import WEIGHT_MOVERS, hooks_of, is_watched
-from .refusals import Unservable
+from .refusals import UnsupportedCall
 
 # Of a result's norm. Rounding to bf16 comes to a tenth of this.
 NONLINEARITY = 0.03
@@ -26,11 +26,11 @@ def matrix_of(projection: Any, width: int, like: Tensor, optional: bool) -> Tens
     if _is_plain(projection):
         return projection.weight
     if any(name.rpartition(".")[2] == "bias" for name, _ in projection.named_parameters()):
-        raise Unservable(NOT_LINEAR)
-    if any(is_watched(part, PLUMBING) for part in projection.modules()):
+        raise UnsupportedCall(NOT_LINEAR)
+    if any(is_watched(module, PLUMBING) for module in projection.modules()):
         message = "gattn's attention shows a hook on kv_b_proj an identity matrix in place of the tokens"
         if optional:
-            raise Unservable(message)
+            raise UnsupportedCall(message)
         warn(message)
 
     # Two more rows test that it is linear. The signs have the norm of a real input, and quantise as the identity does.
@@ -41,7 +41,7 @@ def matrix_of(projection: Any, width: int, like: Tensor, optional: bool) -> Tens
 
     with torch.no_grad():
         faulty = (of_zeros.abs() > 0).any()
-        if any(isinstance(part, nn.Dropout) and part.training and part.p for part in projection.modules()):
+        if any(isinstance(module, nn.Dropout) and module.training and module.p for module in projection.modules()):
             warn("gattn's attention draws one mask for all tokens from the dropout in kv_b_proj")
         else:
             missed = (signs[:, None] * transposed).sum(0, dtype=torch.float32) - of_signs
@@ -49,7 +49,7 @@ def matrix_of(projection: Any, width: int, like: Tensor, optional: bool) -> Tens
     if in_graph(like):
         assert_on_device(~faulty, NOT_LINEAR)
     elif faulty:
-        raise Unservable(NOT_LINEAR)
+        raise UnsupportedCall(NOT_LINEAR)
     return transposed.T
 
 

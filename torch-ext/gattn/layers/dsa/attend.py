@@ -6,22 +6,22 @@ from typing import Any
 from torch import Tensor
 
 from ...ops.dsa import indexer_kl_loss, sparse_attention
-from .indexers import Picked, Scored
+from .indexers import IndexerOutput, Scored
 from .losses import KEYWORD
-from .pieces import Named, in_pieces
+from .pieces import Named, in_slabs
 
-SCORED = ("index_q", "index_k", "weights", "picks", "members")
+SCORED = ("index_q", "index_k", "weights", "topk_indices", "members")
 
 
-def indices_of(picked: Picked) -> Tensor:
-    return picked.indices if isinstance(picked, Scored) else picked
+def indices_of(selected: IndexerOutput) -> Tensor:
+    return selected.indices if isinstance(selected, Scored) else selected
 
 
 def attend(
     attention: Any,
     queries: Named,
     keys: Named,
-    picked: Picked | None,
+    selected: IndexerOutput | None,
     kwargs: dict[str, Any],
     make_query: Callable[..., Tensor] = lambda q: q,
     make_output: Callable[[Tensor], Tensor] = lambda out: out,
@@ -33,34 +33,39 @@ def attend(
     """
     options = {"scale": attention.scaling, "sink": getattr(attention, "sinks", None), "return_lse": True}
 
-    def run(q: Tensor, kv: Tensor, q_rope: Tensor | None = None, **piece: Any) -> tuple[Tensor, ...]:
+    def run(q: Tensor, kv: Tensor, q_rope: Tensor | None = None, **slab: Any) -> tuple[Tensor, ...]:
         q = make_query(q) if q_rope is None else make_query(q, q_rope)
-        scored = {name: piece.pop(name) for name in SCORED if name in piece}
-        out, lse = sparse_attention(q, kv, **piece, value_dim=kv.shape[-1], **options)
+        scored = {name: slab.pop(name) for name in SCORED if name in slab}
+        out, lse = sparse_attention(q, kv, **slab, value_dim=kv.shape[-1], **options)
         if not scored:
             return (make_output(out),)
-        attended = {"q": q, "kv": kv, "k_rope": piece.get("k_rope"), "lse": lse, "scale": attention.scaling}
-        return make_output(out), _loss(**scored, **attended, block_table=piece.get("block_table"))
+        attended = {"q": q, "kv": kv, "k_rope": slab.get("k_rope"), "lse": lse, "scale": attention.scaling}
+        return make_output(out), _loss(**scored, **attended, block_table=slab.get("block_table"))
 
-    if not isinstance(picked, Scored):
-        return in_pieces(run, queries, keys)[0]
-    scoring = picked.scoring
-    scored = {"index_q": scoring.q, "weights": scoring.weights, "picks": scoring.picks, "members": picked.members}
-    out, losses = in_pieces(run, {**queries, **scored}, {**keys, "index_k": scoring.k})
+    if not isinstance(selected, Scored):
+        return in_slabs(run, queries, keys)[0]
+    scoring = selected.scoring
+    scored = {
+        "index_q": scoring.q,
+        "weights": scoring.weights,
+        "topk_indices": scoring.topk_indices,
+        "members": selected.members,
+    }
+    out, losses = in_slabs(run, {**queries, **scored}, {**keys, "index_k": scoring.k})
     kwargs[KEYWORD].answer(attention.layer_idx, losses.sum() / (scoring.counts > 0).sum().clamp_min(1))
     return out
 
 
-def checked_picks(picked: Picked, kwargs: dict[str, Any]) -> Picked:
+def checked_indexer_output(selected: IndexerOutput, kwargs: dict[str, Any]) -> IndexerOutput:
     """An indexer's result."""
-    if KEYWORD in kwargs and not isinstance(picked, Scored):
+    if KEYWORD in kwargs and not isinstance(selected, Scored):
         raise RuntimeError("gattn.indexer_losses needs gattn's indexer, but this layer's has another forward")
-    return picked
+    return selected
 
 
 def _loss(
     index_k: Tensor,
-    picks: Tensor,
+    topk_indices: Tensor,
     members: Tensor,
     kv: Tensor,
     k_rope: Tensor | None,
@@ -68,7 +73,7 @@ def _loss(
     **others: Any,
 ) -> Tensor:
     if block_table is not None:  # the loss takes no pages, so the rows are laid end to end
-        picks = picks.where(picks < 0, picks + block_table * index_k.shape[1])
+        topk_indices = topk_indices.where(topk_indices < 0, topk_indices + block_table * index_k.shape[1])
         members = members.where(members < 0, members + block_table[..., None] * kv.shape[1])
         index_k, kv, k_rope = index_k.flatten(0, 1), kv.flatten(0, 1), None if k_rope is None else k_rope.flatten(0, 1)
-    return indexer_kl_loss(index_k=index_k, indices=picks, kv=kv, k_rope=k_rope, kv_indices=members, **others)
+    return indexer_kl_loss(index_k=index_k, indices=topk_indices, kv=kv, k_rope=k_rope, kv_indices=members, **others)

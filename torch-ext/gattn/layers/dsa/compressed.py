@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from ...ops.dsa.common.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
 from ..calls import accepts_past_key_values
-from .attend import attend, checked_picks, indices_of
+from .attend import attend, checked_indexer_output, indices_of
 from .indexers import Scored, indexer_forward
-from .picks import pick, query_counts
-from .refusals import Unservable, attention_forward
+from .picks import query_counts, select_keys
+from .refusals import UnsupportedCall, attention_forward
 from .window import with_dense_window
 
 # With this keyword a compressor returns its indexer's picks, or None, in place of the stock attention's dense mask.
-AS_PICKS = "gattn_as_picks"
+AS_INDICES = "gattn_as_indices"
 
 
 def has_servable_keys(attention: Any) -> bool:
@@ -66,8 +66,8 @@ class DeepseekV4Indexer(nn.Module):
         q = _rotated(q, *self.rotary_emb(hidden_states, position_ids=position_ids, layer_type="compress"))
         weights = self.scorer.weights_proj(hidden_states).float()
         weights = weights * (self.scorer.weights_scaling * self.scorer.softmax_scale)
-        scoring = pick(q, k, weights, attention_mask, self.index_topk, self.compress_rate)
-        return Scored(scoring.picks, scoring, scoring.picks[..., None])
+        scoring = select_keys(q, k, weights, attention_mask, self.index_topk, self.compress_rate)
+        return Scored(scoring.topk_indices, scoring, scoring.topk_indices[..., None])
 
 
 class DeepseekV4Compressor(nn.Module):
@@ -85,10 +85,12 @@ class DeepseekV4Compressor(nn.Module):
         **kwargs: Any,
     ) -> tuple[Tensor, Any]:
         inputs = hidden_states, q_residual, position_ids, attention_mask, cache
-        if not kwargs.pop(AS_PICKS, False):
+        if not kwargs.pop(AS_INDICES, False):
             return type(self).forward(self, *inputs, **kwargs)
         keys = _compressed_keys(self, "compressor", self.overlap_groups, hidden_states, attention_mask, cache)
-        return keys[:, None], None if self.indexer is None else checked_picks(self.indexer(*inputs, **kwargs), kwargs)
+        return keys[:, None], None if self.indexer is None else checked_indexer_output(
+            self.indexer(*inputs, **kwargs), kwargs
+        )
 
 
 def _stock_forward(
@@ -119,7 +121,7 @@ class DeepseekV4Attention(nn.Module):
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
         if "window" not in attention_mask:
-            raise Unservable(
+            raise UnsupportedCall(
                 "gattn's sparse attention takes no dense mask: it needs the whole DeepseekV4Model kernelized and "
                 "causal, and an attention_mask that is 2-D or None"
             )
@@ -130,27 +132,29 @@ class DeepseekV4Attention(nn.Module):
         if cache is not None:
             kv = cache.update(kv, kv, self.layer_idx, kwargs=kwargs)[0]
 
-        queries, picked = {"q": q, "indices": attention_mask["window"]}, None
+        queries, selected = {"q": q, "indices": attention_mask["window"]}, None
         if self.compressor is not None:
             mask, first = attention_mask["compression"], kv.shape[2]
-            compressed, picked = self.compressor(
-                hidden_states, q_residual, position_ids, mask, cache, **kwargs, **{AS_PICKS: True}
+            compressed, selected = self.compressor(
+                hidden_states, q_residual, position_ids, mask, cache, **kwargs, **{AS_INDICES: True}
             )
             kv = torch.cat([kv, compressed], 2)
-            if picked is None:
+            if selected is None:
                 ends = first + query_counts(mask, q.shape[1])[1] // self.compressor.compress_rate
                 queries |= {"starts": torch.full_like(ends, first), "ends": ends}
             else:
-                picks = _after(first, indices_of(picked))
-                queries["indices"] = torch.cat([queries["indices"], picks], 2)
-                picked = picked._replace(members=picks[..., None]) if isinstance(picked, Scored) else picked
+                topk_indices = _after(first, indices_of(selected))
+                queries["indices"] = torch.cat([queries["indices"], topk_indices], 2)
+                selected = (
+                    selected._replace(members=topk_indices[..., None]) if isinstance(selected, Scored) else selected
+                )
 
-        out = attend(self, queries, {"kv": kv.squeeze(1).to(q.dtype)}, picked, kwargs)
+        out = attend(self, queries, {"kv": kv.squeeze(1).to(q.dtype)}, selected, kwargs)
         out = _rotated(out, cos, -sin)  # the values are the keys, and so were rotated too
         return self.o_b_proj(self.o_a_proj(out.reshape(*q.shape[:2], self.config.o_groups, -1)).flatten(2)), None
 
 
-def _after(first: int, picks: Tensor) -> Tensor:
-    if picks.dtype == torch.bool:
+def _after(first: int, topk_indices: Tensor) -> Tensor:
+    if topk_indices.dtype == torch.bool:
         raise RuntimeError("gattn's DeepseekV4Attention needs gattn's compressor, but this layer's has another forward")
-    return picks.where(picks < 0, picks + first)
+    return topk_indices.where(topk_indices < 0, topk_indices + first)

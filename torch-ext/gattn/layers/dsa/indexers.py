@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...ops.dsa.common.arguments import MAX_INDEXER_WIDTH
 from ..calls import Forward, accepts_past_key_values
 from .losses import KEYWORD
-from .picks import Scoring, pick, token_positions
+from .picks import Scoring, select_keys, token_positions
 from .rope import Rope, partly_rotated, rope_of
 
 
@@ -24,7 +24,7 @@ class Scored(NamedTuple):
     members: Tensor  # [B, S, topk, group]: the indices that each pick stands for
 
 
-Picked: TypeAlias = Tensor | Scored
+IndexerOutput: TypeAlias = Tensor | Scored
 
 
 def has_servable_heads(indexer: Any) -> bool:
@@ -36,7 +36,7 @@ def indexer_forward(forward: Forward) -> Forward:
 
     @accepts_past_key_values
     @wraps(forward)
-    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Picked:
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> IndexerOutput:
         if KEYWORD in kwargs:
             return forward(self, *map(_detached, args), **{name: _detached(x) for name, x in kwargs.items()})
         with torch.no_grad():
@@ -54,7 +54,7 @@ def _head_weights(indexer: Any, hidden_states: Tensor) -> Tensor:
     return weights.float() * (indexer.n_heads**-0.5 * indexer.softmax_scale)
 
 
-def _pick_tokens(
+def _select_tokens(
     indexer: Any,
     hidden_states: Tensor,
     q: Tensor,
@@ -73,8 +73,8 @@ def _pick_tokens(
     k = prepare_indexer_keys(k, mask)
     if cache is not None:
         k = cache.update_compressed_states(k, indexer.layer_idx, mask, q.shape[1])
-    scoring = pick(q, k, _head_weights(indexer, hidden_states), mask, indexer.index_topk)
-    indices = token_positions(scoring.picks, mask)
+    scoring = select_keys(q, k, _head_weights(indexer, hidden_states), mask, indexer.index_topk)
+    indices = token_positions(scoring.topk_indices, mask)
     return Scored(indices, scoring, indices[..., None])
 
 
@@ -93,7 +93,7 @@ class DeepseekV32Indexer(nn.Module):
         **kwargs: Any,
     ) -> Scored:
         q, k = self.wq_b(q_resid), self.k_norm(self.wk(hidden_states))
-        return _pick_tokens(self, hidden_states, q, k, rope_of(position_embeddings, "halves"), attention_mask, cache)
+        return _select_tokens(self, hidden_states, q, k, rope_of(position_embeddings, "halves"), attention_mask, cache)
 
 
 class GlmMoeDsaIndexer(nn.Module):
@@ -112,7 +112,7 @@ class GlmMoeDsaIndexer(nn.Module):
     ) -> Scored:
         q, k = self.wq_b(q_resid), self.k_norm(self.wk(hidden_states))
         rope = rope_of(position_embeddings, "interleaved")
-        return _pick_tokens(self, hidden_states, q, k, rope, attention_mask, cache)
+        return _select_tokens(self, hidden_states, q, k, rope, attention_mask, cache)
 
 
 class HYV4Indexer(nn.Module):
@@ -131,7 +131,7 @@ class HYV4Indexer(nn.Module):
     ) -> Scored:
         k = self.k_norm(self.wk(hidden_states).to(self.k_norm.weight.dtype)).to(hidden_states.dtype)
         rope = rope_of(position_embeddings, "interleaved")
-        return _pick_tokens(self, hidden_states, self.wq_b(q_resid), k, rope, attention_mask, cache, rope_last=True)
+        return _select_tokens(self, hidden_states, self.wq_b(q_resid), k, rope, attention_mask, cache, rope_last=True)
 
 
 class MistralLarge4TextIndexer(nn.Module):
@@ -151,7 +151,7 @@ class MistralLarge4TextIndexer(nn.Module):
         q = self.wq_b(self.q_input_norm(hidden_states)).unflatten(2, (-1, self.head_dim))
         q = self.softmax_scaling(q, position_ids, head_dim_first=False).flatten(2)
         rope = rope_of(position_embeddings, "interleaved") if self.use_rope else None
-        return _pick_tokens(self, hidden_states, q, self.k_norm(self.wk(hidden_states)), rope, attention_mask, cache)
+        return _select_tokens(self, hidden_states, q, self.k_norm(self.wk(hidden_states)), rope, attention_mask, cache)
 
 
 class Glm5NextTextIndexer(nn.Module):
@@ -166,11 +166,11 @@ class Glm5NextTextIndexer(nn.Module):
     ) -> Scored:
         size, q = self.index_kpool, self.wq_b(q_resid).unflatten(2, (-1, self.head_dim))
         k, pools = _pooled_keys(self, hidden_states, attention_mask, cache), self.index_topk // size
-        scoring = pick(q, k, _head_weights(self, hidden_states), attention_mask, pools, size)
+        scoring = select_keys(q, k, _head_weights(self, hidden_states), attention_mask, pools, size)
 
         offsets, counts = torch.arange(size, dtype=torch.int32, device=q.device), scoring.counts[..., None].int()
         tail = counts // size * size + offsets[: size - 1 if self.index_kpool_always_select_tail else 0]
-        pooled = (scoring.picks[..., None] * size + offsets).flatten(2).clamp_min_(-1)
+        pooled = (scoring.topk_indices[..., None] * size + offsets).flatten(2).clamp_min_(-1)
         spare = pooled.new_full((*q.shape[:2], self.index_topk % size), -1)
         indices = token_positions(torch.cat([tail.where(tail < counts, -1), pooled, spare], 2), attention_mask)
         return Scored(indices, scoring, indices.narrow(2, tail.shape[2], pools * size).unflatten(2, (pools, size)))

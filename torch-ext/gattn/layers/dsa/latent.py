@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from ...ops.dsa.common.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
 from .absorb import matrix_of
-from .attend import attend, checked_picks, indices_of
-from .indexers import Picked
+from .attend import attend, checked_indexer_output, indices_of
+from .indexers import IndexerOutput
 from .losses import KEYWORD
-from .refusals import OPTIONAL, Unservable, attention_forward
+from .refusals import OPTIONAL, UnsupportedCall, attention_forward
 from .rope import Rope, rope_of, rotated
 
 
@@ -39,7 +39,7 @@ def _up_projection(attention: Any, hidden_states: Tensor, kwargs: dict[str, Any]
     up = matrix.unflatten(0, (-1, attention.qk_nope_head_dim + attention.v_head_dim))
     # The latents' gradient and the loss's target are sums over all heads, and this rank has only some.
     if up.shape[0] != attention.num_heads and (torch.is_grad_enabled() or KEYWORD in kwargs):
-        raise Unservable(
+        raise UnsupportedCall(
             "under tensor parallelism gattn's attention needs torch.no_grad(), and gives no indexer_losses"
         )
     return up
@@ -62,21 +62,27 @@ def _latents(attention: Any, hidden_states: Tensor, rope: Rope | None, cache: An
     return _with_past(attention, kv, k_rope if rope is None else torch.cat(rotated(k_rope, rope), 3), cache, kwargs)
 
 
-def _picks(attention: Any, previous: Tensor | None, kwargs: dict[str, Any], **inputs: Any) -> Picked:
+def _selected_keys(attention: Any, previous: Tensor | None, kwargs: dict[str, Any], **inputs: Any) -> IndexerOutput:
     if attention.indexer is not None:
-        return checked_picks(attention.indexer(**inputs, **kwargs), kwargs)
+        return checked_indexer_output(attention.indexer(**inputs, **kwargs), kwargs)
     if previous is None:
         raise ValueError(f"layer {attention.layer_idx} shares an earlier layer's picks, but prev_topk_indices is None")
     return previous
 
 
 def _attend(
-    attention: Any, up: Tensor, q: Tensor, rope: Rope | None, latents: Latents, picked: Picked, kwargs: dict[str, Any]
+    attention: Any,
+    up: Tensor,
+    q: Tensor,
+    rope: Rope | None,
+    latents: Latents,
+    selected: IndexerOutput,
+    kwargs: dict[str, Any],
 ) -> Tensor:
     """From q [B, S, H, nope + R], before its rotation, to [B, S, H · v]."""
     q, q_rope = q.split([attention.qk_nope_head_dim, attention.qk_rope_head_dim], 3)
     up_k, up_v = up.split([attention.qk_nope_head_dim, attention.v_head_dim], 1)
-    queries, keys = {"q": q, "indices": indices_of(picked)}, {"kv": latents.kv.squeeze(1).to(q.dtype)}
+    queries, keys = {"q": q, "indices": indices_of(selected)}, {"kv": latents.kv.squeeze(1).to(q.dtype)}
     if attention.qk_rope_head_dim:
         queries["q_rope"] = q_rope if rope is None else torch.cat(rotated(q_rope, rope), 3).to(q.dtype)
         keys["k_rope"] = latents.k_rope.squeeze(1).to(q.dtype)
@@ -90,7 +96,7 @@ def _attend(
     def expand(out: Tensor) -> Tensor:
         return torch.bmm(out.transpose(0, 1), up_v.mT).transpose(0, 1).flatten(1)
 
-    return attend(attention, queries, keys, picked, kwargs, absorb, expand)
+    return attend(attention, queries, keys, selected, kwargs, absorb, expand)
 
 
 def _latent_attention(
@@ -116,8 +122,8 @@ def _latent_attention(
         rope = rope_of(position_embeddings, "interleaved")
         inputs["position_embeddings"] = position_embeddings
     latents = _latents(attention, hidden_states, rope, cache, kwargs)
-    picked = _picks(attention, previous, kwargs, **inputs)
-    return _attend(attention, up, q, rope, latents, picked, kwargs), indices_of(picked)
+    selected = _selected_keys(attention, previous, kwargs, **inputs)
+    return _attend(attention, up, q, rope, latents, selected, kwargs), indices_of(selected)
 
 
 class DeepseekV32Attention(nn.Module):
@@ -244,8 +250,8 @@ class Dots3NoteTextAttention(nn.Module):
         k_rope = torch.cat(rotated(k_rope, rope), 3).to(k_rope.dtype)
         latents = _with_past(self, self.kv_lora_scale * kv, k_rope, cache, kwargs)
         inputs = {"position_embeddings": position_embeddings, "attention_mask": attention_mask, "cache": cache}
-        picked = _picks(self, None, kwargs, hidden_states=hidden_states, q_resid=q_resid, **inputs)
-        out = _attend(self, up, q, rope, latents, picked, kwargs).unflatten(2, (-1, self.v_head_dim))
+        selected = _selected_keys(self, None, kwargs, hidden_states=hidden_states, q_resid=q_resid, **inputs)
+        out = _attend(self, up, q, rope, latents, selected, kwargs).unflatten(2, (-1, self.v_head_dim))
         return self.o_proj((out * self.g_proj(hidden_states).sigmoid()[..., None]).flatten(2)), None
 
 
@@ -278,7 +284,7 @@ class MistralLarge4TextAttention(nn.Module):
         if self.store_full_length_kv:
             shared_kv_states[kind] = tuple(latents)
         inputs = {"position_embeddings": position_embeddings, "position_ids": position_ids, "cache": cache}
-        picked = _picks(
+        selected = _selected_keys(
             self, prev_topk_indices, kwargs, hidden_states=hidden_states, attention_mask=attention_mask, **inputs
         )
-        return self.o_proj(_attend(self, up, q, rope, latents, picked, kwargs)), None, indices_of(picked)
+        return self.o_proj(_attend(self, up, q, rope, latents, selected, kwargs)), None, indices_of(selected)

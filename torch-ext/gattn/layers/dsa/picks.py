@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix
 from ...ops.dsa import indexer_topk
-from .pieces import in_pieces
+from .pieces import in_slabs
 
 
 class Scoring(NamedTuple):
@@ -22,7 +22,7 @@ class Scoring(NamedTuple):
     k: Tensor  # [B, N, D]
     weights: Tensor  # [B, S, H]
     counts: Tensor  # [B, S]: each query's count, or 0 for padding
-    picks: Tensor  # [B, S, topk]: rows of k
+    topk_indices: Tensor  # [B, S, topk]: rows of k
 
 
 def query_counts(mask: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -34,7 +34,7 @@ def query_counts(mask: Tensor, length: int) -> tuple[Tensor, Tensor]:
     return starts.cummax(1).values if length > 1 else starts, counts * (steps > 0)
 
 
-def pick(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor, topk: int, group: int = 1) -> Scoring:
+def select_keys(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor, topk: int, group: int = 1) -> Scoring:
     """Each query's best keys, among its document's whole groups up to itself."""
     starts, counts = query_counts(mask, q.shape[1])
     ranges = {"starts": starts, "ends": counts}
@@ -42,8 +42,8 @@ def pick(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor, topk: int, group: 
         ranges = {name: bounds // group for name, bounds in ranges.items()}
     k = k.to(q.dtype)
     queries = {"q": q.detach(), "weights": weights.detach()} | ranges
-    (picks,) = in_pieces(lambda **piece: (indexer_topk(**piece, topk=topk),), queries, {"k": k.detach()})
-    return Scoring(q, k, weights, counts, picks)
+    (topk_indices,) = in_slabs(lambda **slab: (indexer_topk(**slab, topk=topk),), queries, {"k": k.detach()})
+    return Scoring(q, k, weights, counts, topk_indices)
 
 
 @torch.library.custom_op(add_op_namespace_prefix("token_positions"), mutates_args=())

@@ -14,7 +14,7 @@ MOST_QUERIES, MOST_CPU_QUERIES = 8192, 128
 LONG_ROW, MANY_PAIRS = 128, 2**21
 
 
-def in_pieces(run: Callable[..., tuple[Tensor, ...]], queries: Named, keys: Named) -> tuple[Tensor, ...]:
+def in_slabs(run: Callable[..., tuple[Tensor, ...]], queries: Named, keys: Named) -> tuple[Tensor, ...]:
     """Join the results of `run` over the pieces, each as [B, S, ...].
 
     `run` takes the queries [B, S, ...] as [Q, ...], and the keys [B, N, D] as one row's [N, D], or else whole, as a
@@ -24,18 +24,18 @@ def in_pieces(run: Callable[..., tuple[Tensor, ...]], queries: Named, keys: Name
     first = next(iter(given_queries.values()))
     rows, length = first.shape[:2]
     if rows == 1:
-        parts = [(_flattened(given_queries), _flattened(given_keys))]
+        batches = [(_flattened(given_queries), _flattened(given_keys))]
     elif length > LONG_ROW and length * next(iter(given_keys.values())).shape[1] >= MANY_PAIRS:
-        parts = list(zip(_each(given_queries, torch.unbind), _each(given_keys, torch.unbind), strict=True))
+        batches = list(zip(_each(given_queries, torch.unbind), _each(given_keys, torch.unbind), strict=True))
     else:
         block_table = torch.arange(rows, device=first.device)[:, None, None].expand(rows, length, 1)
-        parts = [(_flattened(given_queries | {"block_table": block_table}), given_keys)]
+        batches = [(_flattened(given_queries | {"block_table": block_table}), given_keys)]
 
     most = MOST_QUERIES if first.is_cuda else MOST_CPU_QUERIES
     if rows * length > most:
-        parts = [(piece, its_keys) for part, its_keys in parts for piece in _each(part, lambda x: x.split(most))]
-    results = [run(**piece, **its_keys) for piece, its_keys in parts]
-    joined = results[0] if len(results) == 1 else [torch.cat(pieces) for pieces in zip(*results, strict=True)]
+        batches = [(slab, its_keys) for batch, its_keys in batches for slab in _each(batch, lambda x: x.split(most))]
+    results = [run(**slab, **its_keys) for slab, its_keys in batches]
+    joined = results[0] if len(results) == 1 else [torch.cat(outputs) for outputs in zip(*results, strict=True)]
     return tuple(x.unflatten(0, (rows, length)) for x in joined)
 
 
@@ -43,6 +43,6 @@ def _flattened(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: x.flatten(0, 1) for name, x in tensors.items()}
 
 
-def _each(tensors: dict[str, Tensor], cut: Callable[[Tensor], tuple[Tensor, ...]]) -> list[dict[str, Tensor]]:
+def _each(tensors: dict[str, Tensor], divide: Callable[[Tensor], tuple[Tensor, ...]]) -> list[dict[str, Tensor]]:
     """Unlike slices, the parts of one cut have one backward between them."""
-    return [dict(zip(tensors, parts, strict=True)) for parts in zip(*map(cut, tensors.values()), strict=True)]
+    return [dict(zip(tensors, views, strict=True)) for views in zip(*map(divide, tensors.values()), strict=True)]

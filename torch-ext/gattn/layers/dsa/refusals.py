@@ -10,7 +10,7 @@ from .losses import KEYWORD, check_request
 OPTIONAL = "_gattn_optional"
 
 
-class Unservable(ValueError):
+class UnsupportedCall(ValueError):
     """Raised before the cache is touched."""
 
 
@@ -18,13 +18,13 @@ def _check_call(attention: Any, kwargs: dict[str, Any]) -> None:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     if kwargs.get("output_attentions", attention.config.output_attentions):
-        raise Unservable("gattn's sparse attention has no attention weights to give for output_attentions")
+        raise UnsupportedCall("gattn's sparse attention has no attention weights to give for output_attentions")
     if attention.training and attention.attention_dropout:
-        raise Unservable(f"gattn's sparse attention has no attention_dropout, got {attention.attention_dropout}")
+        raise UnsupportedCall(f"gattn's sparse attention has no attention_dropout, got {attention.attention_dropout}")
     name = attention.config._attn_implementation
     function = ALL_ATTENTION_FUNCTIONS.get(name)
     if function is not None and not getattr(function, "func", function).__module__.startswith("transformers."):
-        raise Unservable(f"gattn's sparse attention would pass over the function registered as attention {name!r}")
+        raise UnsupportedCall(f"gattn's sparse attention would pass over the function registered as attention {name!r}")
 
 
 def stock_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +41,7 @@ def attention_forward(forward: Forward, stock: Forward = stock_forward) -> Forwa
         try:
             _check_call(self, kwargs)
             return forward(self, *args, **kwargs)
-        except Unservable as refusal:
+        except UnsupportedCall as refusal:
             if not getattr(self, OPTIONAL, False) or KEYWORD in kwargs:
                 raise
             warn(f"{refusal.args[0]}. The stock attention runs instead, in memory that grows as queries × keys")

@@ -30,7 +30,7 @@ def partly_rotated(x: Tensor, rope: Rope, last: bool) -> Tensor:
     """x [B, S, H, D], with its first R columns rotated, or its last."""
     width = 2 * rope.cos.shape[3]
     if last:
-        rest, part = x.split([x.shape[3] - width, width], 3)
-        return torch.cat([rest, *rotated(part, rope)], 3)
-    part, rest = x.split([width, x.shape[3] - width], 3)
-    return torch.cat([*rotated(part, rope), rest], 3)
+        rest, rotary = x.split([x.shape[3] - width, width], 3)
+        return torch.cat([rest, *rotated(rotary, rope)], 3)
+    rotary, rest = x.split([width, x.shape[3] - width], 3)
+    return torch.cat([*rotated(rotary, rope), rest], 3)

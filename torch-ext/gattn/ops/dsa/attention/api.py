@@ -112,8 +112,8 @@ def run_backward_kernels(d_out: Tensor, out: Tensor, lse: Tensor, x: Attention, 
     if d_keys is not None and x.k_rope is None:
         gradients.append(d_keys.to(x.kv.dtype))
     elif d_keys is not None and x.k_rope is not None:
-        parts = zip((x.kv, x.k_rope), d_keys.split([x.kv.shape[-1], x.k_rope.shape[-1]], -1), strict=True)
-        gradients += [part.new_empty(part.shape).copy_(d_part) for part, d_part in parts]
+        pairs = zip((x.kv, x.k_rope), d_keys.split([x.kv.shape[-1], x.k_rope.shape[-1]], -1), strict=True)
+        gradients += [keys.new_empty(keys.shape).copy_(gradient) for keys, gradient in pairs]
     if x.sink is not None:
         # The sink's dS, with no value. Where the lse is infinite, so is the sink, and nothing depends on it.
         probability = (x.sink - lse).exp().masked_fill(lse.isinf(), 0)

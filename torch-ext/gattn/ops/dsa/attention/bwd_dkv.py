@@ -10,18 +10,18 @@ from torch import Tensor
 from ...utils.card import current_card
 from ...utils.launch import launch
 from ...utils.tiles import side, to_operand
-from ..common.cache import Choice, count_slots, load_picks, load_range, rows_at
+from ..common.cache import KeySelection, find_topk_length, load_indices, load_range, rows_at
 from ..common.heads import load_heads, load_scalars
 from ..common.keys import Keys, load_keys, load_tiles, transposed
 from ..common.sums import Sums, add_rows
-from ..common.tiling import Tiling, copies_straight, has_fp32, inner_products
+from ..common.tiling import Tiling, copies_straight, has_fp32, qk_matmul
 from .bwd_dq import Slab, score_gradients
 
 
-def choose_pick_tiling(q: Tensor) -> Tiling:
+def choose_topk_tiling(q: Tensor) -> Tiling:
     heads = side(q.shape[1])
     if q.dtype == torch.float32:
-        return Tiling(min(heads, 32), 32, warps=4, chunk=64)
+        return Tiling(min(heads, 32), 32, warps=4, column_block=64)
     card = current_card()
     return card.first_fitting(
         (137 if card.mma == "mma.sync" else 169, Tiling(min(heads, 128), 64, warps=4, stages=3)),
@@ -39,13 +39,13 @@ def choose_range_tiling(q: Tensor, keys: Keys) -> Tiling:
     return Tiling(min(side(q.shape[1]), 32), 64, warps=4, stages=1)
 
 
-def add_pick_gradients(slab: Slab, choice: Choice, keys: Keys, stored: Tensor, sums: Sums) -> None:
-    tiling, (queries, heads, width) = choose_pick_tiling(slab.q.data), slab.q.data.shape
+def add_topk_gradients(slab: Slab, selection: KeySelection, keys: Keys, stored: Tensor, sums: Sums) -> None:
+    tiling, (queries, heads, width) = choose_topk_tiling(slab.q.data), slab.q.data.shape
     for first, end in itertools.pairwise(sorted({0, keys.main.WIDTH.value, width})):
-        columns = min(side(end - first), tiling.chunk)
+        columns = min(side(end - first), tiling.column_block)
         launch(pick_gradient_kernel, queries * triton.cdiv(heads, tiling.heads) * triton.cdiv(end - first, columns))(
             slab,
-            choice,
+            selection,
             stored,
             sums,
             stored.shape[3],
@@ -59,12 +59,12 @@ def add_pick_gradients(slab: Slab, choice: Choice, keys: Keys, stored: Tensor, s
         )
 
 
-def add_range_gradients(slab: Slab, choice: Choice, keys: Keys, sums: Sums) -> None:
+def add_range_gradients(slab: Slab, selection: KeySelection, keys: Keys, sums: Sums) -> None:
     tiling, (queries, heads, _) = choose_range_tiling(slab.q.data, keys), slab.q.data.shape
     launch(range_gradient_kernel, queries * triton.cdiv(heads, tiling.heads))(
         slab,
-        choice,
-        keys.in_chunks(tiling.chunk),
+        selection,
+        keys.with_column_block(tiling.column_block),
         sums,
         tiling.heads,
         tiling.keys,
@@ -77,7 +77,7 @@ def add_range_gradients(slab: Slab, choice: Choice, keys: Keys, sums: Sums) -> N
 @triton.jit
 def pick_gradient_kernel(
     slab: Slab,
-    choice: Choice,
+    selection: KeySelection,
     stored: tl.tensor,
     sums: Sums,
     STORED_HEADS: tl.constexpr,
@@ -92,21 +92,21 @@ def pick_gradient_kernel(
     All queries take one block before any takes the next, so that the sums being added to stay in the L2 cache.
     """
     dtype: tl.constexpr = stored.dtype.element_ty
-    jobs = tl.num_programs(0) // tl.cdiv(END - FIRST, COLUMNS)
-    job, block = tl.program_id(0) % jobs, tl.program_id(0) // jobs
-    query, first = job // tl.cdiv(slab.H, HEADS), FIRST + block * COLUMNS
-    heads = job % tl.cdiv(slab.H, HEADS) * HEADS + tl.arange(0, HEADS)
-    used = count_slots(choice, query)
+    work_tiles = tl.num_programs(0) // tl.cdiv(END - FIRST, COLUMNS)
+    work_id, block = tl.program_id(0) % work_tiles, tl.program_id(0) // work_tiles
+    query, first = work_id // tl.cdiv(slab.H, HEADS), FIRST + block * COLUMNS
+    heads = work_id % tl.cdiv(slab.H, HEADS) * HEADS + tl.arange(0, HEADS)
+    topk_length = find_topk_length(selection, query)
     q = to_operand(load_heads(slab.q, query, heads, first, COLUMNS, END), dtype)
     if FIRST < slab.d_out.WIDTH:
         d_out = to_operand(load_heads(slab.d_out, query, heads, first, COLUMNS, slab.d_out.WIDTH), dtype)
-    stored += query.to(tl.int64) * choice.indices.size * (2 * STORED_HEADS) + heads[None, :]
+    stored += query.to(tl.int64) * selection.indices.size * (2 * STORED_HEADS) + heads[None, :]
 
-    for first_slot in range(0, used, KEYS):
-        slots = first_slot + tl.arange(0, KEYS)
-        rows = rows_at(choice, query, load_picks(choice, query, slots))
-        pointers = stored + slots.to(tl.int64)[:, None] * (2 * STORED_HEADS)
-        mask = (slots < used)[:, None] & (heads < STORED_HEADS)[None, :]
+    for first_position in range(0, topk_length, KEYS):
+        topk_positions = first_position + tl.arange(0, KEYS)
+        rows = rows_at(selection, query, load_indices(selection, query, topk_positions))
+        pointers = stored + topk_positions.to(tl.int64)[:, None] * (2 * STORED_HEADS)
+        mask = (topk_positions < topk_length)[:, None] & (heads < STORED_HEADS)[None, :]
         tile = tl.dot(tl.load(pointers, mask=mask, other=0.0), q) * slab.scale
         if FIRST < slab.d_out.WIDTH:
             tile = tl.dot(tl.load(pointers + STORED_HEADS, mask=mask, other=0.0), d_out, tile)
@@ -116,7 +116,7 @@ def pick_gradient_kernel(
 @triton.jit
 def range_gradient_kernel(
     slab: Slab,
-    choice: Choice,
+    selection: KeySelection,
     keys: Keys,
     sums: Sums,
     HEADS: tl.constexpr,
@@ -127,24 +127,24 @@ def range_gradient_kernel(
     heads = tl.program_id(0) % tl.cdiv(slab.H, HEADS) * HEADS + tl.arange(0, HEADS)
     q, d_out = load_tiles(slab.q, keys, query, heads, dtype), load_tiles(slab.d_out, keys, query, heads, dtype)
     lse, delta = load_scalars(slab.lse, query, heads), load_scalars(slab.delta, query, heads)
-    start, end = load_range(choice, query)
+    start, end = load_range(selection, query)
 
     for first in range(start, end, KEYS):
         positions = first + tl.arange(0, KEYS)
-        rows = rows_at(choice, query, tl.where(positions < end, positions, -1))
+        rows = rows_at(selection, query, tl.where(positions < end, positions, -1))
         if dtype == tl.float32:  # kept in shared memory for both products, they would not fit the smaller cards
             q, d_out = load_tiles(slab.q, keys, query, heads, dtype), load_tiles(slab.d_out, keys, query, heads, dtype)
         k_columns = transposed(load_keys(keys, rows, dtype))
         logits, d_p = (
-            inner_products(q, k_columns, True, False, False),
-            inner_products(d_out, k_columns, True, False, False),
+            qk_matmul(q, k_columns, True, False, False),
+            qk_matmul(d_out, k_columns, True, False, False),
         )
         p, d_scores = score_gradients(logits, d_p, slab.scale, lse, delta, rows, dtype)
         for tile in tl.static_range(len(q)):
             d_keys = tl.dot(d_scores.T, q[tile]) * slab.scale
             if tile < len(d_out):
                 d_keys = tl.dot(p.T, d_out[tile], d_keys)
-            if tile * keys.CHUNK < keys.main.WIDTH:
-                add_rows(sums, rows, tile * keys.CHUNK, d_keys, keys.main.WIDTH)
+            if tile * keys.COLUMN_BLOCK < keys.main.WIDTH:
+                add_rows(sums, rows, tile * keys.COLUMN_BLOCK, d_keys, keys.main.WIDTH)
             else:
                 add_rows(sums, rows, keys.main.WIDTH, d_keys, slab.q.WIDTH)

@@ -9,14 +9,14 @@ from torch import Tensor
 from ...utils.card import current_card
 from ...utils.launch import launch
 from ...utils.tiles import LOG2_E, to_operand
-from ..common.cache import Choice
+from ..common.cache import KeySelection
 from ..common.heads import Heads, heads_of, load_scalars
 from ..common.keys import (
     Keys,
-    fetch_picks,
     load_keys,
     load_tiles,
-    plan_walk,
+    loop_bounds,
+    prefetch_indices,
     scaled,
     step_rows,
     store_tiles,
@@ -25,13 +25,13 @@ from ..common.keys import (
 )
 from ..common.tiling import (
     Tiling,
-    add_weighted_keys,
+    add_pv_matmul,
     always,
     copies_straight,
     has_fp32,
     head_operands,
-    inner_products,
-    may_steer,
+    qk_matmul,
+    supports_pipeline_hints,
 )
 
 
@@ -55,18 +55,20 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
         return Tiling(16, 16, warps=8, stages=1)
     if not copies_straight(q, keys):
         return Tiling(16, 16, warps=4)
-    if q.shape[1] <= 16 or not may_steer():
+    if q.shape[1] <= 16 or not supports_pipeline_hints():
         return current_card().first_fitting((111, Tiling(16, 64, warps=4)), (0, Tiling(16, 16, warps=4)))
-    return Tiling(32, 64, warps=8, steered=True, transposed=True)
+    return Tiling(32, 64, warps=8, pipeline_hints=True, transposed=True)
 
 
-def query_gradient(slab: Slab, choice: Choice, keys: Keys, out: Tensor, dq: Tensor, stored: Tensor | None) -> None:
+def query_gradient(
+    slab: Slab, selection: KeySelection, keys: Keys, out: Tensor, dq: Tensor, stored: Tensor | None
+) -> None:
     """Write dq and the slab's delta, and each pick's dS and P to any stored [Q, topk, 2, H rounded up to 16]."""
     tiling = choose_tiling(slab.q.data, keys)
     launch(query_gradient_kernel, dq.shape[0] * triton.cdiv(dq.shape[1], tiling.heads))(
         slab,
-        choice,
-        keys.in_chunks(tiling.chunk),
+        selection,
+        keys.with_column_block(tiling.column_block),
         heads_of(out),
         heads_of(dq),
         stored,
@@ -93,7 +95,7 @@ def score_gradients(
 @triton.jit
 def query_gradient_kernel(
     slab: Slab,
-    choice: Choice,
+    selection: KeySelection,
     keys: Keys,
     out: Heads,
     dq: Heads,
@@ -102,39 +104,39 @@ def query_gradient_kernel(
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    STEERED: tl.constexpr,
+    PIPELINE_HINTS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = dq.data.dtype.element_ty
     query = tl.program_id(0) // tl.cdiv(dq.H, HEADS)
     heads = tl.program_id(0) % tl.cdiv(dq.H, HEADS) * HEADS + tl.arange(0, HEADS)
-    walk = plan_walk(choice, query, KEYS)
-    lanes = tl.arange(0, KEYS)
+    bounds = loop_bounds(selection, query, KEYS)
+    offsets = tl.arange(0, KEYS)
     d_out, o = load_tiles(slab.d_out, keys, query, heads, dtype), load_tiles(out, keys, query, heads, dtype)
     delta = tl.zeros((HEADS,), tl.float32)
     for tile in tl.static_range(len(o)):
         delta += tl.sum(d_out[tile].to(tl.float32) * o[tile].to(tl.float32), 1)
     tl.store(slab.delta.data + query.to(tl.int64) * dq.H + heads, delta, mask=heads < dq.H)
     q, lse = load_tiles(slab.q, keys, query, heads, dtype), load_scalars(slab.lse, query, heads)
-    q, d_out, topk = head_operands(q, TRANSPOSED), head_operands(d_out, TRANSPOSED), choice.indices.size
+    q, d_out, topk = head_operands(q, TRANSPOSED), head_operands(d_out, TRANSPOSED), selection.indices.size
     if stored is not None:
         stored += query.to(tl.int64) * topk * (2 * STORED_HEADS) + heads[:, None]
 
     total = zero_tiles(dq, keys, HEADS)
-    picks = fetch_picks(choice, query, 0, lanes)
-    for step in tl.range(walk.steps, num_stages=STAGES):
-        rows = step_rows(choice, query, walk, step, picks, lanes)
-        picks = fetch_picks(choice, query, step + 1, lanes)
+    indices = prefetch_indices(selection, query, 0, offsets)
+    for step in tl.range(bounds.steps, num_stages=STAGES):
+        rows = step_rows(selection, query, bounds, step, indices, offsets)
+        indices = prefetch_indices(selection, query, step + 1, offsets)
         k = load_keys(keys, rows, dtype)
         k_columns = transposed(k)
-        if always(step < walk.steps, STEERED):
-            logits = inner_products(q, k_columns, step != walk.steps, STEERED, TRANSPOSED)
-            d_p = inner_products(d_out, k_columns, step != walk.steps, STEERED, TRANSPOSED)
+        if always(step < bounds.steps, PIPELINE_HINTS):
+            logits = qk_matmul(q, k_columns, step != bounds.steps, PIPELINE_HINTS, TRANSPOSED)
+            d_p = qk_matmul(d_out, k_columns, step != bounds.steps, PIPELINE_HINTS, TRANSPOSED)
             p, d_scores = score_gradients(logits, d_p, slab.scale, lse, delta, rows, dtype)
             if stored is not None:
-                slots = step * KEYS + tl.arange(0, KEYS)[None, :]
-                mask = (heads < STORED_HEADS)[:, None] & (slots < topk)
-                tl.store(stored + slots.to(tl.int64) * (2 * STORED_HEADS), d_scores, mask=mask)
-                tl.store(stored + slots.to(tl.int64) * (2 * STORED_HEADS) + STORED_HEADS, p, mask=mask)
-            total = add_weighted_keys(total, d_scores, k, TRANSPOSED)
+                topk_positions = step * KEYS + tl.arange(0, KEYS)[None, :]
+                mask = (heads < STORED_HEADS)[:, None] & (topk_positions < topk)
+                tl.store(stored + topk_positions.to(tl.int64) * (2 * STORED_HEADS), d_scores, mask=mask)
+                tl.store(stored + topk_positions.to(tl.int64) * (2 * STORED_HEADS) + STORED_HEADS, p, mask=mask)
+            total = add_pv_matmul(total, d_scores, k, TRANSPOSED)
     store_tiles(dq, keys, query, heads, scaled(total, slab.scale))

@@ -15,15 +15,15 @@ from ...utils.launch import launch
 from ...utils.stage import Stage, portable
 from ...utils.tiles import LOG2_E, dense, power_of_two, to_operand
 from ..common.arguments import Attention
-from ..common.cache import Choice, choice_of
+from ..common.cache import KeySelection, selection_of
 from ..common.heads import Heads, heads_of
 from ..common.keys import (
     Keys,
-    fetch_picks,
     keys_of,
     load_keys,
     load_tiles,
-    plan_walk,
+    loop_bounds,
+    prefetch_indices,
     scaled,
     step_rows,
     store_tiles,
@@ -33,13 +33,13 @@ from ..common.keys import (
 from ..common.softmax import NO_LOGIT, add_sink, reciprocal, softmax_step, store_lse
 from ..common.tiling import (
     Tiling,
-    add_weighted_keys,
+    add_pv_matmul,
     always,
     copies_straight,
     has_fp32,
     head_operands,
-    inner_products,
-    may_steer,
+    qk_matmul,
+    supports_pipeline_hints,
 )
 from . import hopper
 
@@ -55,15 +55,15 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
     if not copies_straight(q, keys):
         return Tiling(16, 32, warps=4)
     # Few heads or a lone query are bound by the gather, and two programs share a multiprocessor.
-    if heads <= 16 or queries == 1 or not may_steer():
+    if heads <= 16 or queries == 1 or not supports_pipeline_hints():
         return current_card().first_fitting((93, Tiling(16, 64, warps=4)), (0, Tiling(16, 32, warps=4)))
-    return Tiling(32 if heads <= 32 else 64, 64, warps=8, steered=True, transposed=heads <= 32)
+    return Tiling(32 if heads <= 32 else 64, 64, warps=8, pipeline_hints=True, transposed=heads <= 32)
 
 
 def launch_portable(
     q: Heads,
     keys: Keys,
-    choice: Choice,
+    selection: KeySelection,
     sink: Tensor | None,
     scale: float,
     out: Heads,
@@ -73,7 +73,16 @@ def launch_portable(
 ) -> None:
     """out and lse have a row for each query and split."""
     launch(attend_kernel, len(q.data) * triton.cdiv(q.H.value, tiling.heads) * splits)(
-        q, keys.in_chunks(tiling.chunk), choice, sink, scale, out, lse, splits, SPLIT=splits > 1, **tiling.options()
+        q,
+        keys.with_column_block(tiling.column_block),
+        selection,
+        sink,
+        scale,
+        out,
+        lse,
+        splits,
+        SPLIT=splits > 1,
+        **tiling.options(),
     )
 
 
@@ -86,20 +95,20 @@ FORWARD: Stage[tuple[Callable[..., None], Tiling]] = Stage(
 
 def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
     """Write out [Q, H, value_dim] and lse [Q, H]."""
-    keys, choice = keys_of(x.kv, x.k_rope), choice_of(x.kv, x.indices, x.starts, x.ends, x.block_table)
+    keys, selection = keys_of(x.kv, x.k_rope), selection_of(x.kv, x.indices, x.starts, x.ends, x.block_table)
     q, (queries, heads, _) = heads_of(x.q), x.q.shape
     launcher, tiling = FORWARD.choose(q, keys, x.scale, x.value_dim)
-    jobs = queries * triton.cdiv(heads, tiling.heads)
-    most_keys = choice.indices.size + (0 if x.starts is None else choice.length)
-    places = current_card().multiprocessors * max(8 // tiling.warps, 1)
-    splits = max(min(places // max(jobs, 1), triton.cdiv(most_keys, FEWEST_KEYS), MOST_SPLITS), 1)
+    work_tiles = queries * triton.cdiv(heads, tiling.heads)
+    most_keys = selection.indices.size + (0 if x.starts is None else selection.length)
+    resident_programs = current_card().multiprocessors * max(8 // tiling.warps, 1)
+    splits = max(min(resident_programs // max(work_tiles, 1), triton.cdiv(most_keys, FEWEST_KEYS), MOST_SPLITS), 1)
     split_out, split_lse = out, lse
     if splits > 1:
         split_out, split_lse = (
             lse.new_empty(queries * splits, heads, x.value_dim),
             lse.new_empty(queries * splits, heads),
         )
-    launcher(q, keys, choice, dense(x.sink), x.scale, heads_of(split_out), split_lse, splits, tiling)
+    launcher(q, keys, selection, dense(x.sink), x.scale, heads_of(split_out), split_lse, splits, tiling)
     if splits > 1:
         most = next(size for size in (4, 16, MOST_SPLITS) if splits <= size)
         columns = min(power_of_two(x.value_dim), MERGE_TILE // most)
@@ -112,7 +121,7 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
 def attend_kernel(
     q: Heads,
     keys: Keys,
-    choice: Choice,
+    selection: KeySelection,
     sink: tl.tensor,
     scale: tl.tensor,
     out: Heads,
@@ -122,37 +131,41 @@ def attend_kernel(
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    STEERED: tl.constexpr,
+    PIPELINE_HINTS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = q.data.dtype.element_ty
-    job = tl.program_id(0) // tl.cdiv(q.H, HEADS)
+    out_row = tl.program_id(0) // tl.cdiv(q.H, HEADS)
     heads = tl.program_id(0) % tl.cdiv(q.H, HEADS) * HEADS + tl.arange(0, HEADS)
-    query, split = job // splits, job % splits
+    query, split = out_row // splits, out_row % splits
     q_tiles = head_operands(load_tiles(q, keys, query, heads, dtype), TRANSPOSED)
-    walk = plan_walk(choice, query, KEYS, TRIM=not SPLIT)
-    lanes = tl.arange(0, KEYS)
+    bounds = loop_bounds(selection, query, KEYS, TRIM=not SPLIT)
+    offsets = tl.arange(0, KEYS)
 
     # In base 2: the largest logit so far, and Σ exp2(logit − largest) without and with the values.
     largest, denominator = add_sink(sink, heads, (heads < q.H) & (split == 0), tl.full((HEADS,), NO_LOGIT, tl.float32))
     total = zero_tiles(out, keys, HEADS)
 
-    share = tl.cdiv(walk.steps, splits)
-    begin, stop = (split * share, tl.minimum((split + 1) * share, walk.steps)) if SPLIT else (0, walk.steps)
-    picks = fetch_picks(choice, query, begin, lanes)
+    steps_per_split = tl.cdiv(bounds.steps, splits)
+    begin, stop = (
+        (split * steps_per_split, tl.minimum((split + 1) * steps_per_split, bounds.steps))
+        if SPLIT
+        else (0, bounds.steps)
+    )
+    indices = prefetch_indices(selection, query, begin, offsets)
     for step in tl.range(begin, stop, num_stages=STAGES):
-        rows = step_rows(choice, query, walk, step, picks, lanes)
-        picks = fetch_picks(choice, query, step + 1, lanes)
+        rows = step_rows(selection, query, bounds, step, indices, offsets)
+        indices = prefetch_indices(selection, query, step + 1, offsets)
         k = load_keys(keys, rows, dtype)
         k_columns = transposed(k)
-        if always(step < stop, STEERED):
-            logits = inner_products(q_tiles, k_columns, step != stop, STEERED, TRANSPOSED) * (scale * LOG2_E)
+        if always(step < stop, PIPELINE_HINTS):
+            logits = qk_matmul(q_tiles, k_columns, step != stop, PIPELINE_HINTS, TRANSPOSED) * (scale * LOG2_E)
             largest, denominator, weights, decay = softmax_step(logits, rows, largest, denominator)
             total = scaled(total, decay[:, None])
-            total = add_weighted_keys(total, to_operand(weights, dtype), k, TRANSPOSED)
+            total = add_pv_matmul(total, to_operand(weights, dtype), k, TRANSPOSED)
 
-    store_tiles(out, keys, job, heads, scaled(total, reciprocal(denominator)[:, None]))
-    store_lse(lse, job, heads, q.H, largest, denominator)
+    store_tiles(out, keys, out_row, heads, scaled(total, reciprocal(denominator)[:, None]))
+    store_lse(lse, out_row, heads, q.H, largest, denominator)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -168,11 +181,11 @@ def merge_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """out = Σ_split softmax(split_lse) split_out, for one query, head and block of columns."""
-    row, parts = tl.program_id(0), tl.arange(0, SPLITS)
+    row, split_ids = tl.program_id(0), tl.arange(0, SPLITS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    rows = (row // H * splits + parts) * H + row % H
-    logits = tl.load(split_lse + rows, mask=parts < splits, other=-float("inf"))
-    mask = (parts < splits)[:, None] & (columns < V)[None, :]
+    rows = (row // H * splits + split_ids) * H + row % H
+    logits = tl.load(split_lse + rows, mask=split_ids < splits, other=-float("inf"))
+    mask = (split_ids < splits)[:, None] & (columns < V)[None, :]
     tile = tl.load(split_out + rows[:, None] * V + columns[None, :], mask=mask, other=0.0)
     largest = tl.maximum(tl.max(logits), NO_LOGIT)
     weights = tl.where(logits == largest, 1.0, tl.exp(logits - largest))  # a sink can make them infinite

@@ -11,121 +11,135 @@ from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
 from ...utils.sharing_sm90 import ROWS, reinterpret
 from ...utils.tiles import LOG2_E
-from ..common.cache import Choice
+from ..common.cache import KeySelection
 from ..common.heads import Heads, head_pointers
 from ..common.keys import Keys
 from ..common.softmax import NO_LOGIT, add_logits, add_sink, reciprocal, store_lse
 from .pipeline_sm90 import (
     TILE,
     Half,
-    Ring,
+    Pipeline,
+    advance,
     arrive,
     columns_at,
     lacks_keys,
-    new_ring,
-    next_turn,
+    new_pipeline,
     stage_of,
     wait,
     without_missing_keys,
 )
-from .producer_sm90 import gather_keys
-from .scheduler_sm90 import Job, Jobs, heads_of_job, open_job, store_results
+from .producer_sm90 import kv_producer
+from .scheduler_sm90 import TileScheduler, WorkTile, get_work_tile, heads_of_work, store_results
 
 HEADS = gl.constexpr(16)
 STAGES = gl.constexpr(3)
-PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 4], [16, 8]))
-LEFT = gl.constexpr(gl.DotOperandLayout(0, PRODUCT.value, 2))  # each warp holds a whole copy
-RIGHT = gl.constexpr(gl.DotOperandLayout(1, PRODUCT.value, 2))
+ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 4], [16, 8]))
+OPERAND_A = gl.constexpr(gl.DotOperandLayout(0, ACCUMULATOR.value, 2))  # each warp holds a whole copy
+OPERAND_B = gl.constexpr(gl.DotOperandLayout(1, ACCUMULATOR.value, 2))
 SHARED_LOGITS = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
 
 
 @gluon.jit
-def logits_tile(ring: Ring, stage: gl.tensor) -> gl.shared_memory_descriptor:
-    return reinterpret(ring.rest.index(stage), gl.float32, (TILE // 2, TILE), SHARED_LOGITS).slice(0, HEADS)
+def logits_tile(pipeline: Pipeline, stage: gl.tensor) -> gl.shared_memory_descriptor:
+    return reinterpret(pipeline.rest.index(stage), gl.float32, (TILE // 2, TILE), SHARED_LOGITS).slice(0, HEADS)
 
 
 @gluon.jit
-def load_queries(q: Heads, job: Job) -> tl.tuple:
+def load_queries(q: Heads, work: WorkTile) -> tl.tuple:
     """In tiles of 64 columns. All loads are under way before the first is needed."""
-    heads, tiles, operands = heads_of_job(job, HEADS, ROWS), (), ()
-    pointers = head_pointers(q, job.query, heads)[:, None] + gl.arange(0, TILE, gl.SliceLayout(0, ROWS))[None, :]
+    heads, tiles, operands = heads_of_work(work, HEADS, ROWS), (), ()
+    pointers = head_pointers(q, work.query, heads)[:, None] + gl.arange(0, TILE, gl.SliceLayout(0, ROWS))[None, :]
     for first in gl.static_range(0, q.WIDTH, TILE):
         tiles += (gl.load(pointers + first, (heads < q.H)[:, None], 0.0),)
     for index in gl.static_range(len(tiles)):
-        operands += (gl.convert_layout(tiles[index], LEFT),)
+        operands += (gl.convert_layout(tiles[index], OPERAND_A),)
     return operands
 
 
 @gluon.jit
-def score_keys(ring: Ring, jobs: Jobs, choice: Choice, q: Heads, scale: gl.tensor) -> None:
-    turn = 0
-    for number in range(gl.program_id(0), jobs.total, gl.num_programs(0)):
-        job = open_job(jobs, choice, number)
-        queries = load_queries(q, job)
-        for _ in range(job.begin, job.stop):
-            stage, total = stage_of(ring.scored, turn), gl.zeros((HEADS, TILE), gl.float32, PRODUCT)
+def qk_consumer(
+    pipeline: Pipeline, scheduler: TileScheduler, selection: KeySelection, q: Heads, scale: gl.tensor
+) -> None:
+    state = 0
+    for work_id in range(gl.program_id(0), scheduler.work_tiles, gl.num_programs(0)):
+        work = get_work_tile(scheduler, selection, work_id)
+        queries = load_queries(q, work)
+        for _ in range(work.begin, work.stop):
+            stage, total = stage_of(pipeline.scores_full, state), gl.zeros((HEADS, TILE), gl.float32, ACCUMULATOR)
             other = total  # two chains of sums, so that a product need not wait for the last
-            wait(ring.left.filled, turn)
+            wait(pipeline.left.full, state)
             for index in gl.static_range(len(queries)):
-                if index * TILE == ring.left.keys.shape[2]:
-                    wait(ring.right.filled, turn)
-                keys = columns_at(ring, stage, index * TILE).permute((1, 0)).load(RIGHT)
+                if index * TILE == pipeline.left.keys.shape[2]:
+                    wait(pipeline.right.full, state)
+                keys = columns_at(pipeline, stage, index * TILE).permute((1, 0)).load(OPERAND_B)
                 total, other = other, mma_v2(queries[index], keys, total)
             logits = (total + other) * (scale * LOG2_E)
-            if lacks_keys(ring.rows.index(stage)):
-                logits = without_missing_keys(logits, ring.rows.index(stage))
+            if lacks_keys(pipeline.rows.index(stage)):
+                logits = without_missing_keys(logits, pipeline.rows.index(stage))
             tl.debug_barrier()  # every warp has read the rest
-            logits_tile(ring, stage).store(logits)
-            arrive(ring.scored, turn)
-            turn = next_turn(ring, turn)
+            logits_tile(pipeline, stage).store(logits)
+            arrive(pipeline.scores_full, state)
+            state = advance(pipeline, state)
 
 
 @gluon.jit
-def weigh_values(
-    ring: Ring, jobs: Jobs, choice: Choice, half: Half, sink: gl.tensor, out: Heads, lse: gl.tensor, FIRST: gl.constexpr
+def softmax_pv_consumer(
+    pipeline: Pipeline,
+    scheduler: TileScheduler,
+    selection: KeySelection,
+    half: Half,
+    sink: gl.tensor,
+    out: Heads,
+    lse: gl.tensor,
+    FIRST: gl.constexpr,
 ) -> None:
-    BY_HEAD: gl.constexpr = gl.SliceLayout(1, PRODUCT)
-    turn = 0
-    for number in range(gl.program_id(0), jobs.total, gl.num_programs(0)):
-        job = open_job(jobs, choice, number)
-        heads, total = heads_of_job(job, HEADS, LEFT), gl.zeros((HEADS, out.WIDTH // 2), gl.float32, PRODUCT)
-        largest = gl.full((HEADS,), NO_LOGIT, gl.float32, gl.SliceLayout(1, LEFT))
-        largest, denominator = add_sink(sink, heads, (heads < out.H) & (job.split == 0), largest)
-        for _ in range(job.begin, job.stop):
-            stage = stage_of(ring.scored, turn)
-            wait(ring.scored, turn)
-            largest, denominator, weights, decay = add_logits(logits_tile(ring, stage).load(LEFT), largest, denominator)
+    BY_HEAD: gl.constexpr = gl.SliceLayout(1, ACCUMULATOR)
+    state = 0
+    for work_id in range(gl.program_id(0), scheduler.work_tiles, gl.num_programs(0)):
+        work = get_work_tile(scheduler, selection, work_id)
+        heads, total = heads_of_work(work, HEADS, OPERAND_A), gl.zeros((HEADS, out.WIDTH // 2), gl.float32, ACCUMULATOR)
+        largest = gl.full((HEADS,), NO_LOGIT, gl.float32, gl.SliceLayout(1, OPERAND_A))
+        largest, denominator = add_sink(sink, heads, (heads < out.H) & (work.split == 0), largest)
+        for _ in range(work.begin, work.stop):
+            stage = stage_of(pipeline.scores_full, state)
+            wait(pipeline.scores_full, state)
+            largest, denominator, weights, decay = add_logits(
+                logits_tile(pipeline, stage).load(OPERAND_A), largest, denominator
+            )
             total *= gl.convert_layout(decay, BY_HEAD, assert_trivial=True)[:, None]
-            total = mma_v2(weights.to(half.keys.dtype), half.keys.index(stage).load(RIGHT), total)
-            arrive(half.emptied, turn)
-            turn = next_turn(ring, turn)
+            total = mma_v2(weights.to(half.keys.dtype), half.keys.index(stage).load(OPERAND_B), total)
+            arrive(half.empty, state)
+            state = advance(pipeline, state)
         total *= gl.convert_layout(reciprocal(denominator), BY_HEAD, assert_trivial=True)[:, None]
-        store_results(out, job, FIRST, total.to(out.data.dtype.element_ty))
+        store_results(out, work, FIRST, total.to(out.data.dtype.element_ty))
         if FIRST == 0:
-            store_lse(lse, job.row, heads, out.H, largest, denominator)
+            store_lse(lse, work.row, heads, out.H, largest, denominator)
 
 
-@gluon.jit(do_not_specialize=["splits", "head_blocks", "total"])
+@gluon.jit(do_not_specialize=["splits", "head_blocks", "work_tiles"])
 def attend_narrow_sm90_kernel(
     q: Heads,
     keys: Keys,
-    choice: Choice,
+    selection: KeySelection,
     sink: gl.tensor,
     scale: gl.tensor,
     out: Heads,
     lse: gl.tensor,
     splits: gl.tensor,
-    slots: gl.tensor,
+    topk_lengths: gl.tensor,
     head_blocks: gl.tensor,
-    total: gl.tensor,
+    work_tiles: gl.tensor,
 ) -> None:
-    ring, jobs = new_ring(keys, q.data.dtype.element_ty, STAGES, out.WIDTH), Jobs(slots, splits, head_blocks, total)
+    pipeline, scheduler = (
+        new_pipeline(keys, q.data.dtype.element_ty, STAGES, out.WIDTH),
+        TileScheduler(topk_lengths, splits, head_blocks, work_tiles),
+    )
     gl.warp_specialize(
         [
-            (score_keys, (ring, jobs, choice, q, scale)),
-            (weigh_values, (ring, jobs, choice, ring.left, sink, out, lse, 0)),
-            (weigh_values, (ring, jobs, choice, ring.right, sink, out, lse, out.WIDTH // 2)),
-            (gather_keys, (ring, jobs, choice, keys)),
+            (qk_consumer, (pipeline, scheduler, selection, q, scale)),
+            (softmax_pv_consumer, (pipeline, scheduler, selection, pipeline.left, sink, out, lse, 0)),
+            (softmax_pv_consumer, (pipeline, scheduler, selection, pipeline.right, sink, out, lse, out.WIDTH // 2)),
+            (kv_producer, (pipeline, scheduler, selection, keys)),
         ],
         [4, 4, 4],
         [128, 128, 48] if keys.scales.data is None else [96, 96, 112],  # registers: the first role gets the rest of 512

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...utils.card import current_card
 from ...utils.launch import launch
-from ..common.cache import Choice, count_slots, load_picks
+from ..common.cache import KeySelection, find_topk_length, load_indices
 from ..common.heads import Heads
 from ..common.keys import Keys
 from ..common.tiling import Tiling
@@ -25,9 +25,9 @@ def unmet_need(q: Heads, keys: Keys, scale: float, value_dim: int) -> str | None
     types = {q.data.dtype, keys.rest.data.dtype, (keys.rest if quantized else keys.main).data.dtype}
     if types not in ({torch.bfloat16}, {torch.float16}) or scale < MIN_SCALE:
         return "q and the keys in one 16-bit type, and a positive scale"
-    parts = (keys.main, keys.rest)
-    starts = [x.data.data_ptr() for x in (q, *parts)] + [x.row_stride.value * x.data.element_size() for x in parts]
-    if any(x % 16 for x in (*starts, q.query_stride, q.head_stride, *(x.block_stride for x in parts))):
+    caches = (keys.main, keys.rest)
+    starts = [x.data.data_ptr() for x in (q, *caches)] + [x.row_stride.value * x.data.element_size() for x in caches]
+    if any(x % 16 for x in (*starts, q.query_stride, q.head_stride, *(x.block_stride for x in caches))):
         return "inputs aligned to 16 bytes, with strides that are multiples of 16"
     return None
 
@@ -40,7 +40,7 @@ def choose_tiling(q: Tensor) -> Tiling:
 def attend(
     q: Heads,
     keys: Keys,
-    choice: Choice,
+    selection: KeySelection,
     sink: Tensor | None,
     scale: float,
     out: Heads,
@@ -54,21 +54,28 @@ def attend(
 
     multiprocessors = current_card().multiprocessors
     queries, head_blocks = len(q.data), triton.cdiv(q.H.value, tiling.heads)
-    jobs, slots = queries * splits * head_blocks, None
-    if choice.indices.data is not None and jobs > multiprocessors:  # with fewer, a launch costs more than padding
-        slots = lse.new_empty(queries, dtype=torch.int32)
-        launch(count_slots_kernel, queries)(choice, slots)
-    kernel, programs = attend_wide_sm90_kernel, min(jobs, multiprocessors)
+    work_tiles, topk_lengths = queries * splits * head_blocks, None
+    if (
+        selection.indices.data is not None and work_tiles > multiprocessors
+    ):  # with fewer, a launch costs more than padding
+        topk_lengths = lse.new_empty(queries, dtype=torch.int32)
+        launch(count_slots_kernel, queries)(selection, topk_lengths)
+    kernel, programs = attend_wide_sm90_kernel, min(work_tiles, multiprocessors)
     if tiling.heads == 16:  # memory is their limit, and a few idle multiprocessors cost less than a thin last round
-        kernel, programs = attend_narrow_sm90_kernel, triton.cdiv(jobs, max(triton.cdiv(jobs, multiprocessors), 1))
-    launch(kernel, programs)(q, keys, choice, sink, scale, out, lse, splits, slots, head_blocks, jobs, **OPTIONS)
+        kernel, programs = (
+            attend_narrow_sm90_kernel,
+            triton.cdiv(work_tiles, max(triton.cdiv(work_tiles, multiprocessors), 1)),
+        )
+    launch(kernel, programs)(
+        q, keys, selection, sink, scale, out, lse, splits, topk_lengths, head_blocks, work_tiles, **OPTIONS
+    )
 
 
 @triton.jit
-def count_slots_kernel(choice: Choice, slots: tl.tensor) -> None:
+def count_slots_kernel(selection: KeySelection, topk_lengths: tl.tensor) -> None:
     """Most lists are full, and their last slots show it."""
-    query, last = tl.program_id(0), tl.maximum(choice.indices.size - 32 + tl.arange(0, 32), 0)
-    count = tl.max(tl.where(load_picks(choice, query, last) >= 0, last + 1, 0))
-    if count == 0:
-        count = count_slots(choice, query)
-    tl.store(slots + query, count)
+    query, last = tl.program_id(0), tl.maximum(selection.indices.size - 32 + tl.arange(0, 32), 0)
+    topk_length = tl.max(tl.where(load_indices(selection, query, last) >= 0, last + 1, 0))
+    if topk_length == 0:
+        topk_length = find_topk_length(selection, query)
+    tl.store(topk_lengths + query, topk_length)

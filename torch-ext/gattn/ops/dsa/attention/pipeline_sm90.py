@@ -23,28 +23,28 @@ class Half(NamedTuple):
     """Half of the values' columns, and its barriers. Here and in `Ring`, each field has an entry for each stage."""
 
     keys: Buffer
-    filled: Buffer
-    emptied: Buffer
+    full: Buffer
+    empty: Buffer
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     left: Half
     right: Half  # its barriers also stand for `rest` and `rows`
     rest: Buffer  # the keys' columns past the values. Once they are read, logits or weights take their place.
     rows: Buffer
-    scored: Buffer  # the barrier of what takes the rest's place
+    scores_full: Buffer  # the barrier of what takes the rest's place
 
 
 @gluon.jit
-def new_half(dtype: gl.constexpr, STAGES: gl.constexpr, HALF: gl.constexpr, FILLERS: gl.constexpr) -> Half:
+def new_half(dtype: gl.constexpr, STAGES: gl.constexpr, HALF: gl.constexpr, ARRIVALS: gl.constexpr) -> Half:
     keys = gl.allocate_shared_memory(dtype, (STAGES, TILE, HALF), SHARED)
-    return Half(keys, new_barriers(STAGES, FILLERS), new_barriers(STAGES, 1))
+    return Half(keys, new_barriers(STAGES, ARRIVALS), new_barriers(STAGES, 1))
 
 
 @gluon.jit
-def new_ring(keys: Keys, dtype: gl.constexpr, STAGES: gl.constexpr, VALUE_DIM: gl.constexpr) -> Ring:
+def new_pipeline(keys: Keys, dtype: gl.constexpr, STAGES: gl.constexpr, VALUE_DIM: gl.constexpr) -> Pipeline:
     """Each of the 128 gathering threads arrives when its copies are done, and one for all that they store."""
-    return Ring(
+    return Pipeline(
         new_half(dtype, STAGES, VALUE_DIM // 2, 128 if keys.scales.data is None else 1),
         new_half(dtype, STAGES, VALUE_DIM // 2, 129),
         gl.allocate_shared_memory(dtype, (STAGES, TILE, TILE), SHARED),
@@ -54,39 +54,39 @@ def new_ring(keys: Keys, dtype: gl.constexpr, STAGES: gl.constexpr, VALUE_DIM: g
 
 
 @gluon.jit
-def next_turn(ring: Ring, turn: gl.tensor) -> gl.tensor:
-    return gl.where(turn == 2 * ring.scored.shape[0] - 1, 0, turn + 1)
+def advance(pipeline: Pipeline, state: gl.tensor) -> gl.tensor:
+    return gl.where(state == 2 * pipeline.scores_full.shape[0] - 1, 0, state + 1)
 
 
 @gluon.jit
-def stage_of(barriers: gl.shared_memory_descriptor, turn: gl.tensor) -> gl.tensor:
-    return gl.where(turn < barriers.shape[0], turn, turn - barriers.shape[0])
+def stage_of(barriers: gl.shared_memory_descriptor, state: gl.tensor) -> gl.tensor:
+    return gl.where(state < barriers.shape[0], state, state - barriers.shape[0])
 
 
 @gluon.jit
-def wait(barriers: gl.shared_memory_descriptor, turn: gl.tensor) -> None:
-    mbarrier.wait(barriers.index(stage_of(barriers, turn)), (turn >= barriers.shape[0]).to(gl.int32))
+def wait(barriers: gl.shared_memory_descriptor, state: gl.tensor) -> None:
+    mbarrier.wait(barriers.index(stage_of(barriers, state)), (state >= barriers.shape[0]).to(gl.int32))
 
 
 @gluon.jit
-def wait_for_room(half: Half, turn: gl.tensor) -> None:
+def producer_acquire(half: Half, state: gl.tensor) -> None:
     """Until the lap before has left this stage. A new barrier counts as having done an odd lap."""
-    mbarrier.wait(half.emptied.index(stage_of(half.emptied, turn)), (turn < half.emptied.shape[0]).to(gl.int32))
+    mbarrier.wait(half.empty.index(stage_of(half.empty, state)), (state < half.empty.shape[0]).to(gl.int32))
 
 
 @gluon.jit
-def arrive(barriers: gl.shared_memory_descriptor, turn: gl.tensor) -> None:
-    arrive_together(barriers.index(stage_of(barriers, turn)))
+def arrive(barriers: gl.shared_memory_descriptor, state: gl.tensor) -> None:
+    arrive_together(barriers.index(stage_of(barriers, state)))
 
 
 @gluon.jit
-def columns_at(ring: Ring, stage: gl.tensor, FIRST: gl.constexpr) -> gl.shared_memory_descriptor:
+def columns_at(pipeline: Pipeline, stage: gl.tensor, FIRST: gl.constexpr) -> gl.shared_memory_descriptor:
     """The keys' 64 columns from FIRST on."""
-    HALF: gl.constexpr = ring.left.keys.shape[2]
+    HALF: gl.constexpr = pipeline.left.keys.shape[2]
     if FIRST == 2 * HALF:
-        tile = ring.rest.index(stage)
+        tile = pipeline.rest.index(stage)
     else:
-        tile = (ring.left if FIRST < HALF else ring.right).keys.index(stage).slice(FIRST % HALF, TILE, 1)
+        tile = (pipeline.left if FIRST < HALF else pipeline.right).keys.index(stage).slice(FIRST % HALF, TILE, 1)
     return tile
 
 

@@ -34,7 +34,7 @@ class Lists(NamedTuple):
     size: int
 
 
-class Choice(NamedTuple):
+class KeySelection(NamedTuple):
     """Each query's keys: its picks, then its range."""
 
     indices: Lists
@@ -64,17 +64,17 @@ def lists_of(x: Tensor | None) -> Lists:
     return Lists(None, 0, 0, 0) if x is None else Lists(x, x.stride(0), x.stride(1), x.shape[1])
 
 
-def choice_of(
+def selection_of(
     keys: Tensor,
     indices: Tensor | None = None,
     starts: Tensor | None = None,
     ends: Tensor | None = None,
     block_table: Tensor | None = None,
-) -> Choice:
+) -> KeySelection:
     blocks, page = (0, 0) if block_table is None else keys.shape[:2]
     length = count_positions(keys, block_table)
     table, paged = lists_of(block_table)._replace(size=0), tl.constexpr(block_table is not None)
-    return Choice(lists_of(indices), dense(starts), dense(ends), length, table, blocks, page_size(page), paged)
+    return KeySelection(lists_of(indices), dense(starts), dense(ends), length, table, blocks, page_size(page), paged)
 
 
 @triton.jit
@@ -96,32 +96,36 @@ def load_bound(bounds: tl.tensor, queries: tl.tensor, length: tl.tensor) -> tl.t
 
 
 @triton.jit
-def load_range(choice: Choice, queries: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def load_range(selection: KeySelection, queries: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """0 <= start <= end <= N."""
-    start = load_bound(choice.starts, queries, choice.length)
-    return start, tl.maximum(load_bound(choice.ends, queries, choice.length), start)
+    start = load_bound(selection.starts, queries, selection.length)
+    return start, tl.maximum(load_bound(selection.ends, queries, selection.length), start)
 
 
 @triton.jit
-def load_picks(choice: Choice, query: tl.tensor, slots: tl.tensor) -> tl.tensor:
-    return below(load_list(choice.indices, query, slots, slots < choice.indices.size), choice.length)
+def load_indices(selection: KeySelection, query: tl.tensor, topk_positions: tl.tensor) -> tl.tensor:
+    return below(
+        load_list(selection.indices, query, topk_positions, topk_positions < selection.indices.size), selection.length
+    )
 
 
 @triton.jit
-def count_slots(choice: Choice, query: tl.tensor) -> tl.tensor:
+def find_topk_length(selection: KeySelection, query: tl.tensor) -> tl.tensor:
     """The slots up to the last real pick. Early in a document, most of a list is padding."""
     ends = tl.zeros((2048,), tl.int32)
-    for first in range(0, choice.indices.size, 2048):
-        slots = first + tl.arange(0, 2048)
-        ends = tl.where(load_picks(choice, query, slots) >= 0, slots + 1, ends)
+    for first in range(0, selection.indices.size, 2048):
+        topk_positions = first + tl.arange(0, 2048)
+        ends = tl.where(load_indices(selection, query, topk_positions) >= 0, topk_positions + 1, ends)
     return tl.max(ends)
 
 
 @triton.jit
-def rows_at(choice: Choice, query: tl.tensor, positions: tl.tensor) -> tl.tensor:
-    if choice.PAGED:
-        blocks = below(load_list(choice.block_table, query, positions // choice.page, positions >= 0), choice.blocks)
-        positions = tl.where(blocks >= 0, blocks * choice.page + positions % choice.page, -1)
+def rows_at(selection: KeySelection, query: tl.tensor, positions: tl.tensor) -> tl.tensor:
+    if selection.PAGED:
+        blocks = below(
+            load_list(selection.block_table, query, positions // selection.page, positions >= 0), selection.blocks
+        )
+        positions = tl.where(blocks >= 0, blocks * selection.page + positions % selection.page, -1)
     return positions
 
 

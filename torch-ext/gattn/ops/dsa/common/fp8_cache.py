@@ -18,7 +18,7 @@ from .arguments import FP8, V32_KEY_BYTES
 from .cache import Cache, row_pointers
 
 
-class Parts(NamedTuple):
+class Fp8Views(NamedTuple):
     """Views of a cache's bytes."""
 
     quantized: Tensor
@@ -30,23 +30,23 @@ class Parts(NamedTuple):
         return 128 if self.scales.is_floating_point() else 64
 
 
-def parts_of(cache: Tensor) -> Parts:
+def views_of(cache: Tensor) -> Fp8Views:
     """It is copied only if its pages are not dense, or not aligned to 4 bytes."""
     if cache.stride()[-2:] != (cache.shape[-1], 1) or cache.stride(0) % 4 or cache.storage_offset() % 4:
         cache = cache.clone(memory_format=torch.contiguous_format)
     if cache.shape[-1] == V32_KEY_BYTES:
         quantized, scales, rope = cache.split([512, 16, 128], -1)
-        return Parts(quantized.view(FP8), scales.view(torch.float32), rope.view(torch.bfloat16))
+        return Fp8Views(quantized.view(FP8), scales.view(torch.float32), rope.view(torch.bfloat16))
     page = cache.shape[1]
-    keys, scales = (part.unflatten(1, (page, -1)) for part in cache.flatten(1).split([page * 576, page * 8], 1))
-    return Parts(keys[..., :448].view(FP8), scales.view(torch.int32), keys[..., 448:].view(torch.bfloat16))
+    keys, scales = (region.unflatten(1, (page, -1)) for region in cache.flatten(1).split([page * 576, page * 8], 1))
+    return Fp8Views(keys[..., :448].view(FP8), scales.view(torch.int32), keys[..., 448:].view(torch.bfloat16))
 
 
 def dequantized(cache: Tensor) -> Tensor:
     """All keys in fp32, for the PyTorch reference."""
-    quantized, scales, rope = parts = parts_of(cache)
+    quantized, scales, rope = views = views_of(cache)
     scales = scales if scales.is_floating_point() else scales.view(torch.float8_e8m0fnu)[..., :7].float()
-    return torch.cat([quantized.float() * scales.repeat_interleave(parts.group, -1), rope.float()], -1)
+    return torch.cat([quantized.float() * scales.repeat_interleave(views.group, -1), rope.float()], -1)
 
 
 @triton.jit

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ...utils.tiles import power_of_two, side, to_operand
 from .arguments import MAX_MAIN_WIDTH
-from .cache import Cache, Choice, below, cache_of, count_slots, load_list, load_range, load_rows, rows_at
-from .fp8_cache import load_scales, parts_of
+from .cache import Cache, KeySelection, below, cache_of, find_topk_length, load_list, load_range, load_rows, rows_at
+from .fp8_cache import load_scales, views_of
 from .heads import Heads, load_heads, store_heads
 
 NO_SCALES = Cache(None, *map(tl.constexpr, (0, 0, 0, False, 0)))
@@ -25,18 +25,18 @@ class Keys(NamedTuple):
     main: Cache
     rest: Cache  # of width 0 if there is none
     scales: Cache  # of an fp8 cache, one for each of the main part's tiles. Otherwise its data is None.
-    CHUNK: tl.constexpr  # the columns of each of the main part's tiles
+    COLUMN_BLOCK: tl.constexpr  # the columns of each of the main part's tiles
     REST: tl.constexpr  # and those of the rest's tile
 
-    def in_chunks(self, columns: int) -> "Keys":
-        return self._replace(CHUNK=tl.constexpr(min(columns, self.CHUNK.value)))
+    def with_column_block(self, columns: int) -> "Keys":
+        return self._replace(COLUMN_BLOCK=tl.constexpr(min(columns, self.COLUMN_BLOCK.value)))
 
 
 def keys_of(kv: Tensor, k_rope: Tensor | None) -> Keys:
     if kv.dtype == torch.uint8:
-        parts = parts_of(kv)
-        main, scales, rest = map(cache_of, parts)
-        return Keys(main, rest, scales, tl.constexpr(parts.group), rest.WIDTH)
+        views = views_of(kv)
+        main, scales, rest = map(cache_of, views)
+        return Keys(main, rest, scales, tl.constexpr(views.group), rest.WIDTH)
     width = kv.shape[-1]
     half = power_of_two(width) // 2
     if k_rope is None and half >= 64 and (width - half <= half // 2 or width > MAX_MAIN_WIDTH):
@@ -49,62 +49,71 @@ def keys_of(kv: Tensor, k_rope: Tensor | None) -> Keys:
     )
 
 
-class Walk(NamedTuple):
+class LoopBounds(NamedTuple):
     """A query's keys in steps: first those of its picks, then those of its range."""
 
-    pick_steps: tl.tensor
+    topk_steps: tl.tensor
     steps: tl.tensor
     start: tl.tensor
     end: tl.tensor
 
 
 @triton.jit
-def plan_walk(choice: Choice, query: tl.tensor, KEYS: tl.constexpr, TRIM: tl.constexpr = True) -> Walk:
-    slots = count_slots(choice, query) if TRIM and choice.indices.data is not None else choice.indices.size
-    return walk_over(choice, query, slots, KEYS)
+def loop_bounds(selection: KeySelection, query: tl.tensor, KEYS: tl.constexpr, TRIM: tl.constexpr = True) -> LoopBounds:
+    topk_length = (
+        find_topk_length(selection, query) if TRIM and selection.indices.data is not None else selection.indices.size
+    )
+    return loop_bounds_for(selection, query, topk_length, KEYS)
 
 
 @triton.jit
-def walk_over(choice: Choice, query: tl.tensor, slots: tl.tensor, KEYS: tl.constexpr) -> Walk:
+def loop_bounds_for(
+    selection: KeySelection, query: tl.tensor, topk_length: tl.tensor, KEYS: tl.constexpr
+) -> LoopBounds:
     """The first `slots` of the picks, and the range."""
-    pick_steps, start, end = 0, 0, 0
-    if choice.indices.data is not None:
-        pick_steps = tl.cdiv(slots, KEYS)
-    if choice.starts is not None:
-        start, end = load_range(choice, query)
-    return Walk(pick_steps, pick_steps + tl.cdiv(end - start, KEYS), start, end)
+    topk_steps, start, end = 0, 0, 0
+    if selection.indices.data is not None:
+        topk_steps = tl.cdiv(topk_length, KEYS)
+    if selection.starts is not None:
+        start, end = load_range(selection, query)
+    return LoopBounds(topk_steps, topk_steps + tl.cdiv(end - start, KEYS), start, end)
 
 
 @triton.jit
-def fetch_picks(choice: Choice, query: tl.tensor, step: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+def prefetch_indices(selection: KeySelection, query: tl.tensor, step: tl.tensor, offsets: tl.tensor) -> tl.tensor:
     """A step's indices, unchecked. The loops fetch them a step ahead, so that the keys' loads don't wait for them.
 
     `lanes` numbers a step's keys from 0.
     """
-    slots = step * lanes.shape[0] + lanes
-    if choice.indices.data is not None:
-        slots = load_list(choice.indices, query, slots, slots < choice.indices.size)
-    return slots
+    topk_positions = step * offsets.shape[0] + offsets
+    if selection.indices.data is not None:
+        topk_positions = load_list(selection.indices, query, topk_positions, topk_positions < selection.indices.size)
+    return topk_positions
 
 
 @triton.jit
 def step_rows(
-    choice: Choice, query: tl.tensor, walk: Walk, step: tl.tensor, picks: tl.tensor, lanes: tl.tensor
+    selection: KeySelection,
+    query: tl.tensor,
+    bounds: LoopBounds,
+    step: tl.tensor,
+    indices: tl.tensor,
+    offsets: tl.tensor,
 ) -> tl.tensor:
-    positions = below(picks, choice.length)
-    if choice.starts is not None:
-        ranged = walk.start + (step - walk.pick_steps) * lanes.shape[0] + lanes
-        positions = tl.where(step < walk.pick_steps, positions, below(ranged, walk.end))
-    return rows_at(choice, query, positions)
+    positions = below(indices, selection.length)
+    if selection.starts is not None:
+        ranged = bounds.start + (step - bounds.topk_steps) * offsets.shape[0] + offsets
+        positions = tl.where(step < bounds.topk_steps, positions, below(ranged, bounds.end))
+    return rows_at(selection, query, positions)
 
 
 @triton.jit
 def load_keys(keys: Keys, rows: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
     tiles = ()
-    for first in tl.static_range(0, keys.main.WIDTH, keys.CHUNK):
-        tile = load_rows(keys.main, rows, first, keys.CHUNK)
+    for first in tl.static_range(0, keys.main.WIDTH, keys.COLUMN_BLOCK):
+        tile = load_rows(keys.main, rows, first, keys.COLUMN_BLOCK)
         if keys.scales.data is not None:
-            tile = tile.to(tl.float32) * load_scales(keys.scales, rows, first // keys.CHUNK)[:, None]
+            tile = tile.to(tl.float32) * load_scales(keys.scales, rows, first // keys.COLUMN_BLOCK)[:, None]
         tiles += (to_operand(tile, dtype),)
     if keys.REST:
         tiles += (to_operand(load_rows(keys.rest, rows, 0, keys.REST), dtype),)
@@ -116,8 +125,8 @@ def load_tiles(x: Heads, keys: Keys, query: tl.tensor, heads: tl.tensor, dtype: 
     """x[query, heads] as operands of type `dtype`. It has the keys' width, or the values' and so maybe fewer tiles."""
     END: tl.constexpr = min(keys.main.WIDTH, x.WIDTH)
     tiles = ()
-    for first in tl.static_range(0, END, keys.CHUNK):
-        tiles += (to_operand(load_heads(x, query, heads, first, keys.CHUNK, END), dtype),)
+    for first in tl.static_range(0, END, keys.COLUMN_BLOCK):
+        tiles += (to_operand(load_heads(x, query, heads, first, keys.COLUMN_BLOCK, END), dtype),)
     if x.WIDTH > END:
         tiles += (to_operand(load_heads(x, query, heads, END, keys.REST, x.WIDTH), dtype),)
     return tiles
@@ -127,8 +136,8 @@ def load_tiles(x: Heads, keys: Keys, query: tl.tensor, heads: tl.tensor, dtype: 
 def zero_tiles(x: Heads, keys: Keys, HEADS: tl.constexpr) -> tl.tuple:
     END: tl.constexpr = min(keys.main.WIDTH, x.WIDTH)
     tiles = ()
-    for _ in tl.static_range(0, END, keys.CHUNK):
-        tiles += (tl.zeros((HEADS, keys.CHUNK), tl.float32),)
+    for _ in tl.static_range(0, END, keys.COLUMN_BLOCK):
+        tiles += (tl.zeros((HEADS, keys.COLUMN_BLOCK), tl.float32),)
     if x.WIDTH > END:
         tiles += (tl.zeros((HEADS, keys.REST), tl.float32),)
     return tiles
@@ -137,8 +146,8 @@ def zero_tiles(x: Heads, keys: Keys, HEADS: tl.constexpr) -> tl.tuple:
 @triton.jit
 def store_tiles(x: Heads, keys: Keys, query: tl.tensor, heads: tl.tensor, tiles: tl.tuple) -> None:
     END: tl.constexpr = min(keys.main.WIDTH, x.WIDTH)
-    for first in tl.static_range(0, END, keys.CHUNK):
-        store_heads(x, query, heads, first, tiles[first // keys.CHUNK], END)
+    for first in tl.static_range(0, END, keys.COLUMN_BLOCK):
+        store_heads(x, query, heads, first, tiles[first // keys.COLUMN_BLOCK], END)
     if x.WIDTH > END:
         store_heads(x, query, heads, END, tiles[len(tiles) - 1], x.WIDTH)
 

@@ -29,13 +29,18 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int = 2
-    steered: bool = False
+    pipeline_hints: bool = False
     transposed: bool = False
-    chunk: int = 128
+    column_block: int = 128
 
     def options(self) -> dict[str, int]:
         """A launch's keywords. With no limit on registers named, ptxas answers a few spills by keeping only 32."""
-        sizes = {"HEADS": self.heads, "KEYS": self.keys, "STEERED": self.steered, "TRANSPOSED": self.transposed}
+        sizes = {
+            "HEADS": self.heads,
+            "KEYS": self.keys,
+            "PIPELINE_HINTS": self.pipeline_hints,
+            "TRANSPOSED": self.transposed,
+        }
         return sizes | {"STAGES": self.stages, "num_warps": self.warps, "maxnreg": 255}
 
 
@@ -43,30 +48,32 @@ def has_fp32(q: Tensor, keys: Keys) -> bool:
     return torch.float32 in (q.dtype, keys.main.data.dtype, keys.rest.data.dtype)
 
 
-def may_steer() -> bool:
+def supports_pipeline_hints() -> bool:
     return current_card().mma == "wgmma" and trusts_compiler()
 
 
 def copies_straight(q: Tensor, keys: Keys) -> bool:
     """Whether the large tilings apply: keys of up to 576 columns, copied 16 bytes at a time with no conversion."""
-    parts = (keys.main, keys.rest)
+    caches = (keys.main, keys.rest)
     return (
         q.dtype != torch.float32
         and q.shape[2] <= 576
         and keys.REST.value <= 64
-        and all(part.data.dtype == q.dtype and part.data.data_ptr() % 16 == 0 for part in parts)
-        and all(part.WIDTH.value % 64 == part.row_stride.value % 8 == part.block_stride % 16 == 0 for part in parts)
+        and all(cache.data.dtype == q.dtype and cache.data.data_ptr() % 16 == 0 for cache in caches)
+        and all(
+            cache.WIDTH.value % 64 == cache.row_stride.value % 8 == cache.block_stride % 16 == 0 for cache in caches
+        )
     )
 
 
 @triton.jit
-def always(truth: tl.tensor, STEERED: tl.constexpr) -> tl.tensor:
+def always(truth: tl.tensor, PIPELINE_HINTS: tl.constexpr) -> tl.tensor:
     """The condition of a branch that only a steered kernel keeps. Spell nested ones differently, or they merge."""
-    return truth if STEERED else True
+    return truth if PIPELINE_HINTS else True
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, TRANSPOSED: tl.constexpr) -> tl.tensor:
+def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, TRANSPOSED: tl.constexpr) -> tl.tensor:
     """total + a @ b. Hopper's fast products need 64 rows, so with fewer it may pay to compute the transpose."""
     return tl.dot(b.T, a.T, None if total is None else total.T).T if TRANSPOSED else tl.dot(a, b, total)
 
@@ -81,32 +88,30 @@ def head_operands(x: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def add_inner_products(
-    total: tl.tensor | None, x: tl.tensor, k_columns: tl.tensor, TRANSPOSED: tl.constexpr
-) -> tl.tensor:
+def add_qk_matmul(total: tl.tensor | None, x: tl.tensor, k_columns: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
     return tl.dot(k_columns.T, x, None if total is None else total.T).T if TRANSPOSED else tl.dot(x, k_columns, total)
 
 
 @triton.jit
-def inner_products(
-    x: tl.tuple, k_columns: tl.tuple, truth: tl.tensor, STEERED: tl.constexpr, TRANSPOSED: tl.constexpr
+def qk_matmul(
+    x: tl.tuple, k_columns: tl.tuple, truth: tl.tensor, PIPELINE_HINTS: tl.constexpr, TRANSPOSED: tl.constexpr
 ) -> tl.tensor:
     """x @ kᵀ, [heads, keys], for x from `head_operands`. The keys are transposed by the caller, outside its branch."""
     total = tl.zeros((x[0].shape[1 if TRANSPOSED else 0], k_columns[0].shape[1]), tl.float32)
-    if always(truth, STEERED):
-        total = add_inner_products(None, x[0], k_columns[0], TRANSPOSED)
+    if always(truth, PIPELINE_HINTS):
+        total = add_qk_matmul(None, x[0], k_columns[0], TRANSPOSED)
         for tile in tl.static_range(1, len(x)):
-            if STEERED:  # so that no tile's product feeds the next
-                total = opaque(total) + opaque(add_inner_products(None, x[tile], k_columns[tile], TRANSPOSED))
+            if PIPELINE_HINTS:  # so that no tile's product feeds the next
+                total = opaque(total) + opaque(add_qk_matmul(None, x[tile], k_columns[tile], TRANSPOSED))
             else:
-                total = add_inner_products(total, x[tile], k_columns[tile], TRANSPOSED)
+                total = add_qk_matmul(total, x[tile], k_columns[tile], TRANSPOSED)
     return total
 
 
 @triton.jit
-def add_weighted_keys(total: tl.tuple, weights: tl.tensor, k: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.tuple:
+def add_pv_matmul(total: tl.tuple, weights: tl.tensor, k: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.tuple:
     """total + weights @ k, [heads, columns]."""
     sums = ()
     for tile in tl.static_range(len(total)):
-        sums += (product(weights, k[tile], total[tile], TRANSPOSED),)
+        sums += (matmul(weights, k[tile], total[tile], TRANSPOSED),)
     return sums

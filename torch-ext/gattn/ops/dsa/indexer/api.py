@@ -96,10 +96,10 @@ def run_topk_kernels(x: Indexer, topk: int) -> Tensor:
     padded = -(-length // 16) * 16  # for wide loads
     x = x._replace(k=x.k if x.k.stride(-1) == 1 else x.k.contiguous())
     for slab in even_slabs(len(indices), 4 * (padded + workspace_size(length, tile_for(topk))), SLAB_BYTES):
-        part = some_queries(x, slab)
-        logits = x.q.new_empty(part.q.shape[0], padded, dtype=torch.float32)
-        score(part, logits, may_share_keys(x), fill=False)
-        select(logits, part.starts, part.ends, indices[slab], length)
+        inputs = slab_inputs(x, slab)
+        logits = x.q.new_empty(inputs.q.shape[0], padded, dtype=torch.float32)
+        score(inputs, logits, may_share_keys(x), fill=False)
+        select(logits, inputs.starts, inputs.ends, indices[slab], length)
         del logits
     return indices
 
@@ -107,7 +107,7 @@ def run_topk_kernels(x: Indexer, topk: int) -> Tensor:
 def run_topk_reference(x: Indexer, topk: int) -> Tensor:
     indices, (queries, heads, width) = new_indices(x, topk), x.q.shape
     for slab in even_slabs(queries, 4 * count_positions(x.k, x.block_table) * (2 * heads + width + 8), SLAB_BYTES):
-        indices[slab] = naive.topk_indices(run_logits_reference(some_queries(x, slab)), topk)
+        indices[slab] = naive.topk_indices(run_logits_reference(slab_inputs(x, slab)), topk)
     return indices
 
 
@@ -115,6 +115,6 @@ logits_op = Op("indexer_logits", kernels=run_logits_kernel, reference=run_logits
 indexer_topk_op = Op("indexer_topk", kernels=run_topk_kernels, reference=run_topk_reference, fake=new_indices)
 
 
-def some_queries(x: Indexer, slab: slice) -> Indexer:
+def slab_inputs(x: Indexer, slab: slice) -> Indexer:
     block_table = None if x.block_table is None else x.block_table[slab]
     return Indexer(x.q[slab], x.k, x.weights[slab], x.starts[slab], x.ends[slab], x.k_scale, block_table)

@@ -15,7 +15,17 @@ from ...utils.card import INTERPRETED, current_card
 from ...utils.launch import launch
 from ...utils.tiles import in_registers, power_of_two, side
 from ..common.arguments import FP8, Indexer
-from ..common.cache import Cache, Choice, below, cache_of, choice_of, load_range, load_rows, row_pointers, rows_at
+from ..common.cache import (
+    Cache,
+    KeySelection,
+    below,
+    cache_of,
+    load_range,
+    load_rows,
+    row_pointers,
+    rows_at,
+    selection_of,
+)
 from ..common.heads import Heads, heads_of, load_heads, load_scalars
 
 # Up to here a call is likely a decode step, whose queries have no keys in common.
@@ -57,19 +67,19 @@ def may_share_keys(x: Indexer) -> bool:
 
 def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
     """Write logits [Q, at least N]. Without `fill`, what lies outside the ranges is undefined."""
-    config, choice = choose_config(x, grouped), choice_of(x.k, None, x.starts, x.ends, x.block_table)
+    config, selection = choose_config(x, grouped), selection_of(x.k, None, x.starts, x.ends, x.block_table)
     queries, heads, width = x.q.shape
     heads = min(side(heads), config.columns)
     together = config.columns // heads if grouped else 1
     groups = triton.cdiv(queries, together)
-    splits = min(triton.cdiv(PROGRAMS, max(groups, 1)), triton.cdiv(choice.length, 4 * config.keys))
+    splits = min(triton.cdiv(PROGRAMS, max(groups, 1)), triton.cdiv(selection.length, 4 * config.keys))
     k = cache_of(x.k)
     launch(score_kernel, groups * splits)(
         heads_of(x.q),
         k,
         heads_of(x.weights),
         k._replace(WIDTH=tl.constexpr(0)) if x.k_scale is None else cache_of(x.k_scale[..., None]),
-        choice,
+        selection,
         logits,
         logits.stride(0),
         queries,
@@ -112,14 +122,16 @@ class Group(NamedTuple):
 
 
 @triton.jit
-def survey(choice: Choice, group: Group, position: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def visible_bounds(
+    selection: KeySelection, group: Group, position: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """From `position` on, the bounds of the keys that any query sees, and those of the keys that all see.
 
     Taken one query at a time they are plain scalars, and a loop over them counts in the uniform registers.
     """
-    any_start, any_end, all_start, all_end = choice.length, 0, position, choice.length
+    any_start, any_end, all_start, all_end = selection.length, 0, position, selection.length
     for member in tl.static_range(group.members.shape[1]):
-        start, end = load_range(choice, tl.minimum(group.first + member, group.last))
+        start, end = load_range(selection, tl.minimum(group.first + member, group.last))
         start = tl.maximum(start, position)
         any_start = tl.where(start < end, tl.minimum(any_start, start), any_start)
         any_end = tl.where(start < end, tl.maximum(any_end, end), any_end)
@@ -185,7 +197,7 @@ def score_tile(
     weights: tl.tensor,
     k: Cache,
     k_scale: Cache,
-    choice: Choice,
+    selection: KeySelection,
     group: Group,
     first: tl.tensor,
     end: tl.tensor | None,
@@ -196,9 +208,9 @@ def score_tile(
 ) -> None:
     """Add a block of heads to the logits of the keys from `first` on. With no `end`, all the queries see them all."""
     HEADS: tl.constexpr = q.shape[1] // group.members.shape[1]
-    ALL_FOUND: tl.constexpr = end is None and not choice.PAGED
+    ALL_FOUND: tl.constexpr = end is None and not selection.PAGED
     positions = first + tl.arange(0, KEYS)
-    rows = rows_at(choice, group.first, positions if end is None else below(positions, end))
+    rows = rows_at(selection, group.first, positions if end is None else below(positions, end))
     if k_scale.WIDTH:
         scales = tl.load(row_pointers(k_scale, rows), mask=(rows >= 0) | ALL_FOUND).to(tl.float32)
     keys = load_rows(k, rows, 0, q.shape[0], ALL_FOUND)
@@ -213,9 +225,9 @@ def score_tile(
         tile *= scales[:, None]
 
     if end is not None:
-        starts, ends = load_range(choice, tl.minimum(group.first + group.members, group.last))
+        starts, ends = load_range(selection, tl.minimum(group.first + group.members, group.last))
         tile = tl.where((positions[:, None] >= starts) & (positions[:, None] < ends), tile, -float("inf"))
-    if choice.PAGED:
+    if selection.PAGED:
         tile = tl.where((rows >= 0)[:, None], tile, -float("inf"))
     mask = True if end is None else (positions < end)[:, None]
     store_logits(group, positions, tile, mask, first_head > 0 if H > HEADS else None)
@@ -227,7 +239,7 @@ def score_kernel(
     k: Cache,
     weights: Heads,
     k_scale: Cache,  # of width 0 if there is none
-    choice: Choice,
+    selection: KeySelection,
     logits: tl.tensor,
     logits_stride: tl.tensor,
     count: tl.tensor,
@@ -246,13 +258,13 @@ def score_kernel(
     group = Group(
         query, count - 1, logits + query.to(tl.int64) * logits_stride, logits_stride, tl.arange(0, QUERIES)[None, :]
     )
-    low, high, all_start, all_end = survey(choice, group, 0)
+    low, high, all_start, all_end = visible_bounds(selection, group, 0)
     low = tl.minimum(low, high) // KEYS * KEYS
     if FILL:
         fill_unseen(group, split * FILL_TILE, low, splits * FILL_TILE)
-        fill_unseen(group, high + split * FILL_TILE, choice.length, splits * FILL_TILE)
-    share = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
-    begin, end = low + split * share, tl.minimum(low + (split + 1) * share, high)
+        fill_unseen(group, high + split * FILL_TILE, selection.length, splits * FILL_TILE)
+    keys_per_split = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
+    begin, end = low + split * keys_per_split, tl.minimum(low + (split + 1) * keys_per_split, high)
     # The whole tiles that every query of the group sees need no masks.
     inner_begin = tl.maximum(tl.minimum(tl.cdiv(all_start, KEYS), end // KEYS) * KEYS, begin)
     inner_end = tl.maximum(tl.minimum(all_end, end) // KEYS * KEYS, inner_begin)
@@ -264,12 +276,14 @@ def score_kernel(
         first = begin
         while first < end:
             first = tl.where(first == inner_begin, inner_end, first)
-            seen = tl.minimum(survey(choice, group, first)[0] // KEYS * KEYS, end)
+            seen = tl.minimum(visible_bounds(selection, group, first)[0] // KEYS * KEYS, end)
             if FILL:
                 fill_unseen(group, first, seen, FILL_TILE)
             if seen < end:
-                score_tile(q_tile, factors, k, k_scale, choice, group, seen, end, first_head, q.H, KEYS, IN_REGISTERS)
+                score_tile(
+                    q_tile, factors, k, k_scale, selection, group, seen, end, first_head, q.H, KEYS, IN_REGISTERS
+                )
             first = seen + KEYS
         for first in range(inner_begin, inner_end, KEYS):
-            score_tile(q_tile, factors, k, k_scale, choice, group, first, None, first_head, q.H, KEYS, IN_REGISTERS)
+            score_tile(q_tile, factors, k, k_scale, selection, group, first, None, first_head, q.H, KEYS, IN_REGISTERS)
         tl.debug_barrier()  # the next heads add to these logits

@@ -15,14 +15,14 @@ from torch import Tensor
 from ...utils.card import current_card
 from ...utils.launch import launch
 from ...utils.tiles import side, to_operand
-from ..common.cache import Cache, Choice, cache_of, choice_of, count_slots, load_picks, load_rows
+from ..common.cache import Cache, KeySelection, cache_of, find_topk_length, load_indices, load_rows, selection_of
 from ..common.heads import Heads, heads_of, load_heads, load_scalars, store_heads
 from ..common.softmax import NO_LOGIT
 from ..common.sums import Sums, accumulate, add_rows
-from ..common.tiling import product
+from ..common.tiling import matmul
 from ..indexer.logits import head_scores, relu
 
-SLOTS = tl.constexpr(1024)
+TOPK_TILE = tl.constexpr(1024)
 # |G| <= 1, and most of it is far less. This moves it to the top of fp16's range.
 GRADIENT_SCALE = tl.constexpr(2.0**15)
 
@@ -44,13 +44,13 @@ def choose_config(q: Tensor, k: Tensor) -> Config:
 
 def divergence(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
     """The loss [Q] and G [Q, topk], for a target in proportion to mass [Q, topk]."""
-    config, choice = choose_config(q, k), choice_of(k, indices)
+    config, selection = choose_config(q, k), selection_of(k, indices)
     loss, logits = mass.new_empty(q.shape[0]), torch.zeros_like(mass)
     launch(picked_logits_kernel, q.shape[0])(
         heads_of(q),
         cache_of(k),
         heads_of(weights),
-        choice,
+        selection,
         logits,
         config.heads,
         config.keys,
@@ -58,7 +58,7 @@ def divergence(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, mass: Ten
         num_warps=config.warps,
         num_stages=config.stages,
     )
-    launch(divergence_kernel, q.shape[0])(choice, mass, logits, loss)
+    launch(divergence_kernel, q.shape[0])(selection, mass, logits, loss)
     return loss, logits  # which now hold G
 
 
@@ -67,7 +67,7 @@ def divergence_backward(
 ) -> list[Tensor]:
     config = choose_config(q, k)
     dq, d_weights, dk = q.new_empty(q.shape), weights.new_empty(weights.shape), d_logits.new_zeros(k.shape)
-    inputs = heads_of(q), cache_of(k), heads_of(weights), choice_of(k, indices), d_logits.contiguous()
+    inputs = heads_of(q), cache_of(k), heads_of(weights), selection_of(k, indices), d_logits.contiguous()
 
     def add_gradients(sums: Sums) -> None:
         launch(divergence_backward_kernel, q.shape[0] * triton.cdiv(q.shape[1], config.heads))(
@@ -93,54 +93,60 @@ def picked_logits_kernel(
     q: Heads,
     k: Cache,
     weights: Heads,
-    choice: Choice,
+    selection: KeySelection,
     logits: tl.tensor,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     query = tl.program_id(0).to(tl.int64)
-    used = count_slots(choice, query)
+    topk_length = find_topk_length(selection, query)
     for first_head in range(0, q.H, HEADS):
         heads = first_head + tl.arange(0, HEADS)
         q_tile, head_weights = load_heads(q, query, heads, 0, WIDTH, q.WIDTH).T, load_scalars(weights, query, heads)
-        for first in range(0, used, KEYS):
-            slots = first + tl.arange(0, KEYS)
-            rows = load_picks(choice, query, slots)
+        for first in range(0, topk_length, KEYS):
+            topk_positions = first + tl.arange(0, KEYS)
+            rows = load_indices(selection, query, topk_positions)
             tile = tl.sum(relu(head_scores(load_rows(k, rows, 0, WIDTH), q_tile)) * head_weights[None, :], 1)
             # Only this program adds here, a block of heads at a time, so the order is fixed.
-            tl.atomic_add(logits + query * choice.indices.size + slots, tile, mask=rows >= 0, sem="relaxed")
+            tl.atomic_add(logits + query * selection.indices.size + topk_positions, tile, mask=rows >= 0, sem="relaxed")
         tl.debug_barrier()
 
 
 @triton.jit
-def load_slots(
-    choice: Choice, query: tl.tensor, slots: tl.tensor, mass: tl.tensor, logits: tl.tensor
+def load_mass_and_logits(
+    selection: KeySelection, query: tl.tensor, topk_positions: tl.tensor, mass: tl.tensor, logits: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    found = load_picks(choice, query, slots) >= 0
-    return tl.load(mass + slots, mask=found, other=0.0), tl.load(logits + slots, mask=found, other=-float("inf"))
+    found = load_indices(selection, query, topk_positions) >= 0
+    return tl.load(mass + topk_positions, mask=found, other=0.0), tl.load(
+        logits + topk_positions, mask=found, other=-float("inf")
+    )
 
 
 @triton.jit
-def divergence_kernel(choice: Choice, mass: tl.tensor, logits: tl.tensor, loss: tl.tensor) -> None:
+def divergence_kernel(selection: KeySelection, mass: tl.tensor, logits: tl.tensor, loss: tl.tensor) -> None:
     """It overwrites the logits with G."""
-    query, topk = tl.program_id(0).to(tl.int64), choice.indices.size
+    query, topk = tl.program_id(0).to(tl.int64), selection.indices.size
     mass += query * topk
     logits += query * topk
     largest, predicted, total = tl.full((), NO_LOGIT, tl.float32), 0.0, 0.0
-    for first in range(0, topk, SLOTS):
-        masses, tile = load_slots(choice, query, first + tl.arange(0, SLOTS), mass, logits)
+    for first in range(0, topk, TOPK_TILE):
+        masses, tile = load_mass_and_logits(selection, query, first + tl.arange(0, TOPK_TILE), mass, logits)
         previous, largest = largest, tl.maximum(largest, tl.max(tile))
         predicted = predicted * tl.exp(previous - largest) + tl.sum(tl.exp(tile - largest))
         total += tl.sum(masses)
 
-    terms = tl.zeros((SLOTS,), tl.float32)
-    for first in range(0, topk, SLOTS):
-        slots = first + tl.arange(0, SLOTS)
-        masses, tile = load_slots(choice, query, slots, mass, logits)
+    terms = tl.zeros((TOPK_TILE,), tl.float32)
+    for first in range(0, topk, TOPK_TILE):
+        topk_positions = first + tl.arange(0, TOPK_TILE)
+        masses, tile = load_mass_and_logits(selection, query, topk_positions, mass, logits)
         target, log_predicted = masses / total, tile - largest - tl.log(predicted)
         terms += tl.where((masses == 0) | (target == 0), 0.0, target * (tl.log(target) - log_predicted))
-        tl.store(logits + slots, tl.where(total == 0, 0.0, tl.exp(log_predicted) - target), mask=slots < topk)
+        tl.store(
+            logits + topk_positions,
+            tl.where(total == 0, 0.0, tl.exp(log_predicted) - target),
+            mask=topk_positions < topk,
+        )
     tl.store(loss + query, tl.sum(terms))
 
 
@@ -149,7 +155,7 @@ def divergence_backward_kernel(
     q: Heads,
     k: Cache,
     weights: Heads,
-    choice: Choice,
+    selection: KeySelection,
     d_logits: tl.tensor,
     d_loss: tl.tensor,
     d_loss_stride: tl.tensor,
@@ -170,14 +176,18 @@ def divergence_backward_kernel(
     unit_weights = head_weights / largest
 
     q_columns, u = q_tile.T, tl.zeros((HEADS, WIDTH), tl.float32)
-    for first in range(0, count_slots(choice, query), KEYS):
-        slots = first + tl.arange(0, KEYS)
-        rows = load_picks(choice, query, slots)
-        g = tl.load(d_logits + query * choice.indices.size + slots, mask=slots < choice.indices.size, other=0.0)
+    for first in range(0, find_topk_length(selection, query), KEYS):
+        topk_positions = first + tl.arange(0, KEYS)
+        rows = load_indices(selection, query, topk_positions)
+        g = tl.load(
+            d_logits + query * selection.indices.size + topk_positions,
+            mask=topk_positions < selection.indices.size,
+            other=0.0,
+        )
         k_tile = load_rows(k, rows, 0, WIDTH).to(dtype)
         active = head_scores(k_tile, q_columns) > 0
         gated = to_operand(tl.where(active, (g * GRADIENT_SCALE)[:, None], 0.0), dtype)
-        u = product(gated.T, to_operand(k_tile, dtype), u, HEADS < 64)
+        u = matmul(gated.T, to_operand(k_tile, dtype), u, HEADS < 64)
         dk = tl.dot(to_operand(tl.where(active, unit_weights[None, :], 0.0), dtype), to_operand(q_tile, dtype))
         add_rows(sums, rows, 0, dk * (g * (largest * factor))[:, None], q.WIDTH)
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from ...utils.card import current_card
 from ...utils.launch import launch
 from ...utils.tiles import LOG2_E, dense, side
-from ..common.cache import Choice, below, choice_of, count_slots
+from ..common.cache import KeySelection, below, find_topk_length, selection_of
 from ..common.heads import Heads, heads_of
-from ..common.keys import Keys, fetch_picks, keys_of, load_keys, load_tiles, transposed
+from ..common.keys import Keys, keys_of, load_keys, load_tiles, prefetch_indices, transposed
 from ..common.softmax import NO_LOGIT, softmax_step
-from ..common.tiling import Tiling, always, copies_straight, has_fp32, head_operands, inner_products, may_steer
+from ..common.tiling import Tiling, always, copies_straight, has_fp32, head_operands, qk_matmul, supports_pipeline_hints
 
 
 def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
@@ -20,9 +20,9 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
         return Tiling(16, 16, warps=4, stages=1)
     if not copies_straight(q, keys):
         return Tiling(16, 32, warps=4)
-    if q.shape[1] <= 16 or not may_steer():
+    if q.shape[1] <= 16 or not supports_pipeline_hints():
         return current_card().first_fitting((91, Tiling(16, 64, warps=4)), (0, Tiling(16, 32, warps=4)))
-    return Tiling(min(side(q.shape[1]), 64), 64, warps=4, steered=True, transposed=True)
+    return Tiling(min(side(q.shape[1]), 64), 64, warps=4, pipeline_hints=True, transposed=True)
 
 
 def attention_mass(
@@ -33,8 +33,8 @@ def attention_mass(
     tiling, mass = choose_tiling(q, keys), q.new_zeros(indices.shape, dtype=torch.float32)
     launch(target_kernel, q.shape[0])(
         heads_of(q),
-        keys.in_chunks(tiling.chunk),
-        choice_of(kv, indices),
+        keys.with_column_block(tiling.column_block),
+        selection_of(kv, indices),
         dense(lse),
         scale,
         mass,
@@ -47,46 +47,46 @@ def attention_mass(
 def target_kernel(
     q: Heads,
     keys: Keys,
-    choice: Choice,
+    selection: KeySelection,
     lse: tl.tensor,
     scale: tl.tensor,
     mass: tl.tensor,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    STEERED: tl.constexpr,
+    PIPELINE_HINTS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     query = tl.program_id(0).to(tl.int64)
     dtype: tl.constexpr = q.data.dtype.element_ty
-    steps = tl.cdiv(count_slots(choice, query), KEYS)
-    lanes = tl.arange(0, KEYS)
+    steps = tl.cdiv(find_topk_length(selection, query), KEYS)
+    offsets = tl.arange(0, KEYS)
     for first_head in range(0, q.H, HEADS):
         heads = first_head + tl.arange(0, HEADS)
         q_tiles = head_operands(load_tiles(q, keys, query, heads, dtype), TRANSPOSED)
         # The log of each head's denominator, in base 2.
         if lse is None:
             largest, total = tl.full((HEADS,), NO_LOGIT, tl.float32), tl.zeros((HEADS,), tl.float32)
-            picks = fetch_picks(choice, query, 0, lanes)
+            indices = prefetch_indices(selection, query, 0, offsets)
             for step in tl.range(steps, num_stages=STAGES):
-                rows, picks = below(picks, choice.length), fetch_picks(choice, query, step + 1, lanes)
+                rows, indices = below(indices, selection.length), prefetch_indices(selection, query, step + 1, offsets)
                 k_columns = transposed(load_keys(keys, rows, dtype))
-                if always(step < steps, STEERED):
-                    logits = inner_products(q_tiles, k_columns, True, False, TRANSPOSED) * (scale * LOG2_E)
+                if always(step < steps, PIPELINE_HINTS):
+                    logits = qk_matmul(q_tiles, k_columns, True, False, TRANSPOSED) * (scale * LOG2_E)
                     largest, total, _, _ = softmax_step(logits, rows, largest, total)
             shift = largest + tl.log2(total)
         else:
             shift = tl.load(lse + query * q.H + heads, mask=heads < q.H).to(tl.float32) * LOG2_E
         shift = tl.where(heads < q.H, shift, float("inf"))
 
-        picks = fetch_picks(choice, query, 0, lanes)
+        indices = prefetch_indices(selection, query, 0, offsets)
         for step in tl.range(steps, num_stages=STAGES):
-            rows, picks = below(picks, choice.length), fetch_picks(choice, query, step + 1, lanes)
+            rows, indices = below(indices, selection.length), prefetch_indices(selection, query, step + 1, offsets)
             k_columns = transposed(load_keys(keys, rows, dtype))
-            if always(step < steps, STEERED):
-                logits = inner_products(q_tiles, k_columns, True, False, TRANSPOSED) * (scale * LOG2_E)
+            if always(step < steps, PIPELINE_HINTS):
+                logits = qk_matmul(q_tiles, k_columns, True, False, TRANSPOSED) * (scale * LOG2_E)
                 probabilities = tl.exp2(logits - shift[:, None])
                 # Only this program adds here, a block of heads at a time, so the order is fixed.
-                pointers = mass + query * choice.indices.size + step * KEYS + lanes
+                pointers = mass + query * selection.indices.size + step * KEYS + offsets
                 tl.atomic_add(pointers, tl.sum(probabilities, 0), mask=rows >= 0, sem="relaxed")
         tl.debug_barrier()

@@ -29,7 +29,7 @@ LOWEST = tl.constexpr(-0x7F7FFFFF)  # the order of the lowest finite float: see 
 class Config(NamedTuple):
     tile: int
     warps: int
-    segments: int
+    splits: int
     registers: int | None = None
 
 
@@ -43,8 +43,8 @@ def choose_config(rows: int, length: int, topk: int) -> Config:
     if rows > 2 * multiprocessors:
         return Config(tile, warps, 1, registers=80 if tile <= 8192 else None)
     # The segments' winners make a second row, and the two rounds take equally long.
-    segments = min(int((length / topk) ** 0.5), multiprocessors // rows)
-    return Config(tile, warps, segments if segments >= 6 else 1)
+    splits = min(int((length / topk) ** 0.5), multiprocessors // rows)
+    return Config(tile, warps, splits if splits >= 6 else 1)
 
 
 def workspace_size(length: int, tile: int) -> int:
@@ -59,17 +59,17 @@ def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: 
         return
     config = choose_config(rows, length, topk)
 
-    def select_round(x: Tensor, length: int, segments: int, out: Tensor, **optional: Tensor | None) -> None:
-        room = workspace_size(-(-length // segments), config.tile)
-        launch(select_kernel, rows * segments)(
+    def select_round(x: Tensor, length: int, splits: int, out: Tensor, **optional: Tensor | None) -> None:
+        room = workspace_size(-(-length // splits), config.tile)
+        launch(select_kernel, rows * splits)(
             x,
             *x.stride(),
             x.shape[1],
             length,
-            segments,
+            splits,
             topk,
             out,
-            out.new_empty(rows * segments, room),
+            out.new_empty(rows * splits, room),
             room,
             **dict.fromkeys(("starts", "ends", "values_out", "names")) | optional,
             TILE=config.tile,
@@ -77,12 +77,12 @@ def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: 
             maxnreg=config.registers,
         )
 
-    if config.segments == 1:
+    if config.splits == 1:
         select_round(logits, length, 1, indices, starts=dense(starts), ends=dense(ends))
         return
-    winners = indices.new_empty(rows, config.segments * topk)
+    winners = indices.new_empty(rows, config.splits * topk)
     values = torch.empty_like(winners, dtype=torch.float32)
-    select_round(logits, length, config.segments, winners, starts=dense(starts), ends=dense(ends), values_out=values)
+    select_round(logits, length, config.splits, winners, starts=dense(starts), ends=dense(ends), values_out=values)
     select_round(values, values.shape[1], 1, indices, names=winners)
 
 
@@ -192,15 +192,15 @@ def list_columns(
 
     listed, used = 0, tl.cdiv(row.end - begin, 32)
     for first in range(0, used, TILE // 4):
-        places = first + tl.arange(0, TILE // 4)
-        words = tl.load(marks + places, mask=places < used, other=0)
+        word_ids = first + tl.arange(0, TILE // 4)
+        words = tl.load(marks + word_ids, mask=word_ids < used, other=0)
         counts = count_bits(words)
-        slots = listed + tl.cumsum(counts) - counts
+        positions = listed + tl.cumsum(counts) - counts
         listed += tl.sum(counts)
-        for turn in range(tl.where(listed <= TILE, tl.max(counts), 0)):
+        for nth in range(tl.where(listed <= TILE, tl.max(counts), 0)):
             lowest = words & -words
             bit = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
-            tl.store(columns + slots + turn, begin + places * 32 + bit, mask=words != 0)
+            tl.store(columns + positions + nth, begin + word_ids * 32 + bit, mask=words != 0)
             words ^= lowest
     tl.debug_barrier()
     return listed
@@ -220,25 +220,25 @@ def write_winners(
     flags = tl.where(tile > threshold, 1, tl.where(tile == threshold, 1 << 16, 0))
     before = tl.cumsum(flags) - flags
     chosen = (tile > threshold) | ((tile == threshold) & (before >> 16 < ties_left))
-    slots = written + (before & 0xFFFF) + tl.minimum(before >> 16, ties_left)
+    positions = written + (before & 0xFFFF) + tl.minimum(before >> 16, ties_left)
     if result.names is not None:
         columns = tl.load(result.names + columns, mask=chosen)
-    tl.store(result.indices + slots, columns, mask=chosen)
+    tl.store(result.indices + positions, columns, mask=chosen)
     if result.logits is not None:
-        tl.store(result.logits + slots, tile, mask=chosen)
+        tl.store(result.logits + positions, tile, mask=chosen)
     total = tl.sum(flags)
     ties = tl.minimum(total >> 16, ties_left)
     return written + (total & 0xFFFF) + ties, ties_left - ties
 
 
-@triton.jit(do_not_specialize=["length", "segments", "topk"])
+@triton.jit(do_not_specialize=["length", "splits", "topk"])
 def select_kernel(
     logits: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     width: tl.tensor,
     length: tl.tensor,
-    segments: tl.tensor,
+    splits: tl.tensor,
     topk: tl.tensor,
     indices: tl.tensor,
     lists: tl.tensor,
@@ -250,11 +250,14 @@ def select_kernel(
     TILE: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
-    query, segment = program // segments, tl.program_id(0) % segments
+    query, split = program // splits, tl.program_id(0) % splits
     start = 0 if starts is None else load_bound(starts, query, length)
     end = length if ends is None else tl.maximum(load_bound(ends, query, length), start)
-    share = tl.cdiv(end - start, segments)
-    start, end = tl.minimum(start + segment * share, end), tl.minimum(start + (segment + 1) * share, end)
+    columns_per_split = tl.cdiv(end - start, splits)
+    start, end = (
+        tl.minimum(start + split * columns_per_split, end),
+        tl.minimum(start + (split + 1) * columns_per_split, end),
+    )
     row = Row(logits + query * row_stride, column_stride, width, start, end)
     result = Result(
         indices + program * topk,
@@ -263,7 +266,7 @@ def select_kernel(
         topk,
     )
     lists += program * room
-    lanes, begin = tl.arange(0, TILE), start // 16 * 16
+    offsets, begin = tl.arange(0, TILE), start // 16 * 16
 
     largest = tl.full((TILE,), -float("inf"), tl.float32)
     for first in range(begin, end, TILE):
@@ -276,17 +279,17 @@ def select_kernel(
 
     written = 0
     if listed <= TILE:
-        columns = tl.load(lists + lanes, mask=lanes < listed, other=0)
-        tile = tl.load(row.data + columns.to(tl.int64) * row.stride, mask=lanes < listed, other=-float("inf"))
+        columns = tl.load(lists + offsets, mask=offsets < listed, other=0)
+        tile = tl.load(row.data + columns.to(tl.int64) * row.stride, mask=offsets < listed, other=-float("inf"))
         low, ties_left = bisect(tile.to(tl.float32), row, None, low, high, topk, 0)
         written, _ = write_winners(result, tile.to(tl.float32), columns, value_of(low), written, ties_left)
     else:
         low, ties_left = bisect(load_tile(row, begin, TILE), row, begin + TILE, low, high, topk, 0)
         for first in range(begin, end, TILE):
             tile = load_tile(row, first, TILE)
-            written, ties_left = write_winners(result, tile, first + lanes, value_of(low), written, ties_left)
+            written, ties_left = write_winners(result, tile, first + offsets, value_of(low), written, ties_left)
 
     for first in range(written, topk, TILE):
-        tl.store(result.indices + first + lanes, -1, mask=first + lanes < topk)
+        tl.store(result.indices + first + offsets, -1, mask=first + offsets < topk)
         if values_out is not None:
-            tl.store(result.logits + first + lanes, -float("inf"), mask=first + lanes < topk)
+            tl.store(result.logits + first + offsets, -float("inf"), mask=first + offsets < topk)
