@@ -1,7 +1,7 @@
-"""The matrix of `kv_b_proj`, which goes into the queries and the outputs so that the keys stay latent.
+"""MLA's weight absorption: the matrix of `kv_b_proj` goes into the queries and outputs, so that the keys stay latent.
 
-A wrapped projection (an adapter, a quantised or an offloaded linear) is called on the identity: whatever it does to its
-weights, that is then in the result, and has gradients.
+A wrapped projection (an adapter, a quantised or an offloaded linear) is called on the identity to get its matrix.
+Whatever it does to its weights is then in the result, and has gradients.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from ..calls import in_graph, warn
 from ..hooks import WEIGHT_MOVERS, hooks_of, is_watched
 from .refusals import UnsupportedCall
 
-# Of a result's norm. Rounding to bf16 comes to a tenth of this.
+# The deviation from linearity that is tolerated, relative to the result's norm. Rounding to bf16 is a tenth of it.
 NONLINEARITY = 0.03
 NOT_LINEAR = "gattn's attention needs a kv_b_proj that is linear and has no bias"
 # These hooks move, cast or build weights, and take no interest in the input's values.
@@ -22,7 +22,11 @@ PLUMBING = (*WEIGHT_MOVERS, "torch.", "transformers.")
 
 
 def matrix_of(projection: Any, width: int, like: Tensor, optional: bool) -> Tensor:
-    """W [out, width], such that projection(x) = x @ Wᵀ. An optional layer leaves a hook its stock input."""
+    """W [out, width], such that projection(x) = x @ Wᵀ.
+
+    A hook on the projection would see the identity. If the layer is `optional`, it refuses such a call, so that the
+    stock attention runs and the hook sees the tokens. Otherwise it warns.
+    """
     if _is_plain(projection):
         return projection.weight
     if any(name.rpartition(".")[2] == "bias" for name, _ in projection.named_parameters()):
@@ -33,7 +37,8 @@ def matrix_of(projection: Any, width: int, like: Tensor, optional: bool) -> Tens
             raise UnsupportedCall(message)
         warn(message)
 
-    # Two more rows test that it is linear. The signs have the norm of a real input, and quantise as the identity does.
+    # Two more rows test that it is linear: zeros, and alternating signs. The signs have the norm of a real input, and
+    # are quantised as the identity is.
     identity = torch.eye(width, dtype=like.dtype, device=like.device)
     signs = (1 - 2 * (torch.arange(width, device=like.device) % 2)).to(like.dtype)
     probe = torch.cat([identity, signs[None], torch.zeros_like(signs)[None]])

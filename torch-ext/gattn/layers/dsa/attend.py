@@ -26,10 +26,10 @@ def attend(
     make_query: Callable[..., Tensor] = lambda q: q,
     make_output: Callable[[Tensor], Tensor] = lambda out: out,
 ) -> Tensor:
-    """`sparse_attention` on queries [B, S, ...] and keys [B, N, D], given by their names there.
+    """`sparse_attention` on queries [B, S, ...] and keys [B, N, D], each in a dict by the op's names for its arguments.
 
-    `make_query` turns a piece's `q`, and any `q_rope`, into the op's q, and `make_output` takes the op's result. So
-    those two, which are the widest, need never exist for all queries.
+    `make_query` turns a slab's `q`, and any `q_rope`, into the op's q, and `make_output` transforms the op's result. So
+    the op's q and result, which are the widest tensors, exist for only one slab at a time.
     """
     options = {"scale": attention.scaling, "sink": getattr(attention, "sinks", None), "return_lse": True}
 
@@ -57,7 +57,7 @@ def attend(
 
 
 def checked_indexer_output(selected: IndexerOutput, kwargs: dict[str, Any]) -> IndexerOutput:
-    """An indexer's result."""
+    """If the losses were requested, the indexer must have returned what they need."""
     if KEYWORD in kwargs and not isinstance(selected, Scored):
         raise RuntimeError("gattn.indexer_losses needs gattn's indexer, but this layer's has another forward")
     return selected
@@ -72,7 +72,7 @@ def _loss(
     block_table: Tensor | None,
     **others: Any,
 ) -> Tensor:
-    if block_table is not None:  # the loss takes no pages, so the rows are laid end to end
+    if block_table is not None:  # the loss takes no paged cache, so the batch's rows are laid end to end
         topk_indices = topk_indices.where(topk_indices < 0, topk_indices + block_table * index_k.shape[1])
         members = members.where(members < 0, members + block_table[..., None] * kv.shape[1])
         index_k, kv, k_rope = index_k.flatten(0, 1), kv.flatten(0, 1), None if k_rope is None else k_rope.flatten(0, 1)

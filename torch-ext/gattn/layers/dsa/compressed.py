@@ -1,4 +1,4 @@
-"""Layers for DeepSeek V4's attention: a window of recent keys, and compressed keys, either picked or all of them."""
+"""Layers for DeepSeek V4's attention: a sliding window, plus compressed keys, either their top k or all of them."""
 
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from .picks import query_counts, select_keys
 from .refusals import UnsupportedCall, attention_forward
 from .window import with_dense_window
 
-# With this keyword a compressor returns its indexer's picks, or None, in place of the stock attention's dense mask.
+# With this keyword a compressor returns its indexer's output, or None, in place of the stock attention's dense mask.
 AS_INDICES = "gattn_as_indices"
 
 
@@ -46,7 +46,7 @@ def _compressed_keys(module: Any, name: str, overlap: int, hidden_states: Tensor
 
 
 class DeepseekV4Indexer(nn.Module):
-    """Returns int32 [B, S, topk]: compressed keys in ascending order, then −1."""
+    """Returns int32 [B, S, topk]: the top-k indices of compressed keys in ascending order, padded with −1."""
 
     has_backward = True
     can_torch_compile = True

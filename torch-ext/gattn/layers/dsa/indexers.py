@@ -1,6 +1,6 @@
-"""Layers for the indexers that pick tokens. They return int32 [B, S, topk]: positions in the cache, or −1.
+"""Layers for the indexers that select tokens. They return top-k indices, int32 [B, S, topk]: cache positions, or −1.
 
-The picks are the stock ones, but in ascending order, and with ties going to the earlier token.
+They select the same keys as the stock indexers, but in ascending order, and with ties going to the earlier token.
 """
 
 from functools import wraps
@@ -21,7 +21,7 @@ class Scored(NamedTuple):
 
     indices: Tensor
     scoring: Scoring
-    members: Tensor  # [B, S, topk, group]: the indices that each pick stands for
+    members: Tensor  # [B, S, topk, group]: the attention's keys that each of the indexer's selected keys stands for
 
 
 IndexerOutput: TypeAlias = Tensor | Scored
@@ -64,7 +64,7 @@ def _select_tokens(
     cache: Any,
     rope_last: bool = False,
 ) -> Scored:
-    """q [B, S, H · D] and k [B, S, D] come before their rotation."""
+    """q [B, S, H · D] and k [B, S, D] are given before RoPE."""
     from transformers.models.deepseek_v32.modeling_deepseek_v32 import prepare_indexer_keys
 
     q = q.unflatten(2, (-1, indexer.head_dim))
@@ -155,7 +155,7 @@ class MistralLarge4TextIndexer(nn.Module):
 
 
 class Glm5NextTextIndexer(nn.Module):
-    """It picks pools of tokens. The tokens of an unfinished pool come first, so that a list ends with its padding."""
+    """It selects pools of tokens. The tokens of an unfinished pool come first, so that all padding ends the list."""
 
     has_backward = True
     can_torch_compile = True

@@ -1,4 +1,4 @@
-"""Layers for multi-head latent attention (MLA) with an indexer. They attend on the latent cache.
+"""Layers for multi-head latent attention (MLA) with an indexer. They use MLA's absorbed form, on the latent cache.
 
 With kv_b_proj's matrices W_k and W_v for a head, and a token's latent c:
 
@@ -20,7 +20,7 @@ from .rope import Rope, rope_of, rotated
 
 
 class Latents(NamedTuple):
-    """As the cache holds them."""
+    """The latent keys, as the cache holds them."""
 
     kv: Tensor  # [B, 1, N, kv_lora_rank]
     k_rope: Tensor  # [B, 1, N, R]
@@ -34,7 +34,7 @@ def can_absorb(attention: Any) -> bool:
 
 
 def _up_projection(attention: Any, hidden_states: Tensor, kwargs: dict[str, Any]) -> Tensor:
-    """[H, nope + v, kv_lora_rank]. It may refuse the call, so it comes first."""
+    """kv_b_proj as [H, nope + v, kv_lora_rank]. It may refuse the call, so call it before the cache is updated."""
     matrix = matrix_of(attention.kv_b_proj, attention.kv_lora_rank, hidden_states, getattr(attention, OPTIONAL, False))
     up = matrix.unflatten(0, (-1, attention.qk_nope_head_dim + attention.v_head_dim))
     # The latents' gradient and the loss's target are sums over all heads, and this rank has only some.
@@ -66,7 +66,9 @@ def _selected_keys(attention: Any, previous: Tensor | None, kwargs: dict[str, An
     if attention.indexer is not None:
         return checked_indexer_output(attention.indexer(**inputs, **kwargs), kwargs)
     if previous is None:
-        raise ValueError(f"layer {attention.layer_idx} shares an earlier layer's picks, but prev_topk_indices is None")
+        raise ValueError(
+            f"layer {attention.layer_idx} shares an earlier layer's top-k indices, but prev_topk_indices is None"
+        )
     return previous
 
 
@@ -109,7 +111,7 @@ def _latent_attention(
     kwargs: dict[str, Any],
     given_queries: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """DeepSeek V3.2's attention up to o_proj, and its picks. A model may bring its own q_resid and q."""
+    """DeepSeek V3.2's attention up to o_proj, and its top-k indices. A model may bring its own q_resid and q."""
     up = _up_projection(attention, hidden_states, kwargs)
     if given_queries is None:
         q_resid = attention.q_a_layernorm(attention.q_a_proj(hidden_states))
@@ -246,7 +248,7 @@ class Dots3NoteTextAttention(nn.Module):
         q = self.q_b_proj(q_resid).unflatten(2, (-1, self.qk_head_dim))
         kv, k_rope = _projected_latents(self, hidden_states)
         k_rope = self.k_rope_only_layernorm(k_rope)
-        # The angles are fp32 in a 16-bit model too, and the cache must not follow them.
+        # The angles are fp32 even in a 16-bit model, and must not promote the cache to fp32.
         k_rope = torch.cat(rotated(k_rope, rope), 3).to(k_rope.dtype)
         latents = _with_past(self, self.kv_lora_scale * kv, k_rope, cache, kwargs)
         inputs = {"position_embeddings": position_embeddings, "attention_mask": attention_mask, "cache": cache}
@@ -256,7 +258,7 @@ class Dots3NoteTextAttention(nn.Module):
 
 
 class MistralLarge4TextAttention(nn.Module):
-    """Its layers may share latents. Each query's scale commutes with the rotation, so here it comes before."""
+    """Its layers may share latents. Each query's scale commutes with RoPE, so here it is applied first."""
 
     has_backward = True
     can_torch_compile = True

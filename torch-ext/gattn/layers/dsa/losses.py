@@ -1,7 +1,7 @@
 """`indexer_losses`, and how a request for the losses reaches the layers.
 
-It travels in the model's keywords. Gradient checkpointing keeps those, so a layer's second run does what its first did
-even once the block has ended.
+The request travels in the model's keyword arguments. Gradient checkpointing saves those, so a layer's recomputation
+does what its first run did, even after the `with` block has ended.
 """
 
 from collections.abc import Iterator
@@ -26,7 +26,10 @@ class Block(NamedTuple):
 
 
 class Request:
-    """One forward pass's. It lets go of its losses at the end, or a checkpointed one would keep its own graph alive."""
+    """One forward pass's request, and the layers' answers.
+
+    It drops the losses when the pass ends. Otherwise a checkpointed loss would keep its own graph alive.
+    """
 
     def __init__(self) -> None:
         self.wants_gradients = torch.is_grad_enabled()
@@ -58,7 +61,7 @@ def indexer_losses(model: nn.Module) -> Iterator[list[Tensor]]:
         raise ValueError(f"{type(model).__name__} has no gattn attention with an indexer: call gattn.kernelize first")
     callers, block = set(), Block([], {})
     for path, attention in attentions.items():
-        # A model may be called through any of its wrappers, but its innermost part always is.
+        # A model may be called through any of its wrappers, but the innermost model always runs.
         callers.add(_innermost(PreTrainedModel, model, path, model))
         unit = _innermost(FSDPModule, model, path, None)
         if unit is not None and not isinstance(_indexer_of(attention), FSDPModule):
@@ -92,7 +95,7 @@ def runs_our_attention(module: nn.Module) -> bool:
 
 
 def _innermost(kind: type, model: nn.Module, path: str, default: Any) -> Any:
-    """Of the modules on the way down to `path`."""
+    """The innermost module of that kind among `model`, the one at `path` and those between."""
     names = path.split(".")
     modules = (model.get_submodule(".".join(names[:depth])) for depth in range(len(names), -1, -1))
     return next((module for module in modules if isinstance(module, kind)), default)
@@ -103,7 +106,11 @@ def add_request(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def hand_over(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-    """FSDP2 and DDP learn what a backward will reach from a module's outputs, which the losses are not among."""
+    """The forward hook that moves a pass's losses to the block's list.
+
+    FSDP2 and DDP learn from a module's outputs what a backward will reach. The losses are not among those outputs, so
+    both are told of them here.
+    """
     if KEYWORD not in kwargs:
         return output
     block, losses = getattr(module, ATTRIBUTE), kwargs[KEYWORD].losses
@@ -128,7 +135,10 @@ def _ddp_looks_for_unused_parameters() -> bool:
 
 
 def check_request(attention: nn.Module, kwargs: dict[str, Any]) -> None:
-    """Reading the attribute also makes a model that was compiled outside the block compile anew."""
+    """Raise if the losses would be lost, or would lack their gradients.
+
+    Reading the attribute also makes a model that was compiled outside the block compile anew.
+    """
     request, in_block = kwargs.get(KEYWORD), getattr(attention, ATTRIBUTE, None) is not None
     if request is None and in_block and (torch.compiler.is_compiling() or not is_in_backward()):
         raise RuntimeError("inside gattn.indexer_losses, call the model: not its `forward`, nor one of its layers")

@@ -1,8 +1,8 @@
-"""An indexer's picks, from its queries and keys and transformers' mask of counts.
+"""An indexer's top-k indices, from its queries, its keys and transformers' mask of counts.
 
-The mask [B, 1 + N] counts the real tokens up to each position, and its last 1 + S entries are about this call. Packed,
-it is 1-D, and the count jumps at each document. Indexer keys are stored by rank, with no padding, and one key may
-stand for a group of tokens.
+That mask [B, 1 + N] holds the number of real tokens up to each position, and its last 1 + S entries are about this
+call. For packed documents it is 1-D, and the count jumps at the start of each. The indexer's keys are stored without
+padding, by *rank*: a token's number among the real ones. One key may stand for a group of tokens.
 """
 
 from typing import NamedTuple
@@ -35,7 +35,7 @@ def query_counts(mask: Tensor, length: int) -> tuple[Tensor, Tensor]:
 
 
 def select_keys(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor, topk: int, group: int = 1) -> Scoring:
-    """Each query's best keys, among its document's whole groups up to itself."""
+    """Each query's top-k keys. It sees its own document's complete groups of tokens, up to itself."""
     starts, counts = query_counts(mask, q.shape[1])
     ranges = {"starts": starts, "ends": counts}
     if group > 1:
@@ -48,9 +48,9 @@ def select_keys(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor, topk: int, 
 
 @torch.library.custom_op(add_op_namespace_prefix("token_positions"), mutates_args=())
 def token_positions(ranks: Tensor, mask: Tensor) -> Tensor:
-    """Where the tokens of ranks [B, S, K] are in the attention's cache. −1 stays.
+    """The positions in the attention's cache of the tokens with these ranks [B, S, K]. −1 stays −1.
 
-    It is an op so that inductor leaves it be: in torch 2.11 it fails on this search.
+    It is a custom op to hide it from Inductor, which in torch 2.11 fails on this search.
     """
     mask = torch.atleast_2d(mask).to(ranks.device, torch.int32).contiguous()
     found = torch.searchsorted(mask, ranks.flatten(1).contiguous(), right=True, out_int32=True)

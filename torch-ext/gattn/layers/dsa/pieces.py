@@ -1,4 +1,4 @@
-"""From a batch to the packed queries that the DSA ops take, a bounded number at a time."""
+"""From a batch [B, S, ...] to the packed queries [Q, ...] that the DSA ops take, one slab of queries at a time."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -8,17 +8,19 @@ from torch import Tensor
 
 Named: TypeAlias = Mapping[str, Tensor | None]
 
-# Queries in a piece. An absorbed query and its result take 272 KiB, and the reference gathers 4.5 MiB of keys for it.
+# Queries in a slab. An absorbed query and its result take 272 KiB, and the reference gathers 4.5 MiB of keys for it.
 MOST_QUERIES, MOST_CPU_QUERIES = 8192, 128
-# From here on a row is worth launches of its own, in which neighbouring queries share their loads of keys.
+# From this many queries, and query-key pairs, a row of the batch is worth launches of its own. In those, neighbouring
+# queries share their loads of keys.
 LONG_ROW, MANY_PAIRS = 128, 2**21
 
 
 def in_slabs(run: Callable[..., tuple[Tensor, ...]], queries: Named, keys: Named) -> tuple[Tensor, ...]:
-    """Join the results of `run` over the pieces, each as [B, S, ...].
+    """Call `run` on each slab, and join each of its results into [B, S, ...].
 
-    `run` takes the queries [B, S, ...] as [Q, ...], and the keys [B, N, D] as one row's [N, D], or else whole, as a
-    paged cache with a `block_table`. Either way a position counts within its row. It isn't given what is None.
+    `run` gets the queries [B, S, ...] as [Q, ...]. It gets the keys [B, N, D] either as one row's [N, D], or whole, as
+    a paged cache with one page a row and a `block_table`. Either way a position counts within its row. Entries that are
+    None are not passed.
     """
     given_queries, given_keys = ({name: x for name, x in each.items() if x is not None} for each in (queries, keys))
     first = next(iter(given_queries.values()))
@@ -44,5 +46,5 @@ def _flattened(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _each(tensors: dict[str, Tensor], divide: Callable[[Tensor], tuple[Tensor, ...]]) -> list[dict[str, Tensor]]:
-    """Unlike slices, the parts of one cut have one backward between them."""
+    """Divide every tensor alike. `split` and `unbind` have one backward for all their views, where slicing has many."""
     return [dict(zip(tensors, views, strict=True)) for views in zip(*map(divide, tensors.values()), strict=True)]

@@ -1,4 +1,4 @@
-"""The calls that gattn's attention can't serve."""
+"""The calls that gattn's attention does not support."""
 
 from functools import wraps
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from ..calls import Forward, accepts_past_key_values, warn
 from .losses import KEYWORD, check_request
 
-# `kernelize` sets this on an attention that it swapped unasked, beside another family's layers.
+# `kernelize` sets this on an attention that it swapped without being asked for DSA, in a model with another family.
 OPTIONAL = "_gattn_optional"
 
 
@@ -32,7 +32,7 @@ def stock_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def attention_forward(forward: Forward, stock: Forward = stock_forward) -> Forward:
-    """Refuse what can't be served. An optional layer warns instead, and leaves that call to the stock code."""
+    """Refuse an unsupported call. An optional layer warns instead, and leaves that call to the stock code."""
 
     @accepts_past_key_values
     @wraps(forward)

@@ -1,4 +1,7 @@
-"""The two rotary embeddings of the latent-attention models. Both leave the pairs' first halves before their second."""
+"""The two rotary embeddings (RoPE) of the MLA models: with interleaved pairs, or with pairs across the two halves.
+
+Both return the first elements of all pairs, followed by the second elements.
+"""
 
 from typing import Literal, NamedTuple
 

@@ -1,4 +1,4 @@
-"""DeepSeek V4's masks, with its sliding window as a list of keys for each query rather than a dense mask."""
+"""DeepSeek V4's masks, with its sliding window as a list of key indices for each query rather than a dense mask."""
 
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from .losses import runs_our_attention
 def masks_of(
     config: Any, tokens: Tensor, mask: Tensor | None, cache: Any, documents: Tensor | None
 ) -> dict[str, Tensor]:
-    """The window is int32 [B, S, sliding_window]: places among the keys that the cache returns, or −1."""
+    """The window is int32 [B, S, sliding_window]: indices into the keys that the cache returns, or −1."""
     from transformers.masking_utils import create_compression_mask, prepare_padding_mask
 
     (rows, length), device = tokens.shape[:2], tokens.device

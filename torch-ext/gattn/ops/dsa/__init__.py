@@ -1,4 +1,4 @@
-"""DeepSeek Sparse Attention (arXiv:2512.02556): a light indexer picks the keys that each query attends to."""
+"""DeepSeek Sparse Attention (arXiv:2512.02556): each query attends to the top-k keys that a light indexer selects."""
 
 from .attention.api import sparse_attention
 from .indexer.api import indexer_logits, indexer_topk

@@ -1,4 +1,4 @@
-"""DSA in plain PyTorch, in fp32 or wider. CPU tensors run it."""
+"""The reference: DSA in plain PyTorch, in fp32 or wider. CPU tensors run it."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ def wide(x: Tensor) -> Tensor:
 
 
 def in_range(starts: Tensor | None, ends: Tensor | None, length: int, device: torch.device) -> Tensor:
-    """[Q or 1, N]"""
+    """Whether each position is in each query's range, [Q or 1, N]."""
     positions = torch.arange(length, device=device)[None]
     return (positions >= (0 if starts is None else starts[:, None])) & (
         positions < (length if ends is None else ends[:, None])
@@ -21,7 +21,7 @@ def in_range(starts: Tensor | None, ends: Tensor | None, length: int, device: to
 
 
 def gather(keys: Tensor, positions: Tensor, block_table: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The rows at positions [Q, slots], with zeros for the missing ones, and which were found."""
+    """The rows at positions [Q, count], with zeros for the missing ones, and which were found."""
     rows, found = positions.long(), positions >= 0
     if block_table is not None:
         page = keys.shape[1]
@@ -97,7 +97,7 @@ def softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
 def attention_logits(
     q: Tensor, kv: Tensor, k_rope: Tensor | None, positions: Tensor, block_table: Tensor | None, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """[Q, H, slots], and the keys [Q, slots, D]."""
+    """The logits [Q, H, count] of positions [Q, count], and the gathered keys [Q, count, D]."""
     q = wide(q)
     kv = kv.to(q.dtype) if k_rope is None else torch.cat([kv.to(q.dtype), k_rope.to(q.dtype)], -1)
     keys, found = gather(kv, positions, block_table)
@@ -134,7 +134,7 @@ def sparse_attention(
 
 
 def picked_logits(index_q: Tensor, index_k: Tensor, weights: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """The indexer's logits [Q, topk], and which picks were found."""
+    """The indexer's logits [Q, topk], and which indices name a key."""
     keys, found = gather(wide(index_k), indices)
     used = found.any(1)[:, None, None]  # a padding query may hold anything
     index_q, weights = wide(index_q).where(used, 0), weights[:, None].where(used, 0)
@@ -154,7 +154,7 @@ def divergence(
     k_rope: Tensor | None = None,
     kv_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The loss, and its gradient for the picks' logits."""
+    """The loss, and its gradient for the indexer's logits [Q, topk]."""
     logits, found = picked_logits(index_q, index_k, weights, indices)
     predicted, normaliser = softmax(logits.masked_fill(~found, -INF))
     with torch.no_grad():

@@ -1,1 +1,1 @@
-"""Sparse attention: `api.py` has the op, and the other files a kernel each, or a part of Hopper's."""
+"""Sparse attention. `api.py` has the op, `fwd*.py` and `bwd*.py` its kernels, and `*_sm90.py` the Gluon for Hopper."""

@@ -37,15 +37,15 @@ def sparse_attention(
     ends: Tensor | None = None,
     block_table: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Softmax attention of each query's heads over its own choice of keys, which all heads share.
+    """Softmax attention of each query's heads over the keys selected for it. All heads share the keys (MQA).
 
     Args:
         q: [Q, H, D].
         kv: [N, D], or with `block_table` a paged cache [blocks, page, D]. It is rounded to q's type. In uint8 it
             is FlashMLA's fp8 cache, [blocks, page, 656] for D = 576 or [blocks, page, 584] for 512, and there is no
-            backward. Without a `block_table`, its key block · page + offset is named by that number.
-        indices: [Q, topk]. One outside [0, N) is skipped, and a key named twice counts twice. It may be None if there
-            are ranges.
+            backward. Without a `block_table`, a key's index is then block · page + offset.
+        indices: [Q, topk], the top-k indices. One outside [0, N) is skipped, and a key listed twice counts twice. It
+            may be None if there are ranges.
         scale: of the logits, by default D^−0.5.
         value_dim: a value is its key's first `value_dim` columns, by default all.
         sink: [H], one more logit for each head, which has no value.
@@ -101,7 +101,7 @@ def run_reference(x: Attention) -> Any:
 
 
 def leaves_of(x: Attention, with_keys: bool) -> Leaves:
-    """Frozen keys are left out: their gradient is half the work, and as large as the whole cache."""
+    """The inputs that get gradients. Frozen keys are left out: theirs is half the work, and as large as the cache."""
     return given(q=x.q, kv=x.kv, k_rope=x.k_rope, sink=x.sink) if with_keys else given(q=x.q, sink=x.sink)
 
 
@@ -115,7 +115,7 @@ def run_backward_kernels(d_out: Tensor, out: Tensor, lse: Tensor, x: Attention, 
         pairs = zip((x.kv, x.k_rope), d_keys.split([x.kv.shape[-1], x.k_rope.shape[-1]], -1), strict=True)
         gradients += [keys.new_empty(keys.shape).copy_(gradient) for keys, gradient in pairs]
     if x.sink is not None:
-        # The sink's dS, with no value. Where the lse is infinite, so is the sink, and nothing depends on it.
+        # The sink has no value, so its dS is −P · delta. If the lse is infinite, so is the sink, and that is zero.
         probability = (x.sink - lse).exp().masked_fill(lse.isinf(), 0)
         gradients.append(-(probability * delta).sum(0).to(x.sink.dtype))
     return gradients

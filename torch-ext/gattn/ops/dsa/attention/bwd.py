@@ -1,10 +1,14 @@
-"""Sparse attention's backward. With P the probabilities, per query:
+"""Sparse attention's backward: its equations, and the order of its kernels. With P the probabilities, per query:
 
-    dS = P ⊙ (dO Vᵀ − Σ dO ⊙ O);    dQ = scale · dS K;    dK = scale · dSᵀ Q + Pᵀ dO
+    delta = Σ dO ⊙ O;    dS = P ⊙ (dO Vᵀ − delta);    dQ = scale · dS K;    dKV = scale · dSᵀ Q + Pᵀ dO
 
-dQ and dK don't fit one program's registers together. So a first kernel sums dQ and stores P and dS for a slab of
-queries, and a second makes dK from them, summed over the heads before it meets the atomics. A range's length is unknown
-on the host, so its P and dS can't be stored: a third kernel computes them again.
+The values are the keys' first columns, so dK and dV are one tensor. dQ and dKV don't fit one program's registers
+together, so for each slab of queries:
+
+1. `query_gradient_kernel` computes dQ, and stores P and dS of the top-k keys.
+2. `pick_gradient_kernel` computes those keys' dKV from P and dS, and sums it over the heads before the atomics.
+3. `range_gradient_kernel` computes dKV for the dense ranges. It recomputes P and dS, which can't be stored because the
+   host doesn't know the ranges' lengths.
 """
 
 import functools
@@ -26,11 +30,11 @@ SLAB_BYTES = 2**30
 def attend_backward(
     x: Attention, out: Tensor, lse: Tensor, d_out: Tensor, d_keys: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """dq and Σ dO ⊙ O. The keys' gradient is added to any d_keys: fp32 [rows, D], with k_rope's columns last."""
+    """Returns dq and delta. dKV is added to d_keys, if given: fp32 [rows, D], with k_rope's columns last."""
     queries, heads, _ = x.q.shape
     dq, delta, keys = x.q.new_empty(x.q.shape), lse.new_empty(lse.shape), keys_of(x.kv, x.k_rope)
     topk = 0 if x.indices is None or d_keys is None else x.indices.shape[1]
-    stored_shape = (topk, 2, -(-heads // 16) * 16)  # each pick's dS and P
+    stored_shape = (topk, 2, -(-heads // 16) * 16)  # dS and P for each top-k position and head
 
     for in_slab in even_slabs(queries, math.prod(stored_shape) * x.q.itemsize, SLAB_BYTES):
         selection = selection_of(

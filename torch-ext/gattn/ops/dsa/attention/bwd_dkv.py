@@ -1,4 +1,12 @@
-"""The keys' gradient in sparse attention's backward, for picks and for ranges."""
+"""The dKV kernels of sparse attention's backward: dKV = scale · dSᵀ Q + Pᵀ dO, added atomically to fp32 [rows, D].
+
+- `pick_gradient_kernel` is for the top-k keys. A program takes a query, a block of heads and a block of columns, and
+  loops over tiles of the query's indices. It reads the P and dS that `bwd_dq.py` stored.
+- `range_gradient_kernel` is for the dense ranges. A program takes a query and a block of heads, and recomputes both.
+
+The atomics decide the speed: in DeepSeek V3.2 a query adds 2,048 rows of 576 floats. With P and dS stored, one program
+can sum over up to 128 heads before it adds anything.
+"""
 
 import itertools
 
@@ -32,9 +40,8 @@ def choose_topk_tiling(q: Tensor) -> Tiling:
 def choose_range_tiling(q: Tensor, keys: Keys) -> Tiling:
     if has_fp32(q, keys):
         return Tiling(16, 16, warps=8, stages=1)
-    if current_card().mma != "wgmma" or not copies_straight(
-        q, keys
-    ):  # the other MMAs have no room for the large one's sums
+    # With the other MMA instructions, there is no room for the large tiling's accumulators.
+    if current_card().mma != "wgmma" or not copies_straight(q, keys):
         return Tiling(16, 16, warps=4, stages=1)
     return Tiling(min(side(q.shape[1]), 32), 64, warps=4, stages=1)
 
@@ -87,9 +94,10 @@ def pick_gradient_kernel(
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A block of dK's columns from FIRST to END, for all of a query's picks.
+    """One block of dKV's columns, between FIRST and END, for all of a query's top-k keys.
 
-    All queries take one block before any takes the next, so that the sums being added to stay in the L2 cache.
+    The column block is the slowest axis of the grid: all queries finish one block before any starts the next. So the
+    sums that the atomics add to stay in the L2 cache.
     """
     dtype: tl.constexpr = stored.dtype.element_ty
     work_tiles = tl.num_programs(0) // tl.cdiv(END - FIRST, COLUMNS)
@@ -132,7 +140,8 @@ def range_gradient_kernel(
     for first in range(start, end, KEYS):
         positions = first + tl.arange(0, KEYS)
         rows = rows_at(selection, query, tl.where(positions < end, positions, -1))
-        if dtype == tl.float32:  # kept in shared memory for both products, they would not fit the smaller cards
+        # Reload them: in fp32, keeping both in shared memory for their two matmuls would not fit the smaller cards.
+        if dtype == tl.float32:
             q, d_out = load_tiles(slab.q, keys, query, heads, dtype), load_tiles(slab.d_out, keys, query, heads, dtype)
         k_columns = transposed(load_keys(keys, rows, dtype))
         logits, d_p = (

@@ -1,4 +1,8 @@
-"""The first kernel of sparse attention's backward: dQ, and what dK needs."""
+"""The dQ kernel of sparse attention's backward. `bwd.py` has the equations.
+
+A program takes a query and a block of heads, and loops over tiles of the query's gathered keys. It recomputes P from q
+[Q, H, D] and lse [Q, H], and writes dq [Q, H, D] and delta [Q, H]. For the dKV kernel it also stores P and dS.
+"""
 
 from typing import NamedTuple
 
@@ -36,7 +40,7 @@ from ..common.tiling import (
 
 
 class Slab(NamedTuple):
-    """The forward's tensors and their gradients, for a run of queries."""
+    """What the backward's kernels read about one slab of queries."""
 
     q: Heads
     d_out: Heads
@@ -63,7 +67,7 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
 def query_gradient(
     slab: Slab, selection: KeySelection, keys: Keys, out: Tensor, dq: Tensor, stored: Tensor | None
 ) -> None:
-    """Write dq and the slab's delta, and each pick's dS and P to any stored [Q, topk, 2, H rounded up to 16]."""
+    """Write dq and the slab's delta. If `stored` is given, also write dS and P to it: [Q, topk, 2, padded H]."""
     tiling = choose_tiling(slab.q.data, keys)
     launch(query_gradient_kernel, dq.shape[0] * triton.cdiv(dq.shape[1], tiling.heads))(
         slab,
@@ -87,7 +91,10 @@ def score_gradients(
     rows: tl.tensor,
     dtype: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """P and dS, [heads, keys], rounded for the next product. With the scale, dS would underflow sooner in fp16."""
+    """P and dS, [heads, keys], rounded to be matmul operands.
+
+    dS is left without the softmax scale, with which it would underflow sooner in fp16.
+    """
     p = tl.where((rows >= 0)[None, :], tl.exp2(logits * (scale * LOG2_E) - (lse * LOG2_E)[:, None]), 0.0)
     return to_operand(p, dtype), to_operand(p * (d_p - delta[:, None]), dtype)
 

@@ -1,6 +1,11 @@
-"""Sparse attention's forward: an online softmax over gathered keys, one program for a query and a block of heads.
+"""Sparse attention's forward in portable Triton, and the choice between it and Hopper's kernels.
 
-With few queries, each one's keys are split over programs, and a second kernel merges their results.
+`attend_kernel` is FlashAttention's online softmax over gathered keys. All heads share the keys, so the heads are the
+rows of its matmuls. A program takes one query of q [Q, H, D] and a block of its heads, and loops over tiles of the
+query's keys. It writes out [Q, H, value_dim] and lse [Q, H].
+
+With too few queries to fill the card it uses split-KV: each query's keys are divided among several programs, and
+`merge_kernel` combines their partial results by their lse.
 """
 
 from collections.abc import Callable
@@ -54,7 +59,8 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
         return Tiling(16, 16, warps=4, stages=1)
     if not copies_straight(q, keys):
         return Tiling(16, 32, warps=4)
-    # Few heads or a lone query are bound by the gather, and two programs share a multiprocessor.
+    # With few heads or a lone query the gather is the limit. Two programs on an SM, with one key buffer each, then do
+    # better than one with two buffers.
     if heads <= 16 or queries == 1 or not supports_pipeline_hints():
         return current_card().first_fitting((93, Tiling(16, 64, warps=4)), (0, Tiling(16, 32, warps=4)))
     return Tiling(32 if heads <= 32 else 64, 64, warps=8, pipeline_hints=True, transposed=heads <= 32)
@@ -142,7 +148,7 @@ def attend_kernel(
     bounds = loop_bounds(selection, query, KEYS, TRIM=not SPLIT)
     offsets = tl.arange(0, KEYS)
 
-    # In base 2: the largest logit so far, and Σ exp2(logit − largest) without and with the values.
+    # The online softmax's running maximum and sum, and the unnormalised output. Only the first split counts the sink.
     largest, denominator = add_sink(sink, heads, (heads < q.H) & (split == 0), tl.full((HEADS,), NO_LOGIT, tl.float32))
     total = zero_tiles(out, keys, HEADS)
 
@@ -180,7 +186,7 @@ def merge_kernel(
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """out = Σ_split softmax(split_lse) split_out, for one query, head and block of columns."""
+    """Combine the splits: out = Σ_split softmax(split_lse) split_out, for one query, head and block of columns."""
     row, split_ids = tl.program_id(0), tl.arange(0, SPLITS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     rows = (row // H * splits + split_ids) * H + row % H

@@ -1,7 +1,14 @@
-"""Sparse attention's forward for Hopper, on jobs of 16 heads. It is bound by the gather, and multiplies with mma.sync.
+"""Sparse attention's forward for Hopper, 16 heads at a time: a persistent, warp-specialised kernel on mma.sync.
 
-Four warps gather keys. Four make their logits, with the queries in registers, which leaves room for a third stage.
-Each of the other eight takes the whole softmax for itself, so that no maximum crosses warps, and sums its own columns.
+It is for up to 16 heads or a lone query, where the gather is the limit. A work tile is a query, a split of its keys and
+16 heads, and a step takes 64 keys. Four warpgroups share a pipeline of three stages (`pipeline_sm90.py`):
+
+- The producer gathers the keys.
+- One consumer computes the logits QKᵀ, [16, 64]. It keeps Q in registers, which leaves room for the third stage.
+- Two consumers each accumulate PV for half of the values' columns, [16, value_dim / 2].
+
+Each of those last eight warps repeats the whole online softmax. That is cheaper than a maximum across warps, which
+takes a dozen round trips through shared memory, each of them slow while the gather writes there.
 """
 
 import triton.language as tl
@@ -41,12 +48,13 @@ SHARED_LOGITS = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
 
 @gluon.jit
 def logits_tile(pipeline: Pipeline, stage: gl.tensor) -> gl.shared_memory_descriptor:
+    """The stage's `rest` buffer, reused for fp32 logits [heads, keys]."""
     return reinterpret(pipeline.rest.index(stage), gl.float32, (TILE // 2, TILE), SHARED_LOGITS).slice(0, HEADS)
 
 
 @gluon.jit
 def load_queries(q: Heads, work: WorkTile) -> tl.tuple:
-    """In tiles of 64 columns. All loads are under way before the first is needed."""
+    """Q as MMA operands in registers, in blocks of 64 columns. All loads are in flight before the first is needed."""
     heads, tiles, operands = heads_of_work(work, HEADS, ROWS), (), ()
     pointers = head_pointers(q, work.query, heads)[:, None] + gl.arange(0, TILE, gl.SliceLayout(0, ROWS))[None, :]
     for first in gl.static_range(0, q.WIDTH, TILE):
@@ -66,19 +74,19 @@ def qk_consumer(
         queries = load_queries(q, work)
         for _ in range(work.begin, work.stop):
             stage, total = stage_of(pipeline.scores_full, state), gl.zeros((HEADS, TILE), gl.float32, ACCUMULATOR)
-            other = total  # two chains of sums, so that a product need not wait for the last
-            wait(pipeline.left.full, state)
+            other = total  # two accumulators in turn, so that an MMA need not wait for the one before
+            wait(pipeline.left.full, state)  # the producer's writes of the left half come before these reads
             for index in gl.static_range(len(queries)):
                 if index * TILE == pipeline.left.keys.shape[2]:
-                    wait(pipeline.right.full, state)
+                    wait(pipeline.right.full, state)  # likewise for the right half, `rest` and `rows`
                 keys = columns_at(pipeline, stage, index * TILE).permute((1, 0)).load(OPERAND_B)
                 total, other = other, mma_v2(queries[index], keys, total)
             logits = (total + other) * (scale * LOG2_E)
             if lacks_keys(pipeline.rows.index(stage)):
                 logits = without_missing_keys(logits, pipeline.rows.index(stage))
-            tl.debug_barrier()  # every warp has read the rest
+            tl.debug_barrier()  # every warp's reads of `rest` come before the logits overwrite it
             logits_tile(pipeline, stage).store(logits)
-            arrive(pipeline.scores_full, state)
+            arrive(pipeline.scores_full, state)  # the logits' stores come before the PV warpgroups' loads
             state = advance(pipeline, state)
 
 
@@ -102,13 +110,13 @@ def softmax_pv_consumer(
         largest, denominator = add_sink(sink, heads, (heads < out.H) & (work.split == 0), largest)
         for _ in range(work.begin, work.stop):
             stage = stage_of(pipeline.scores_full, state)
-            wait(pipeline.scores_full, state)
+            wait(pipeline.scores_full, state)  # the writes of the logits, and so of the keys, come before these reads
             largest, denominator, weights, decay = add_logits(
                 logits_tile(pipeline, stage).load(OPERAND_A), largest, denominator
             )
             total *= gl.convert_layout(decay, BY_HEAD, assert_trivial=True)[:, None]
             total = mma_v2(weights.to(half.keys.dtype), half.keys.index(stage).load(OPERAND_B), total)
-            arrive(half.empty, state)
+            arrive(half.empty, state)  # the reads of the logits and of this half come before the producer's refill
             state = advance(pipeline, state)
         total *= gl.convert_layout(reciprocal(denominator), BY_HEAD, assert_trivial=True)[:, None]
         store_results(out, work, FIRST, total.to(out.data.dtype.element_ty))
@@ -142,5 +150,6 @@ def attend_narrow_sm90_kernel(
             (kv_producer, (pipeline, scheduler, selection, keys)),
         ],
         [4, 4, 4],
-        [128, 128, 48] if keys.scales.data is None else [96, 96, 112],  # registers: the first role gets the rest of 512
+        # Registers a thread, for the last three warpgroups. The first gets what is left of 512.
+        [128, 128, 48] if keys.scales.data is None else [96, 96, 112],
     )

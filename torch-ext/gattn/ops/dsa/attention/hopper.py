@@ -1,4 +1,8 @@
-"""Which calls the attention's Gluon kernels for Hopper take, and their launch."""
+"""The host side of the attention's Gluon kernels for Hopper: the calls that they support, and their launch.
+
+`fwd_wide_sm90.py` takes 64 heads at a time and `fwd_narrow_sm90.py` 16. Both are persistent kernels, and both replace
+only the forward.
+"""
 
 import torch
 import triton
@@ -12,12 +16,14 @@ from ..common.heads import Heads
 from ..common.keys import Keys
 from ..common.tiling import Tiling
 
-# Fused into its subtraction, a huge logit's scaling would round unlike the maximum's, and its exponential overflow.
+# FMA fusion is off. In logit · scale − maximum, a fused multiply would not round as the maximum's did, and for a huge
+# logit the difference would overflow the exponential.
 OPTIONS = {"maxnreg": 128, "enable_fp_fusion": False}
 MIN_SCALE = 2.0**-126  # a smaller one is zero in the kernel
 
 
 def unmet_need(q: Heads, keys: Keys, scale: float, value_dim: int) -> str | None:
+    """What the kernels need and this call lacks, worded for the log, or None if they support it."""
     quantized = keys.scales.data is not None
     whole_halves = value_dim == 512 if quantized else keys.main.WIDTH.value == value_dim
     if not whole_halves or value_dim not in (256, 512) or q.WIDTH.value - value_dim not in (0, 64):
@@ -33,7 +39,11 @@ def unmet_need(q: Heads, keys: Keys, scale: float, value_dim: int) -> str | None
 
 
 def choose_tiling(q: Tensor) -> Tiling:
-    """A lone query is spread over more of the card in narrow jobs."""
+    """16 heads choose the narrow kernel, and 64 the wide one.
+
+    A lone query takes the narrow kernel, which spreads it over more SMs. From 17 to 32 heads are padded to 64:
+    transposed wgmmas would save them about 15%, at the price of a third kernel.
+    """
     return Tiling(16 if q.shape[1] <= 16 or q.shape[0] == 1 else 64, 64, warps=16)
 
 
@@ -55,17 +65,15 @@ def attend(
     multiprocessors = current_card().multiprocessors
     queries, head_blocks = len(q.data), triton.cdiv(q.H.value, tiling.heads)
     work_tiles, topk_lengths = queries * splits * head_blocks, None
-    if (
-        selection.indices.data is not None and work_tiles > multiprocessors
-    ):  # with fewer, a launch costs more than padding
+    # Find where each list's padding begins. With few work tiles, this launch costs more than looping over the padding.
+    if selection.indices.data is not None and work_tiles > multiprocessors:
         topk_lengths = lse.new_empty(queries, dtype=torch.int32)
         launch(count_slots_kernel, queries)(selection, topk_lengths)
     kernel, programs = attend_wide_sm90_kernel, min(work_tiles, multiprocessors)
-    if tiling.heads == 16:  # memory is their limit, and a few idle multiprocessors cost less than a thin last round
-        kernel, programs = (
-            attend_narrow_sm90_kernel,
-            triton.cdiv(work_tiles, max(triton.cdiv(work_tiles, multiprocessors), 1)),
-        )
+    # The narrow kernel is bound by memory, so a few idle SMs cost it less than a last wave that is mostly empty.
+    if tiling.heads == 16:
+        waves = max(triton.cdiv(work_tiles, multiprocessors), 1)
+        kernel, programs = attend_narrow_sm90_kernel, triton.cdiv(work_tiles, waves)
     launch(kernel, programs)(
         q, keys, selection, sink, scale, out, lse, splits, topk_lengths, head_blocks, work_tiles, **OPTIONS
     )
@@ -73,7 +81,10 @@ def attend(
 
 @triton.jit
 def count_slots_kernel(selection: KeySelection, topk_lengths: tl.tensor) -> None:
-    """Most lists are full, and their last slots show it."""
+    """Write each query's top-k length: that of its list of indices without the trailing padding.
+
+    Most lists are full, which their last 32 entries show. Only the others are read in full.
+    """
     query, last = tl.program_id(0), tl.maximum(selection.indices.size - 32 + tl.arange(0, 32), 0)
     topk_length = tl.max(tl.where(load_indices(selection, query, last) >= 0, last + 1, 0))
     if topk_length == 0:

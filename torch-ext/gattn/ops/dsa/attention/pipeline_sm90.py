@@ -1,7 +1,14 @@
-"""The ring of keys in shared memory, through which the warps of Hopper's attention kernels hand on their work.
+"""The producer-consumer pipeline of Hopper's attention kernels: a circular buffer of key tiles in shared memory.
 
-A *turn* counts the steps of two laps around the ring, since a barrier knows a lap only by its parity. It wraps by a
-comparison: from a remainder, LLVM would make a counter for each address.
+A stage holds 64 keys, as the left and the right half of the values' columns, and the rest of the keys' columns. It
+passes through three kinds of mbarrier:
+
+- `full`, one for each half: the producer's writes of the keys come before the QKᵀ warpgroup's reads.
+- `scores_full`: that warpgroup's writes of the logits or probabilities come before the two PV warpgroups' reads. They
+  never wait on `full` themselves, since this barrier comes after it.
+- `empty`, one for each half: a PV warpgroup's reads come before the producer's next writes to the stage.
+
+A warpgroup's pipeline `state` is stage + STAGES · phase, where the phase is the parity that an mbarrier wait takes.
 """
 
 from typing import NamedTuple
@@ -20,7 +27,7 @@ IN_EACH_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], 
 
 
 class Half(NamedTuple):
-    """Half of the values' columns, and its barriers. Here and in `Ring`, each field has an entry for each stage."""
+    """Half of the values' columns, and its barriers. Here and in `Pipeline`, each field has an entry for each stage."""
 
     keys: Buffer
     full: Buffer
@@ -29,10 +36,10 @@ class Half(NamedTuple):
 
 class Pipeline(NamedTuple):
     left: Half
-    right: Half  # its barriers also stand for `rest` and `rows`
-    rest: Buffer  # the keys' columns past the values. Once they are read, logits or weights take their place.
-    rows: Buffer
-    scores_full: Buffer  # the barrier of what takes the rest's place
+    right: Half  # its barriers also guard `rest` and `rows`
+    rest: Buffer  # the keys' columns past the values. After QKᵀ it is reused for the logits or probabilities
+    rows: Buffer  # [keys], the cache rows, with −1 for a missing key
+    scores_full: Buffer  # the barrier of those logits or probabilities
 
 
 @gluon.jit
@@ -43,7 +50,12 @@ def new_half(dtype: gl.constexpr, STAGES: gl.constexpr, HALF: gl.constexpr, ARRI
 
 @gluon.jit
 def new_pipeline(keys: Keys, dtype: gl.constexpr, STAGES: gl.constexpr, VALUE_DIM: gl.constexpr) -> Pipeline:
-    """Each of the 128 gathering threads arrives when its copies are done, and one for all that they store."""
+    """Allocate the stages, and set each barrier's arrival count.
+
+    On a full barrier, each of the producer's 128 threads arrives when its cp.asyncs have landed, and one thread arrives
+    for all of the warpgroup's ordinary stores. The right half has both kinds, since it also guards `rows`. The left
+    half has only cp.asyncs, or with an fp8 cache only stores.
+    """
     return Pipeline(
         new_half(dtype, STAGES, VALUE_DIM // 2, 128 if keys.scales.data is None else 1),
         new_half(dtype, STAGES, VALUE_DIM // 2, 129),
@@ -55,6 +67,7 @@ def new_pipeline(keys: Keys, dtype: gl.constexpr, STAGES: gl.constexpr, VALUE_DI
 
 @gluon.jit
 def advance(pipeline: Pipeline, state: gl.tensor) -> gl.tensor:
+    """(state + 1) mod 2 · STAGES. It wraps by a comparison: from a remainder, LLVM makes a counter for each address."""
     return gl.where(state == 2 * pipeline.scores_full.shape[0] - 1, 0, state + 1)
 
 
@@ -65,17 +78,22 @@ def stage_of(barriers: gl.shared_memory_descriptor, state: gl.tensor) -> gl.tens
 
 @gluon.jit
 def wait(barriers: gl.shared_memory_descriptor, state: gl.tensor) -> None:
+    """Wait until the stage's barrier has completed the phase of `state`."""
     mbarrier.wait(barriers.index(stage_of(barriers, state)), (state >= barriers.shape[0]).to(gl.int32))
 
 
 @gluon.jit
 def producer_acquire(half: Half, state: gl.tensor) -> None:
-    """Until the lap before has left this stage. A new barrier counts as having done an odd lap."""
+    """Wait on the half's empty barrier: the consumers' reads of the previous phase come before the producer's writes.
+
+    A new mbarrier counts as having completed an odd phase, so the first use of each stage does not wait.
+    """
     mbarrier.wait(half.empty.index(stage_of(half.empty, state)), (state < half.empty.shape[0]).to(gl.int32))
 
 
 @gluon.jit
 def arrive(barriers: gl.shared_memory_descriptor, state: gl.tensor) -> None:
+    """Sync the warpgroup, then one thread arrives. So all its threads' earlier accesses come before the arrival."""
     arrive_together(barriers.index(stage_of(barriers, state)))
 
 
@@ -92,6 +110,7 @@ def columns_at(pipeline: Pipeline, stage: gl.tensor, FIRST: gl.constexpr) -> gl.
 
 @gluon.jit
 def lacks_keys(rows: gl.shared_memory_descriptor) -> gl.tensor:
+    """Whether any key of the stage is missing."""
     return gl.min(rows.load(IN_EACH_WARP)) < 0
 
 

@@ -1,4 +1,4 @@
-"""What the DSA ops take, and its checks."""
+"""The arguments of the DSA ops as records, their limits, and their checks."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from ...utils.checks import FLOATS, INDICES, check_number, check_range, check_ra
 FP8 = torch.float8_e4m3fn
 MAX_KEYS = 2**30  # so that positions, and a tile past them, fit 32 bits
 MAX_INDEXER_WIDTH = 256
-# A key is held as two tiles: kv and k_rope, or two parts of kv.
+# The kernels hold a key as main columns and a rest: kv and k_rope, or two ranges of kv's columns. See keys.py.
 MAX_MAIN_WIDTH, MAX_REST_WIDTH = 512, 128
 V32_KEY_BYTES, V4_KEY_BYTES = 656, 584  # in an fp8 cache
 
@@ -124,7 +124,7 @@ def check_attention(q: Any, kv: Any, k_rope: Any, block_table: Any, device: torc
 
 
 def checked_fp8_cache(q: Any, kv: Tensor, k_rope: Any, block_table: Any) -> Tensor:
-    """kv, without the dimension that FlashMLA has for its one key head."""
+    """Check an fp8 cache. Returns kv without the dimension that FlashMLA has for its one key head."""
     check_queries("q", q, None, MAX_MAIN_WIDTH + MAX_REST_WIDTH)
     check_tensor("kv", kv, q.device, (torch.uint8,))
     if k_rope is not None:

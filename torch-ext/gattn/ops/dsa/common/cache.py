@@ -1,7 +1,10 @@
-"""How the kernels find a query's keys: from slots to positions, from positions to rows, and from rows to memory.
+"""How the kernels address a query's keys, in a flat or a paged KV cache.
 
-A position is what ranges and indices name. A row is a key's number in the cache: the same, unless the cache is paged.
-Either is −1 for a missing key.
+- A *top-k position* is a column of `indices` [Q, topk].
+- A *position* is a key's logical number, which is what `indices`, `starts` and `ends` hold.
+- A *row* is a key's physical number in the cache. It equals the position unless there is a block table.
+
+A missing key has position or row −1.
 """
 
 from typing import NamedTuple
@@ -15,7 +18,10 @@ from .arguments import count_positions
 
 
 class Cache(NamedTuple):
-    """[N, WIDTH] or [blocks, page, WIDTH], as a kernel takes it. The page matters only if the rows are UNEVEN."""
+    """Keys [N, WIDTH] or [blocks, page, WIDTH], as a kernel takes them.
+
+    UNEVEN means that there are gaps between the blocks. Only then are `block_stride` and `page` needed to find a row.
+    """
 
     data: Buffer
     block_stride: int
@@ -26,7 +32,7 @@ class Cache(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """Integers [Q, count] of any strides. `data` is None where there are none."""
+    """A list of integers for each query, [Q, size], of any strides. `data` is None where the call has no such lists."""
 
     data: Buffer
     query_stride: int
@@ -35,7 +41,10 @@ class Lists(NamedTuple):
 
 
 class KeySelection(NamedTuple):
-    """Each query's keys: its picks, then its range."""
+    """The keys that each query attends to: its top-k indices, then the dense range from its start to its end.
+
+    In Gluon, pass this record on as it came. Assigning a tuple to a variable turns its constexpr fields into tensors.
+    """
 
     indices: Lists
     starts: Buffer
@@ -48,12 +57,16 @@ class KeySelection(NamedTuple):
 
 
 def page_size(size: int) -> int | tl.constexpr:
-    """A constant divides faster. But in a cache [B, T, D] taken as one page a query, the size changes at each step."""
+    """A constexpr for the usual page sizes, which makes the division by them cheap.
+
+    Other sizes stay run-time values. A cache [B, T, D] that is passed as one page a query grows at each decode step,
+    and would recompile each time.
+    """
     return tl.constexpr(size) if size in (16, 32, 64, 128, 256) else size
 
 
 def cache_of(keys: Tensor) -> Cache:
-    """It is copied only if its last dimension is not dense."""
+    """The keys are copied only if their last dimension is not contiguous."""
     keys = keys if keys.stride(-1) == 1 or keys.shape[-1] == 1 else keys.contiguous()
     uneven = keys.ndim == 3 and keys.stride(0) != keys.shape[1] * keys.stride(1)
     block_stride, page = (keys.stride(0), keys.shape[1]) if uneven else (0, 0)
@@ -97,13 +110,14 @@ def load_bound(bounds: tl.tensor, queries: tl.tensor, length: tl.tensor) -> tl.t
 
 @triton.jit
 def load_range(selection: KeySelection, queries: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """0 <= start <= end <= N."""
+    """The queries' dense ranges, clamped so that 0 <= start <= end <= N."""
     start = load_bound(selection.starts, queries, selection.length)
     return start, tl.maximum(load_bound(selection.ends, queries, selection.length), start)
 
 
 @triton.jit
 def load_indices(selection: KeySelection, query: tl.tensor, topk_positions: tl.tensor) -> tl.tensor:
+    """indices[query, topk_positions], with −1 for padding and for any index outside [0, N)."""
     return below(
         load_list(selection.indices, query, topk_positions, topk_positions < selection.indices.size), selection.length
     )
@@ -111,7 +125,10 @@ def load_indices(selection: KeySelection, query: tl.tensor, topk_positions: tl.t
 
 @triton.jit
 def find_topk_length(selection: KeySelection, query: tl.tensor) -> tl.tensor:
-    """The slots up to the last real pick. Early in a document, most of a list is padding."""
+    """The length of a query's top-k list without its trailing padding.
+
+    The loops stop there. Early in a document, most of a list is padding.
+    """
     ends = tl.zeros((2048,), tl.int32)
     for first in range(0, selection.indices.size, 2048):
         topk_positions = first + tl.arange(0, 2048)
@@ -121,6 +138,7 @@ def find_topk_length(selection: KeySelection, query: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rows_at(selection: KeySelection, query: tl.tensor, positions: tl.tensor) -> tl.tensor:
+    """Translate positions to rows through the block table, if there is one."""
     if selection.PAGED:
         blocks = below(
             load_list(selection.block_table, query, positions // selection.page, positions >= 0), selection.blocks

@@ -1,4 +1,4 @@
-"""FlashMLA's two layouts of an fp8 cache, read where they lie.
+"""FlashMLA's two layouts of an fp8 KV cache, which the kernels read in place.
 
 A key's first columns are e4m3, in groups that share a scale, and its last 64 are bf16.
 
@@ -19,7 +19,7 @@ from .cache import Cache, row_pointers
 
 
 class Fp8Views(NamedTuple):
-    """Views of a cache's bytes."""
+    """Typed views of a cache's bytes."""
 
     quantized: Tensor
     scales: Tensor  # fp32, or four exponents to an int32
@@ -27,11 +27,12 @@ class Fp8Views(NamedTuple):
 
     @property
     def group(self) -> int:
+        """The number of e4m3 columns that share a scale."""
         return 128 if self.scales.is_floating_point() else 64
 
 
 def views_of(cache: Tensor) -> Fp8Views:
-    """It is copied only if its pages are not dense, or not aligned to 4 bytes."""
+    """The cache is copied only if its pages are not contiguous, or not aligned to 4 bytes."""
     if cache.stride()[-2:] != (cache.shape[-1], 1) or cache.stride(0) % 4 or cache.storage_offset() % 4:
         cache = cache.clone(memory_format=torch.contiguous_format)
     if cache.shape[-1] == V32_KEY_BYTES:
@@ -51,7 +52,7 @@ def dequantized(cache: Tensor) -> Tensor:
 
 @triton.jit
 def load_scales(scales: Cache, rows: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
-    """One group's, in fp32."""
+    """Each row's scale for the group of columns numbered GROUP, in fp32."""
     if scales.data.dtype.element_ty == tl.float32:
         found = tl.load(row_pointers(scales, rows) + GROUP, mask=rows >= 0, other=0.0)
     else:

@@ -1,8 +1,9 @@
-"""What the attention's kernels share: keys as tuples of tiles, and the walk over a query's keys.
+"""What the attention's kernels share: keys as tuples of column blocks, and the loop over a query's keys.
 
-A tile's sides are powers of two, so a key of 576 columns is a main part of 512 and a rest of 64. `k_rope` is such a
-rest. The main part is cut further into chunks: in a narrower tile a thread loads fewer rows, and computes fewer
-addresses. Queries, outputs and their gradients are cut at the same columns.
+A Triton tile's sides are powers of two, so a key of 576 columns is held as 512 *main* columns and a *rest* of 64.
+`k_rope` is such a rest. The main columns are loaded in blocks, usually of 128: in a narrower block a thread loads fewer
+rows, and so computes fewer addresses. For one gathered block of 512 columns, the addresses would be almost half of a
+step's instructions. Queries, outputs and their gradients are divided at the same columns.
 """
 
 from typing import NamedTuple
@@ -22,11 +23,13 @@ NO_SCALES = Cache(None, *map(tl.constexpr, (0, 0, 0, False, 0)))
 
 
 class Keys(NamedTuple):
+    """The keys, as main columns and a rest. In Gluon, pass it on as it came: see `KeySelection`."""
+
     main: Cache
     rest: Cache  # of width 0 if there is none
-    scales: Cache  # of an fp8 cache, one for each of the main part's tiles. Otherwise its data is None.
-    COLUMN_BLOCK: tl.constexpr  # the columns of each of the main part's tiles
-    REST: tl.constexpr  # and those of the rest's tile
+    scales: Cache  # of an fp8 cache, one for each block of the main columns. Otherwise its data is None
+    COLUMN_BLOCK: tl.constexpr  # the width of each block of the main columns
+    REST: tl.constexpr  # the width of the rest's one block
 
     def with_column_block(self, columns: int) -> "Keys":
         return self._replace(COLUMN_BLOCK=tl.constexpr(min(columns, self.COLUMN_BLOCK.value)))
@@ -50,16 +53,17 @@ def keys_of(kv: Tensor, k_rope: Tensor | None) -> Keys:
 
 
 class LoopBounds(NamedTuple):
-    """A query's keys in steps: first those of its picks, then those of its range."""
+    """The loop over a query's keys, a tile of them at each step: first its top-k indices, then its dense range."""
 
     topk_steps: tl.tensor
-    steps: tl.tensor
-    start: tl.tensor
+    steps: tl.tensor  # in all
+    start: tl.tensor  # the range
     end: tl.tensor
 
 
 @triton.jit
 def loop_bounds(selection: KeySelection, query: tl.tensor, KEYS: tl.constexpr, TRIM: tl.constexpr = True) -> LoopBounds:
+    """For tiles of KEYS keys. With TRIM, the loop skips the padding at the end of the top-k list."""
     topk_length = (
         find_topk_length(selection, query) if TRIM and selection.indices.data is not None else selection.indices.size
     )
@@ -70,7 +74,7 @@ def loop_bounds(selection: KeySelection, query: tl.tensor, KEYS: tl.constexpr, T
 def loop_bounds_for(
     selection: KeySelection, query: tl.tensor, topk_length: tl.tensor, KEYS: tl.constexpr
 ) -> LoopBounds:
-    """The first `slots` of the picks, and the range."""
+    """The bounds of a loop over the first `topk_length` indices and the range."""
     topk_steps, start, end = 0, 0, 0
     if selection.indices.data is not None:
         topk_steps = tl.cdiv(topk_length, KEYS)
@@ -81,9 +85,9 @@ def loop_bounds_for(
 
 @triton.jit
 def prefetch_indices(selection: KeySelection, query: tl.tensor, step: tl.tensor, offsets: tl.tensor) -> tl.tensor:
-    """A step's indices, unchecked. The loops fetch them a step ahead, so that the keys' loads don't wait for them.
+    """A step's top-k indices, not yet checked against N. `offsets` is 0, 1, ... for the keys of a tile.
 
-    `lanes` numbers a step's keys from 0.
+    The loops fetch them a step ahead, so that the gather of the keys doesn't wait for them.
     """
     topk_positions = step * offsets.shape[0] + offsets
     if selection.indices.data is not None:
@@ -100,6 +104,7 @@ def step_rows(
     indices: tl.tensor,
     offsets: tl.tensor,
 ) -> tl.tensor:
+    """The cache rows of a step's keys: from its prefetched `indices`, or from the range once those are used up."""
     positions = below(indices, selection.length)
     if selection.starts is not None:
         ranged = bounds.start + (step - bounds.topk_steps) * offsets.shape[0] + offsets
@@ -109,6 +114,7 @@ def step_rows(
 
 @triton.jit
 def load_keys(keys: Keys, rows: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """Gather the rows as matmul operands [keys, columns], one for each column block. An fp8 cache is dequantised."""
     tiles = ()
     for first in tl.static_range(0, keys.main.WIDTH, keys.COLUMN_BLOCK):
         tile = load_rows(keys.main, rows, first, keys.COLUMN_BLOCK)
@@ -122,7 +128,10 @@ def load_keys(keys: Keys, rows: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def load_tiles(x: Heads, keys: Keys, query: tl.tensor, heads: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
-    """x[query, heads] as operands of type `dtype`. It has the keys' width, or the values' and so maybe fewer tiles."""
+    """x[query, heads] as matmul operands of type `dtype`, in the keys' column blocks.
+
+    x is as wide as the keys or as the values. In the second case it may have fewer blocks.
+    """
     END: tl.constexpr = min(keys.main.WIDTH, x.WIDTH)
     tiles = ()
     for first in tl.static_range(0, END, keys.COLUMN_BLOCK):

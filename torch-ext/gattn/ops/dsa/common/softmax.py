@@ -1,4 +1,7 @@
-"""The online softmax's step, in base 2."""
+"""The online softmax of FlashAttention, in base 2.
+
+For each head, `largest` is the running row maximum m, and `denominator` is the running row sum l = Σ exp2(logit − m).
+"""
 
 import triton
 import triton.language as tl
@@ -13,7 +16,7 @@ NO_LOGIT = tl.constexpr(-3e38)
 def softmax_step(
     logits: tl.tensor, rows: tl.tensor, largest: tl.tensor, denominator: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """`add_logits`, without those of the missing rows."""
+    """`add_logits`, with the logits of missing keys (row −1) masked to −inf."""
     return add_logits(tl.where((rows >= 0)[None, :], logits, -float("inf")), largest, denominator)
 
 
@@ -21,9 +24,9 @@ def softmax_step(
 def add_logits(
     logits: tl.tensor, largest: tl.tensor, denominator: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Take logits [heads, keys] into each head's running maximum and Σ exp2(logit − maximum).
+    """Update each head's running maximum and sum with logits [heads, keys].
 
-    It returns those two, then these keys' terms, and the factor by which the earlier terms shrank.
+    Returns those two, these keys' unnormalised probabilities, and the factor that rescales what was accumulated so far.
     """
     previous, largest = largest, tl.maximum(largest, tl.max(logits, 1))
     terms, decay = tl.exp2(logits - largest[:, None]), tl.exp2(previous - largest)
@@ -32,7 +35,7 @@ def add_logits(
 
 @triton.jit
 def add_sink(sink: tl.tensor, heads: tl.tensor, mask: tl.tensor, largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The maximum and the sum before the first key. `largest` is filled with NO_LOGIT."""
+    """The running maximum and sum before the first key: those of the sink, if any. `largest` comes in as NO_LOGIT."""
     denominator = largest - largest
     if sink is not None:
         sinks = tl.load(sink + heads, mask=mask, other=-float("inf")).to(tl.float32) * LOG2_E
@@ -43,7 +46,7 @@ def add_sink(sink: tl.tensor, heads: tl.tensor, mask: tl.tensor, largest: tl.ten
 
 @triton.jit
 def reciprocal(denominator: tl.tensor) -> tl.tensor:
-    """Zero for a query with no key."""
+    """1 / denominator, or zero for a query with no key."""
     return tl.where(denominator == 0, 0.0, 1 / denominator)
 
 
@@ -51,5 +54,5 @@ def reciprocal(denominator: tl.tensor) -> tl.tensor:
 def store_lse(
     lse: tl.tensor, row: tl.tensor, heads: tl.tensor, H: tl.constexpr, reference: tl.tensor, denominator: tl.tensor
 ) -> None:
-    """From Σ exp2(logit − reference), to one row of [rows, H]."""
+    """Store the natural log-sum-exp in one row of lse [rows, H]. `denominator` is Σ exp2(logit − reference)."""
     tl.store(lse + row.to(tl.int64) * H + heads, (reference + tl.log2(denominator)) / LOG2_E, mask=heads < H)

@@ -1,7 +1,8 @@
-"""Sums into a key's gradient from all the queries that picked it, in whatever order the programs run.
+"""Atomic accumulation of the keys' gradient, to which every query that selected a key adds.
 
-fp32 atomics make the last bits depend on that order. Integer sums have none, so the repeatable path runs the kernels
-twice: to find each row's largest term, and then to add the terms as 64-bit multiples of 2^−30 of it.
+With fp32 atomics the last bits depend on the order in which the programs run. Integer addition is associative, so
+deterministic mode sums in fixed point, and runs the kernels twice. The first pass finds the exponent of each row's
+largest term. The second adds the terms as 64-bit multiples of 2^−30 of that power of two.
 """
 
 from collections.abc import Callable
@@ -18,15 +19,15 @@ FRACTION_BITS = tl.constexpr(30)
 
 
 class Sums(NamedTuple):
-    """The pass is told by which buffers are there."""
+    """Where the terms go. The buffers that are present tell the kernel which pass it is in."""
 
-    data: Buffer  # [rows, WIDTH] in fp32 or int64, or None while the exponents are sought
+    data: Buffer  # [rows, WIDTH] in fp32 or int64, or None in the pass that finds the exponents
     exponents: Buffer  # [rows] of the largest terms, biased as in fp32, or None for fp32 sums
     WIDTH: tl.constexpr
 
 
 def accumulate(total: Tensor, launch: Callable[[Sums], None]) -> None:
-    """Add to fp32 total [rows, width] what `launch`'s kernels pass to `add_rows`."""
+    """Run `launch`, once or twice, and add to total [rows, width] in fp32 the terms that it passes to `add_rows`."""
     width = tl.constexpr(total.shape[1])
     if not torch.are_deterministic_algorithms_enabled():
         launch(Sums(total, None, width))
@@ -41,7 +42,7 @@ def accumulate(total: Tensor, launch: Callable[[Sums], None]) -> None:
 
 @triton.jit
 def add_rows(sums: Sums, rows: tl.tensor, first: tl.tensor, tile: tl.tensor, END: tl.constexpr) -> None:
-    """sums[rows, first:END] += tile, but for the rows that are −1."""
+    """sums[rows, first:END] += tile, atomically. Rows that are −1 are skipped."""
     columns = first + tl.arange(0, tile.shape[1])[None, :]
     mask = (rows >= 0)[:, None] & (columns < END)
     if sums.data is None:

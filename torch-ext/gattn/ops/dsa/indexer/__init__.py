@@ -1,1 +1,1 @@
-"""The lightning indexer: its logits, its fp8 inputs, and the two fused with top-k."""
+"""The lightning indexer: its logits, the quantisation of its inputs to fp8, and its logits followed by top-k."""

@@ -1,4 +1,4 @@
-"""`indexer_logits` and `indexer_topk`: the interfaces, and the slabs that bound the memory."""
+"""`indexer_logits` and `indexer_topk`: the interfaces, and the loop over slabs of queries that bounds the memory."""
 
 import torch
 from torch import Tensor
@@ -58,7 +58,7 @@ def indexer_topk(
     """`topk_indices` of `indexer_logits`, with under 1 GiB of scores at a time.
 
     Returns:
-        int32 [Q, topk]: each query's best keys in ascending order, then −1 for what is missing.
+        int32 [Q, topk]: each query's top-k indices in ascending order, padded with −1.
     """
     inputs = Indexer(q, k, weights, starts, ends, k_scale, block_table)
     check_indexer(*inputs)

@@ -1,7 +1,11 @@
-"""The indexer's logits.
+"""The lightning indexer's kernel: logits[i, j] = Σ_h weights[i, h] · relu(q[i, h] · k[j]) · k_scale[j].
 
-Keys lie in a product's rows and the heads of a few queries in its columns, so most of the sum over heads stays inside
-a thread.
+From q [Q, H, D] and k [N, D] it writes fp32 [Q, N]. A program takes a group of neighbouring queries and a split of the
+keys that they see, and loops over tiles of those keys. Each step is one matmul, [keys, D] @ [D, queries · heads]. With
+the heads in the accumulator's columns, most of the sum over heads stays inside a thread.
+
+In fp8 that sum takes as long as the matmul, so it uses as few instructions as it can: an add for the relu, and no
+shuffles. In 16 bits, what counts is that two programs fit on an SM.
 """
 
 from typing import NamedTuple
@@ -30,7 +34,7 @@ from ..common.heads import Heads, heads_of, load_heads, load_scalars
 
 # Up to here a call is likely a decode step, whose queries have no keys in common.
 FEW_QUERIES = 128
-PROGRAMS = 8192  # to aim for: enough that the last few leave the card little idle
+PROGRAMS = 8192  # the grid size to aim for: enough that the last wave leaves little of the card idle
 FILL_TILE = tl.constexpr(512)
 
 
@@ -48,20 +52,21 @@ def choose_config(x: Indexer, grouped: bool) -> Config:
         return Config(32, 32, stages=2)
     if mma == "mma.sync" or x.q.shape[2] > 128:  # mma.sync keeps the queries in registers, which limits the tile
         return Config(32, 64, stages=2)
-    if dtypes == (FP8, FP8):  # the sum over heads takes as long as the product, and four programs overlap them
+    if dtypes == (FP8, FP8):  # the sum over heads takes as long as the matmul. Four programs on an SM overlap them
         return Config(64, 128, stages=3, registers=128)
     if not grouped or mma == "tcgen05":
         return Config(64, 256, stages=3)
-    # A group's queries and three tiles of keys would leave no room for a second program on a multiprocessor.
+    # A group's queries and three tiles of keys would leave no room for a second program on an SM.
     if x.k.dtype == FP8:
         return Config(64, 256, stages=2)
-    # Keys that pass through registers need only two tiles for three stages. Sixteen queries' ranges would spill.
+    # Keys that pass through registers need only two buffers for three stages. With up to 16 heads, 256 columns would be
+    # sixteen queries, whose ranges would spill.
     columns, registers = (256, 255) if x.q.shape[1] > 16 else (128, 168)
     return Config(64, columns, stages=3, registers=registers, keys_in_registers=not INTERPRETED)
 
 
 def may_share_keys(x: Indexer) -> bool:
-    """Whether to score neighbouring queries together."""
+    """Whether a program should take a group of neighbouring queries, and load each key once for all of them."""
     return x.q.shape[0] > FEW_QUERIES and (x.block_table is None or x.block_table.stride(0) == 0)
 
 
@@ -97,7 +102,7 @@ def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
 
 @triton.jit
 def head_scores(k: tl.tensor, q: tl.tensor) -> tl.tensor:
-    """k @ q, for q [width, heads]. Its sign and its rank are what count, so fp32 keeps nearly all its bits.
+    """k @ q, for k [keys, width] and q [width, heads]. Signs and ranks must be right, so fp32 inputs use tf32x3.
 
     Callers transpose q before their loop. Within it, Triton 3.9 would copy q to shared memory at every step.
     """
@@ -112,11 +117,11 @@ def relu(x: tl.tensor) -> tl.tensor:
 
 
 class Group(NamedTuple):
-    """A program's queries, and the first one's logits. Where too few are left, the last stands in for the rest."""
+    """A program's queries. Members past the call's last query repeat that query, and store nothing."""
 
     first: tl.tensor
-    last: tl.tensor
-    logits: tl.tensor
+    last: tl.tensor  # the call's last query
+    logits: tl.tensor  # the first query's row
     stride: tl.tensor
     members: tl.tensor  # [1, queries]: 0, 1, ...
 
@@ -125,9 +130,10 @@ class Group(NamedTuple):
 def visible_bounds(
     selection: KeySelection, group: Group, position: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """From `position` on, the bounds of the keys that any query sees, and those of the keys that all see.
+    """From `position` on: the start and end of the keys that any query of the group sees, then of those that all see.
 
-    Taken one query at a time they are plain scalars, and a loop over them counts in the uniform registers.
+    The ranges are loaded one query at a time, so that the bounds are scalars and a loop over them can count in uniform
+    registers.
     """
     any_start, any_end, all_start, all_end = selection.length, 0, position, selection.length
     for member in tl.static_range(group.members.shape[1]):
@@ -150,6 +156,7 @@ def store_logits(group: Group, positions: tl.tensor, tile: tl.tensor, mask: tl.t
 
 @triton.jit
 def fill_unseen(group: Group, begin: tl.tensor, end: tl.tensor, step: tl.tensor) -> None:
+    """Write −inf to the group's logits from `begin` to `end`, one FILL_TILE in every `step` columns."""
     for first in range(begin, end, step):
         positions = first + tl.arange(0, FILL_TILE)
         store_logits(group, positions, -float("inf"), (positions < end)[:, None], None)
@@ -157,9 +164,10 @@ def fill_unseen(group: Group, begin: tl.tensor, end: tl.tensor, step: tl.tensor)
 
 @triton.jit
 def columns_by_thread(x: tl.tensor, QUERIES: tl.constexpr) -> tl.tuple:
-    """Cut an MMA's result [keys, QUERIES · heads] into tiles [keys, QUERIES · 4], with no data leaving its thread.
+    """Divide an MMA accumulator [keys, QUERIES · heads] into tiles [keys, QUERIES · 4], moving no data between threads.
 
-    Four threads share a row, each with two of every eight columns. A tile has one head of each query from each of them.
+    In the accumulator's layout four threads share a row, and each holds two of every eight columns. Each tile has one
+    head of each query from each of the four threads.
     """
     KEYS: tl.constexpr = x.shape[0]
     HEADS: tl.constexpr = x.shape[1] // QUERIES
@@ -179,7 +187,7 @@ def sum_heads(scores: tl.tensor, weights: tl.tensor, QUERIES: tl.constexpr) -> t
     """Σ_heads weights · scores, from [keys, QUERIES · heads] to [keys, QUERIES].
 
     Each thread sums its own heads in one chain of FMAs. From Triton 3.8 on `tl.sum` is a tree, which takes half as many
-    instructions again. The four threads' sums meet in the store's change of layout, and so need no shuffles.
+    instructions again. The four threads' sums meet in the store's layout conversion, and so need no shuffles.
     """
     factors = columns_by_thread(tl.broadcast_to(weights[None, :], scores.shape), QUERIES)
     terms = columns_by_thread(scores, QUERIES)
@@ -206,7 +214,10 @@ def score_tile(
     KEYS: tl.constexpr,
     IN_REGISTERS: tl.constexpr,
 ) -> None:
-    """Add a block of heads to the logits of the keys from `first` on. With no `end`, all the queries see them all."""
+    """Add a block of heads to the logits of the tile of keys that begins at `first`.
+
+    `end` is None for a tile that every query of the group sees in full, which needs no range masks.
+    """
     HEADS: tl.constexpr = q.shape[1] // group.members.shape[1]
     ALL_FOUND: tl.constexpr = end is None and not selection.PAGED
     positions = first + tl.arange(0, KEYS)
@@ -215,10 +226,11 @@ def score_tile(
         scales = tl.load(row_pointers(k_scale, rows), mask=(rows >= 0) | ALL_FOUND).to(tl.float32)
     keys = load_rows(k, rows, 0, q.shape[0], ALL_FOUND)
     scores = head_scores(in_registers(keys) if IN_REGISTERS else keys, q)
-    # Twice the relu is one add, which issues at twice the rate of a maximum. In fp8 no score is infinite.
+    # 2 · relu(x) = x + |x| is one add, which issues at twice the rate of a maximum. It would make NaN of −inf, but in
+    # fp8 no score is infinite.
     DOUBLED: tl.constexpr = q.dtype == tl.float8e4nv and k.data.dtype.element_ty == tl.float8e4nv
     scores = scores + tl.abs(scores) if DOUBLED else relu(scores)
-    if H % HEADS:  # an infinite key would make NaN of the padding
+    if H % HEADS:  # an infinite key would give NaN in the padding heads
         scores = tl.where(first_head + tl.arange(0, q.shape[1])[None, :] % HEADS < H, scores, 0.0)
     tile = sum_heads(scores, weights * (0.5 if DOUBLED else 1.0), group.members.shape[1])
     if k_scale.WIDTH:
@@ -251,7 +263,7 @@ def score_kernel(
     WIDTH: tl.constexpr,
     IN_REGISTERS: tl.constexpr,
 ) -> None:
-    """A program takes a group of queries, and a share of the keys that any of them sees."""
+    """A program takes a group of QUERIES queries, and one split of the keys that any of them sees."""
     groups = tl.cdiv(count, QUERIES)
     # Causal queries with the most keys go first, so that the card's last programs are short.
     query, split = (groups - 1 - tl.program_id(0) % groups) * QUERIES, tl.program_id(0) // groups
@@ -273,6 +285,7 @@ def score_kernel(
         columns = tl.arange(0, QUERIES * HEADS)
         owners, heads = tl.minimum(query + columns // HEADS, count - 1), first_head + columns % HEADS
         q_tile, factors = load_heads(q, owners, heads, 0, WIDTH, q.WIDTH).T, load_scalars(weights, owners, heads)
+        # First the tiles that need masks, skipping those that no query sees. Then the inner tiles.
         first = begin
         while first < end:
             first = tl.where(first == inner_begin, inner_end, first)
@@ -286,4 +299,4 @@ def score_kernel(
             first = seen + KEYS
         for first in range(inner_begin, inner_end, KEYS):
             score_tile(q_tile, factors, k, k_scale, selection, group, first, None, first_head, q.H, KEYS, IN_REGISTERS)
-        tl.debug_barrier()  # the next heads add to these logits
+        tl.debug_barrier()  # these stores of the logits come before the next block of heads loads and adds to them

@@ -1,4 +1,7 @@
-"""`quantize_fp8`: the interface and the kernel."""
+"""`quantize_fp8`: the interface and the kernel. It is per-row absmax quantisation to e4m3.
+
+A program takes a tile of rows of x [..., D], and reads them twice: for their largest magnitudes, then to scale them.
+"""
 
 import torch
 import triton
@@ -65,7 +68,7 @@ def quantize_kernel(
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     x += rows // inner * outer_stride + rows % inner * inner_stride
-    # A magnitude's bits order it, with NaN on top.
+    # Compared as integers, the bits of magnitudes have the floats' order, with NaN above all. So a NaN propagates.
     largest = tl.zeros((ROWS, COLUMNS), tl.int32)
     for first in range(0, D, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)[None, :]

@@ -39,7 +39,7 @@ def indexer_kl_loss(
     k_rope: Tensor | None = None,
     kv_indices: Tensor | None = None,
 ) -> Tensor:
-    """The loss that teaches the indexer the attention's choices: KL(target ‖ softmax of its logits) over the picks.
+    """The loss that trains the indexer: KL(target ‖ softmax of its logits) over each query's selected keys.
 
     The target is the attention's probabilities, summed over the heads and normalised. Only `index_q`, `index_k` and
     `weights` get gradients.
@@ -51,10 +51,10 @@ def indexer_kl_loss(
         q, kv, scale, k_rope: those of `sparse_attention`.
         lse: [Q, H] from `sparse_attention`. It is needed if the attention also covered a sink or other keys, and
             otherwise saves a pass.
-        kv_indices: [Q, topk, group], the rows of kv that each pick stands for. By default, the one of its own number.
+        kv_indices: [Q, topk, group], the rows of kv that each index stands for. By default, index j stands for row j.
 
     Returns:
-        fp32 [Q], with zero for a query with no pick.
+        fp32 [Q], with zero for a query with no selected key.
     """
     check_queries("index_q", index_q, None, MAX_INDEXER_WIDTH)
     check_keys("index_k", index_k, index_q, None, index_q.shape[2])
@@ -76,6 +76,7 @@ def indexer_kl_loss(
 
 
 def target_mass(x: Loss) -> Tensor:
+    """The unnormalised target [Q, topk]."""
     length = x.index_k.shape[0]
     if x.kv_indices is None:
         k_rope = None if x.k_rope is None else x.k_rope[:length]

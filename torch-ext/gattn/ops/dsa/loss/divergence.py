@@ -1,6 +1,11 @@
-"""KL(target ‖ softmax of the indexer's logits) over each query's picks, and its backward.
+"""The kernels of the indexer's loss, KL(target ‖ softmax of the indexer's logits) over each query's top-k keys.
 
-The forward keeps G = softmax − target, the logits' gradient. With M[j, h] = 1 where q[h] · k[j] > 0, per query:
+- `picked_logits_kernel` recomputes the indexer's logits [Q, topk] on gathered keys. A program takes a query.
+- `divergence_kernel` computes the loss [Q], and G = softmax − target, which is the logits' gradient and is kept for the
+  backward. A program takes a query.
+- `divergence_backward_kernel` computes the gradients, dk with atomics. A program takes a query and a block of heads.
+
+With M[j, h] = 1 where q[h] · k[j] > 0, the relu's mask, the backward is per query:
 
     U = (G ⊙ M)ᵀ K;    dq = weights ⊙ U;    d_weights = Σ q ⊙ U;    dk = G ⊙ ((M ⊙ weights) Q)
 """
@@ -23,7 +28,7 @@ from ..common.tiling import matmul
 from ..indexer.logits import head_scores, relu
 
 TOPK_TILE = tl.constexpr(1024)
-# |G| <= 1, and most of it is far less. This moves it to the top of fp16's range.
+# |G| <= 1, and most entries are far smaller. This scale moves them to the top of fp16's range for the matmul.
 GRADIENT_SCALE = tl.constexpr(2.0**15)
 
 
@@ -110,7 +115,7 @@ def picked_logits_kernel(
             tile = tl.sum(relu(head_scores(load_rows(k, rows, 0, WIDTH), q_tile)) * head_weights[None, :], 1)
             # Only this program adds here, a block of heads at a time, so the order is fixed.
             tl.atomic_add(logits + query * selection.indices.size + topk_positions, tile, mask=rows >= 0, sem="relaxed")
-        tl.debug_barrier()
+        tl.debug_barrier()  # this block of heads' atomic adds come before the next block's
 
 
 @triton.jit
@@ -125,7 +130,7 @@ def load_mass_and_logits(
 
 @triton.jit
 def divergence_kernel(selection: KeySelection, mass: tl.tensor, logits: tl.tensor, loss: tl.tensor) -> None:
-    """It overwrites the logits with G."""
+    """Two passes over a query's logits: an online softmax, then the loss and G, which overwrites the logits."""
     query, topk = tl.program_id(0).to(tl.int64), selection.indices.size
     mass += query * topk
     logits += query * topk
@@ -171,7 +176,7 @@ def divergence_backward_kernel(
     heads = tl.program_id(0) % tl.cdiv(q.H, HEADS) * HEADS + tl.arange(0, HEADS)
     q_tile, head_weights = load_heads(q, query, heads, 0, WIDTH, q.WIDTH), load_scalars(weights, query, heads)
     factor = tl.load(d_loss + query * d_loss_stride)
-    # The weights enter a product too, and in fp16 small ones would vanish.
+    # The weights are a matmul operand too. They are normalised first, since in fp16 small ones would underflow.
     largest = tl.maximum(tl.max(tl.abs(head_weights)), 1e-30)
     unit_weights = head_weights / largest
 
@@ -192,7 +197,7 @@ def divergence_backward_kernel(
         add_rows(sums, rows, 0, dk * (g * (largest * factor))[:, None], q.WIDTH)
 
     u *= factor / GRADIENT_SCALE
-    # The selects are for a padding query, which has no picks and may hold NaN.
+    # The `where`s are for a padding query, which has no selected keys and may hold NaN.
     store_heads(dq, query, heads, 0, tl.where(u == 0, 0.0, u * head_weights[:, None]), q.WIDTH)
     d_heads = tl.sum(tl.where(u == 0, 0.0, u * q_tile.to(tl.float32)), 1).to(d_weights.dtype.element_ty)
     tl.store(d_weights + query * q.H + heads, d_heads, mask=heads < q.H)

@@ -1,4 +1,8 @@
-"""The indexer's target: the attention's probability of each picked key, summed over the heads."""
+"""The kernel for the target of the indexer's loss: the attention's probability of each top-k key, summed over heads.
+
+A program takes one query of q [Q, H, D], and writes its row of fp32 [Q, topk]. For each block of heads it loops over
+tiles of gathered keys and recomputes QKᵀ. If the attention's lse is not given, an earlier pass over the keys finds it.
+"""
 
 import torch
 import triton
@@ -28,7 +32,7 @@ def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
 def attention_mass(
     q: Tensor, kv: Tensor, k_rope: Tensor | None, indices: Tensor, lse: Tensor | None, scale: float
 ) -> Tensor:
-    """fp32, in indices' shape [Q, slots]. Without `lse`, each head's softmax is over these keys."""
+    """The summed probabilities in fp32, in the shape of `indices`. Without `lse`, the softmax is over these keys."""
     keys = keys_of(kv, k_rope)
     tiling, mass = choose_tiling(q, keys), q.new_zeros(indices.shape, dtype=torch.float32)
     launch(target_kernel, q.shape[0])(
@@ -89,4 +93,4 @@ def target_kernel(
                 # Only this program adds here, a block of heads at a time, so the order is fixed.
                 pointers = mass + query * selection.indices.size + step * KEYS + offsets
                 tl.atomic_add(pointers, tl.sum(probabilities, 0), mask=rows >= 0, sem="relaxed")
-        tl.debug_barrier()
+        tl.debug_barrier()  # this block of heads' atomic adds come before the next block's

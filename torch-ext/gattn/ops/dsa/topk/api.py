@@ -18,7 +18,7 @@ def topk_indices(logits: Tensor, topk: int, starts: Tensor | None = None, ends: 
         starts, ends: [Q]. Row i chooses among starts[i] <= j < ends[i], by default among all.
 
     Returns:
-        int32 [Q, topk]: the columns in ascending order, then −1 for what is missing.
+        int32 [Q, topk]: the columns in ascending order, padded with −1.
     """
     check_tensor("logits", logits, None)
     check_rank("logits", logits, "[Q, N]", 2)

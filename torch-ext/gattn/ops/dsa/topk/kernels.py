@@ -1,13 +1,17 @@
-"""Exact top-k, one program a row.
+"""Exact top-k of each row of logits [Q, N], by a threshold search. It writes ascending int32 indices [Q, topk].
 
-The k-th largest value is found by bisection on its bits, where a step only counts the values at or above a guess. That
-is cheap for a tile in registers, so a long row is first cut down to one:
+A program takes a row. It finds the k-th largest value by bisection on the float's bits, where a step only counts the
+values at or above a guess. That is cheap for one tile in registers, so a long row is first filtered down to one tile:
 
-1. Lay the row's tiles over each other, and keep each lane's largest value. The k-th largest of those is at most the
-   row's, and few values reach it: about 1.4 k, for k = half a tile and a row in random order.
-2. List the columns that reach it, and select among them.
+1. Take the elementwise maximum of the row's tiles. Its k-th largest value is a lower bound on the row's, and few values
+   reach that bound: about 1.4 k, for k = half a tile and a row in random order.
+2. Compact the columns that reach the bound into a list of candidates, and select among those.
 
 If the list overflows, as with massive ties, the bisection runs over the whole row instead.
+
+With few long rows, a program takes one split of a row, and a second launch selects among the splits' winners.
+
+A float's *order* is an int32 that sorts as the float does: see `order_of`.
 """
 
 from typing import NamedTuple
@@ -42,13 +46,13 @@ def choose_config(rows: int, length: int, topk: int) -> Config:
     warps = max(min(tile // 512, 16), 4)
     if rows > 2 * multiprocessors:
         return Config(tile, warps, 1, registers=80 if tile <= 8192 else None)
-    # The segments' winners make a second row, and the two rounds take equally long.
+    # The splits' winners form the second round's row. With √(length / topk) splits, both rounds take equally long.
     splits = min(int((length / topk) ** 0.5), multiprocessors // rows)
     return Config(tile, warps, splits if splits >= 6 else 1)
 
 
 def workspace_size(length: int, tile: int) -> int:
-    """The 32-bit words that a program needs: its list, and a bit for each column."""
+    """The 32-bit words that a program needs: its list of candidates, and a bit for each column."""
     return 0 if length + 15 <= tile else tile + (length // tile + 2) * (tile // 32)
 
 
@@ -87,7 +91,7 @@ def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: 
 
 
 class Row(NamedTuple):
-    """The logits from `start` to `end`. Those up to `width` may be read, which lets the loads be wide."""
+    """A program's logits, from `start` to `end`. Columns up to `width` may be read, which lets loads be vectorised."""
 
     data: Buffer
     stride: tl.tensor
@@ -98,19 +102,20 @@ class Row(NamedTuple):
 
 class Result(NamedTuple):
     indices: Buffer
-    logits: Buffer  # or None
-    names: Buffer  # what to write for each column, or None for its number
+    logits: Buffer  # the winners' values, for a second round, or None
+    names: Buffer  # in a second round, each column's index in the original row. None writes the column itself
     topk: tl.tensor
 
 
 @triton.jit
 def value_of(order: tl.tensor) -> tl.tensor:
-    """The float whose bits have this sign and magnitude. Consecutive orders give consecutive floats."""
+    """The inverse of `order_of`. Consecutive orders give consecutive floats."""
     return tl.where(order < 0, -order | -0x80000000, order).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def order_of(value: tl.tensor) -> tl.tensor:
+    """The bits of the float's magnitude as an int32, negated for a negative float."""
     bits = value.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
@@ -150,15 +155,17 @@ def bisect(
     topk: tl.tensor,
     slack: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Raise the order `low` until at most topk + slack values reach it, or it is the k-th largest itself.
+    """Raise the threshold `low` until at most topk + slack values reach it, or it is the k-th largest value itself.
 
-    No value reaches `high`. It also returns how many values may be taken that equal the result.
+    `low` and `high` are orders, and no value reaches `high`. Returns the threshold, and how many of the values that
+    equal it may be taken.
     """
     reached, above = count_from(value_of(low), tile, row, rest), 0  # how many reach low and high
     guess, by_value = low + 1, 1  # this first guess settles massive ties at once
     while (reached > topk + slack) & (low + 1 < high):
         count = count_from(value_of(guess), tile, row, rest)
-        # Halving the values' range is quicker on ordinary logits. Halving the orders' ends within 32 steps on any.
+        # The midpoint of the values converges faster on ordinary logits. The midpoint of the orders needs at most 32
+        # steps on any logits, so the two alternate while the count makes no progress.
         by_value = tl.where((count != reached) & (count != above), 1, 1 - by_value)
         enough = count >= topk
         low, reached = tl.where(enough, guess, low), tl.where(enough, count, reached)
@@ -180,15 +187,15 @@ def count_bits(x: tl.tensor) -> tl.tensor:
 def list_columns(
     row: Row, begin: tl.tensor, bound: tl.tensor, columns: tl.tensor, marks: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """Count the values that reach `bound`, and list their columns in order if there are at most TILE.
+    """Stream compaction: count the values that reach `bound`, and list their columns in order if at most TILE do.
 
-    They are first marked in words of 32 bits, so that the running sum has few terms and few stores are idle.
+    They are first marked in a bit mask of 32-bit words, so that the prefix sum has few terms and few stores are masked.
     """
     for first in range(begin, row.end, TILE):
         reaches = tl.reshape(load_tile(row, first, TILE) >= bound, (TILE // 32, 32))
         words = tl.sum(tl.where(reaches, 1 << tl.arange(0, 32)[None, :], 0), 1)
         tl.store(marks + (first - begin) // 32 + tl.arange(0, TILE // 32), words)
-    tl.debug_barrier()
+    tl.debug_barrier()  # the stores of `marks` come before other threads load them
 
     listed, used = 0, tl.cdiv(row.end - begin, 32)
     for first in range(0, used, TILE // 4):
@@ -202,7 +209,7 @@ def list_columns(
             bit = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
             tl.store(columns + positions + nth, begin + word_ids * 32 + bit, mask=words != 0)
             words ^= lowest
-    tl.debug_barrier()
+    tl.debug_barrier()  # the stores of `columns` come before the caller loads them
     return listed
 
 
@@ -216,7 +223,7 @@ def write_winners(
     ties_left: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Append the columns above the threshold, and the first `ties_left` at it. Returns the two counters' new values."""
-    # One running sum serves both counts: ties in the high half.
+    # One prefix sum gives both counts: values above the threshold in the low 16 bits, and ties in the high ones.
     flags = tl.where(tile > threshold, 1, tl.where(tile == threshold, 1 << 16, 0))
     before = tl.cumsum(flags) - flags
     chosen = (tile > threshold) | ((tile == threshold) & (before >> 16 < ties_left))
