@@ -32,13 +32,13 @@ def exact_logits(inputs: Inputs, rows: list[int]) -> Tensor:
 
 
 def share_not_chosen(picks: Tensor, logits: Tensor) -> float:
-    """The share of the exact picks, ties to the lower index, that a list lacks."""
+    """The fraction of the exact top-k indices, with ties to the lower index, that a list lacks."""
     best = logits.sort(descending=True, stable=True).indices[:, : picks.shape[1]]
     return 1 - sum(torch.isin(*lists).sum().item() for lists in zip(best, picks.long(), strict=True)) / best.numel()
 
 
 def shortfall(picks: Tensor, logits: Tensor) -> float:
-    """How far a pick's logit lies below the true k-th, over its row's RMS. Infinite for a repeat or a stray index."""
+    """How far a selected logit lies below the true k-th, over its row's RMS. Infinite for a repeat or a bad index."""
     picks = picks.long().sort().values
     if (picks.diff() == 0).any() or picks.min() < 0 or picks.max() >= logits.shape[1]:
         return torch.inf

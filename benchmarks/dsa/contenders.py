@@ -42,7 +42,7 @@ def deep_gemm_topk(case: Case, inputs: Inputs) -> Forward:
 
 
 def flash_mla(case: Case, inputs: Inputs) -> Forward:
-    """It takes heads in multiples of 64, and a window as more picks. Making those is not charged to it."""
+    """It takes heads in multiples of 64, and a window as more indices. Making those is not charged to it."""
     from flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 
     q, picks = torch.nn.functional.pad(inputs["q"], (0, 0, 0, -case.heads % 64)), inputs["indices"]

@@ -1,6 +1,6 @@
-"""The ops in PyTorch: gathers, products in q's type and fp32 after them. On fp64 inputs they are the exact result.
+"""The ops in PyTorch: gathers, matmuls in q's type and fp32 after them. On fp64 inputs they are the exact result.
 
-They do no more than the cases need: every query has `topk` keys to choose from, and every pick names a key.
+They do no more than the cases need: every query has `topk` keys to choose from, and every index names a key.
 """
 
 import torch

@@ -41,7 +41,7 @@ class Case(NamedTuple):
 
     @property
     def flops(self) -> int | None:
-        """Those of the products, over the keys in range."""
+        """The FLOPs of the matmuls, over the keys in range."""
         if self.op in (LOGITS, INDEXER_TOPK):
             pairs = self.queries * self.keys - self.causal * self.queries * (self.queries - 1) // 2
             return 2 * pairs * self.index_heads * INDEX_WIDTH
@@ -118,7 +118,7 @@ def indexer_inputs(case: Case) -> Inputs:
 
 
 def attention_inputs(case: Case) -> Inputs:
-    """Each query picks distinct keys from before its window, in random order."""
+    """Each query selects distinct keys from before its window, in random order."""
     ends = query_ends(case)
     starts = ends - case.window
     lots = torch.rand(case.queries, case.keys).masked_fill_(torch.arange(case.keys) >= starts[:, None], -1)

@@ -45,7 +45,7 @@ def kernels_in_the_source():
 def assert_all_fit(launches, arch):
     assert launches
     assert [launch for launch in launches if launch["shared"] > CARDS[arch].shared_memory * 1024] == []
-    # A product that runs on into a loop's next step can race with that step's loads: see `opaque`.
+    # A wgmma that runs on into a loop's next step can race with that step's loads: see `opaque`.
     assert [launch for launch in launches if launch["overlaps_steps"]] == []
     assert [launch for launch in launches if launch["unsound_wgmmas"]] == []
     assert [launch for launch in launches if not launch["names_fp_fusion"]] == []
@@ -89,7 +89,7 @@ def test_every_kernel_compiles_under_another_release(release, monkeypatch):
 def test_the_largest_heads_fit(arch):
     launches = compile_offline(arch, "largest heads")["largest heads"]
     assert_all_fit(launches, arch)
-    assert compiled_in_turn(launches) == {"prepare_kernel", "scan_kernel"}  # the backward's were rehearsed
+    assert compiled_in_turn(launches) == {"prepare_kernel", "scan_kernel"}  # the backward's were precompiled
 
 
 @pytest.mark.thorough

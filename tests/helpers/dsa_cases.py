@@ -25,7 +25,7 @@ from helpers.cases import (
 from helpers.support import DEVICE, gattn
 
 FP8 = torch.float8_e4m3fn
-# Few queries take a program each in the indexer, and share out their keys in the attention. Many do neither.
+# Few queries take a program each in the indexer, and use split-KV in the attention. Many do neither.
 FEW, MANY = (7 if DEVICE == "cuda" else 3), 133
 OUTPUTS = {
     "indexer_logits": ["logits"],
@@ -173,7 +173,7 @@ def loss_case(
     if group:
         case["kv_indices"] = case["indices"][:, :, None] * group + integers(range(group))
     if lse:
-        case["lse"] = 2 * randn(Q, H) + math.log(1 + topk) + 4  # the heads give their picks very unequal shares
+        case["lse"] = 2 * randn(Q, H) + math.log(1 + topk) + 4  # the heads give their keys very unequal total weights
     return case | options
 
 
@@ -236,7 +236,7 @@ def with_index_tensors(case, convert):
 
 
 def with_nan_in_unused_keys(case):
-    """The case with ranges and picks that avoid some keys, and its twin with NaN in those keys.
+    """The case with ranges and indices that avoid some keys, and its twin with NaN in those keys.
 
     They include the first and the last, where a masked index would be sent, and the neighbours of each range.
     """
@@ -263,7 +263,11 @@ def float_atomics():
 
 
 def assert_accurate(found, expected, dtype):
-    """`dtype` is the queries'. Logits and lse are fp32 sums of exact products, and their -inf must be in place."""
+    """`dtype` is the queries'.
+
+    Logits and lse come from matmuls of exact inputs that accumulate in fp32, so they are held to fp32's bound. Their
+    -inf must be in place.
+    """
     assert found.keys() == expected.keys()
     for name, x in found.items():
         if name in ("logits", "lse"):

@@ -10,7 +10,7 @@ from transformers.masking_utils import build_selection_mask
 from helpers.support import DEVICE, gattn
 from helpers.tiny_models import TOLERANCE, assert_same_gradients, error, gradients, tiny_model, tokens
 
-# With many heads, hardly a score is the zero at which the stock top-k breaks ties its own way.
+# With many heads, few scores are exactly zero. The stock top-k breaks ties among those in its own way.
 SMALL_TOPK = {"index_topk": 4, "index_n_heads": 16}
 SETTINGS = {
     "deepseek_v32": SMALL_TOPK,
@@ -71,10 +71,10 @@ def as_sets(indices):
 
 @contextlib.contextmanager
 def same_picks(model, *followers):
-    """Run `model`, and then the followers, whose picks are replaced with its picks.
+    """Run `model`, and then the followers, whose top-k indices are replaced with its own.
 
     A rounding error in an earlier layer may swap two keys that nearly tie, which would change a token's whole result.
-    So the picks are compared here, where only a few may differ.
+    So the indices are compared here, where only a few may differ.
     """
     made, differing, total = [], [], []
 
@@ -122,7 +122,7 @@ def train_step(model, inputs=None):
 
 def assert_same_step(actual, expected):
     assert error(actual[0], expected[0]) < TOLERANCE
-    # The queries' and the keys' parts of a learned frequency's gradient mostly cancel, so in tf32 it has no useful
+    # The queries' and the keys' terms of a learned frequency's gradient mostly cancel, so in tf32 it has no useful
     # relative error. `test_the_cpu_runs_the_reference` holds it.
     assert_same_gradients(*({k: x for k, x in step[1].items() if "rotary_emb" not in k} for step in (actual, expected)))
 

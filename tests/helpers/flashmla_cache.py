@@ -1,4 +1,4 @@
-"""FlashMLA's fp8 caches, written and read byte by byte, apart from the package's views of them."""
+"""FlashMLA's fp8 caches, written and read byte by byte, independently of the package's views of them."""
 
 import torch
 
@@ -10,7 +10,7 @@ def as_bytes(x):
 def packed(keys):
     """uint8 [blocks, page, 656] from keys [blocks, page, 576], or [blocks, page, 584] from a width of 512.
 
-    Each group's scale is off by its own power of two, so that one taken for another shows.
+    Each group's scale is off by its own power of two, so that reading the wrong group's scale shows.
     """
     blocks, page, width = keys.shape
     groups = keys[..., :-64].float().unflatten(2, (4, 128) if width == 576 else (7, 64))

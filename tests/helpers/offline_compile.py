@@ -275,7 +275,7 @@ def inspect_code(ir, cubin, pipelined):
 
 
 def count_hinted_tiles(arguments, options):
-    """How many tiles of keys a step of a steered kernel loads."""
+    """How many column blocks of keys a step loads, in a kernel with pipelining hints. Each needs two buffers."""
     if not options.get("PIPELINE_HINTS"):
         return 0
     (keys,) = (x for x in arguments if isinstance(x, gattn.ops.dsa.common.keys.Keys))

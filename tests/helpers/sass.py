@@ -1,9 +1,11 @@
-"""Find the wgmmas in Hopper's machine code whose shared-memory descriptors can't be trusted.
+"""Find the wgmmas in Hopper's machine code (SASS) whose shared-memory descriptors can't be trusted.
 
-ptxas 12.8 sometimes builds a descriptor from a register that it never set, and the launch ends in an illegal address.
+ptxas 12.8, which Triton 3.6 brings, sometimes builds a descriptor from a register that it never set, and the launch
+ends in an illegal address. The known cases are transposed matmuls on tiles that are not pipelined.
+
 Such a register holds whatever it was last used for, so it isn't enough to ask whether it was ever written. A true
-descriptor is integer arithmetic on constants and on the thread's and block's place. Call such a value sound: a
-descriptor must be sound on every path to its wgmma.
+descriptor is integer arithmetic on constants and on the thread's and block's ids. Call such a value *sound*. A dataflow
+analysis checks that each descriptor is sound on every path to its wgmma. A *place* is a register or a spilled word.
 """
 
 import re
@@ -53,7 +55,7 @@ def places(operand, count=1):
 
 
 def words_written(name, modifiers):
-    if name.endswith("GMMA"):  # 64 x N sums over 128 threads
+    if name.endswith("GMMA"):  # an accumulator of 64 x N, over 128 threads
         return int(modifiers[0].split("x")[1]) // 2
     if name in ("HMMA", "IMMA") or "128" in modifiers or (name == "LDSM" and "4" in modifiers):
         return 4
@@ -90,7 +92,11 @@ def successors(address, instruction):
 
 
 def all_successors(code):
-    """The listing lacks jump tables, as among a kernel's roles. Their targets are what no earlier place reaches."""
+    """The control-flow graph.
+
+    The listing lacks jump tables, such as the one that sends each warpgroup of a warp-specialised kernel to its code.
+    Their targets are taken to be the instructions that no earlier one leads to.
+    """
     following = {address: list(successors(address, instruction)) for address, instruction in code.items()}
     unreached = code.keys() - {0} - {to for address in code for to in following[address] if to > address}
     return following | {address: [*following[address], *unreached] for address in code if code[address].name == "BRX"}
@@ -121,7 +127,7 @@ def descriptors(instruction):
 
 
 def unsound_wgmmas(sass):
-    """Their addresses. One that no path was found to counts too."""
+    """The addresses of the wgmmas with an unsound descriptor, and of those to which no path was found."""
     code = parse(sass)
     wgmmas = {address: instruction for address, instruction in code.items() if instruction.name.endswith("GMMA")}
     assert wgmmas, "the listing has no wgmma, or was not understood"

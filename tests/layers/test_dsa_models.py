@@ -220,7 +220,7 @@ def test_nothing_of_size_queries_by_keys_is_built(name, way, monkeypatch):
 @pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
 @every_model_but_on_the_cpu_only("deepseek_v32", "dots3_note")
 def test_16_bits_are_as_exact_as_stock(name, autocast):
-    """Every key is kept, since in 16 bits many picks would differ."""
+    """Every key is kept, since in 16 bits many top-k indices would differ."""
     stock, model = stock_and_kernelized(name, index_topk=32, dtype=torch.float32 if autocast else torch.bfloat16)
     exact = copy.deepcopy(stock).float()
     for each in (stock, model) if autocast else ():
@@ -285,7 +285,7 @@ def test_the_cpu_runs_the_reference(name, no_interpreter):
 
 
 def test_glm5_next_trains_on_all_three_families_as_the_stock_model_does(calls):
-    """With larger steps the loss oscillates, and one rounding error parts even two stock runs by a percent."""
+    """With larger steps the loss oscillates, and one rounding error puts even two stock runs a percent apart."""
     layers = {"layer_types": ["linear_attention", "indexed_attention"], "indexer_types": ["full"] * 2}
     stock, model = (dsa_model("glm5_next", **layers).train() for _ in range(2))
     gattn.kernelize(model)

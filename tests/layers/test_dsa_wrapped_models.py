@@ -1,4 +1,4 @@
-"""The DSA layers beside adapters, quantisation, sharding and offloading, and the calls that they can't serve."""
+"""The DSA layers beside adapters, quantisation, sharding and offloading, and the calls that they don't support."""
 
 import accelerate
 import peft

@@ -112,7 +112,7 @@ def test_a_captured_step_replays_with_other_ranges_indices_and_pages(form, Q, de
 @pytest.mark.gpu
 @each("topk", "paged indexer_topk", "paged attention")
 def test_a_captured_decode_step_replays_as_the_cache_fills(form):
-    """One query, with a range and picks that grow from a few keys to all."""
+    """One query, with a range and top-k indices that grow from a few keys to all."""
 
     def make(seed):
         case, length = form.case(1, N=131072, topk=2048, seed=seed), [5, 3000, 131072][seed]
@@ -123,7 +123,7 @@ def test_a_captured_decode_step_replays_as_the_cache_fills(form):
 
 
 def with_keys_of_their_own(form, seed=0):
-    """No two queries pick the same key, so the order of the atomics can't change a sum."""
+    """No two queries select the same key, so the order of the atomics can't change a sum."""
     randn = sampler(seed)
     return form.case(
         MANY, N=MANY * 48, seed=seed, indices=random_indices(randn, 1, MANY * 48, MANY * 48).view(MANY, 48)

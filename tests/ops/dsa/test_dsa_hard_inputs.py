@@ -170,13 +170,13 @@ def test_strides_change_no_bits(form, deterministic):
 
 @each("logits", "attention", "loss", gpu=["quantize", "topk", "paged logits", "paged attention"])
 def test_misaligned_slices(form):
-    """They are read in place, with narrower loads. Threads then share out a sum differently, so last bits may move."""
+    """They are read in place, with narrower loads. Threads then divide a sum differently, so last bits may move."""
     check_any(form, with_tensors(form.case(), misaligned))
 
 
 @each_fullest_op
 def test_expanded_inputs(form):
-    """As when every query of a sequence has the same pages, or layers share their picks."""
+    """As when every query of a sequence has the same pages, or layers share their top-k indices."""
     check_any(form, with_tensors(form.case(2), lambda x: x[:1].expand(x.shape), QUERY_INPUTS))
 
 

@@ -68,7 +68,7 @@ def test_the_portable_kernel_at_the_same_sizes(H, check):
 @on_hopper
 @each_kernel
 def test_a_persistent_program_takes_work_tiles_of_every_length(H, check):
-    """From no key to nine steps, so that jobs begin at every stage and lap of the ring."""
+    """From no key to nine steps, so that work tiles begin at every stage and phase of the pipeline."""
     case = case_of(1000, H)
     lengths = torch.randint(-60, 513, (1000, 1), generator=torch.Generator().manual_seed(0)).to(DEVICE)
     case["indices"] = case["indices"].where(integers(range(512)) < lengths, -1)
@@ -82,7 +82,7 @@ def test_a_persistent_program_takes_work_tiles_of_every_length(H, check):
 @pytest.mark.parametrize("Q", [FEW, 300])
 @pytest.mark.parametrize("rise", [-300, 5, 30, 300, 1e12])
 def test_logits_that_rise_or_fall_along_the_keys(H, Q, rise, check):
-    """Within the slack of the reference logit, just past it at some steps, and far past it at each."""
+    """Within the threshold of the lazy rescaling, just past it at some steps, and far past it at each."""
     case = case_of(Q, H, indices=integers(range(512)).repeat(Q, 1))
     case["kv"][:512, 0], case["q"][:, ::3, 0] = integers(range(512)) // 4 / 128, rise * 576**0.5
     if rise == 1e12:  # fp32 leaves only ties, and one key breaks them

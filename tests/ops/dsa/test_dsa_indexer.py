@@ -1,4 +1,4 @@
-"""The indexer's logits, its fp8 inputs, and its picks in bounded memory."""
+"""The indexer's logits, its fp8 inputs, and its top-k indices in bounded memory."""
 
 import pytest
 import torch
@@ -130,7 +130,7 @@ def test_slabs_change_no_index(Q, rows, options, monkeypatch):
 
 @few_and_many
 def test_topk_from_long_rows_with_short_ranges_among_them(Q):
-    """Scores outside a range need not be written, so this would pick from poisoned memory if it read them."""
+    """Scores outside a range need not be written, so this would select from poisoned memory if it read them."""
     case = INDEXER_TOPK.case(Q, N=1500)
     case["ends"][0] = case["starts"][0] + 5
     case["starts"][1] = 1400

@@ -1,4 +1,4 @@
-"""The oracle of the DSA ops against PyTorch's own attention and KL divergence, and against picks worked out by hand."""
+"""The oracle of the DSA ops against PyTorch's own attention and KL divergence, and against fixed top-k indices."""
 
 import torch
 import torch.nn.functional as F

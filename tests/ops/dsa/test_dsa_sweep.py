@@ -49,6 +49,7 @@ WIDTHS = {
     "fp32": [(40, 0), (96, 32), (192, 0)],
     "sm_89": ALIGNED,  # that card's tilings, whatever card runs them
 }
+# The keys, the heads, and what a query attends to: "picks" are its top-k indices. A row's text is its seed.
 ATTENTION_CALLS = [
     *itertools.product(["aligned"], HEADS, ["picks", "range", "picks and range"]),
     *itertools.product(["ragged", "sm_89"], [16, 32, 128], ["picks and range"]),
@@ -70,7 +71,7 @@ INDEXER_CALLS = [
     *itertools.product([90], [FP8, torch.bfloat16], HEADS, [FEW, MANY]),
     *itertools.product([89], [FP8, torch.float16, torch.float32], [16, 64], [FEW, MANY]),
 ]
-# Q, N and topk: for each tile, many rows, few rows, and a row in segments.
+# Q, N and topk: for each tile, many rows, few rows, and a row in splits.
 TOPK_CALLS = [
     (Q, times * topk + 3, topk) for topk in (300, 1024, 2048, 4096, 5000) for Q, times in [(300, 5), (FEW, 9), (1, 40)]
 ]
@@ -207,7 +208,7 @@ def choices_made_by(calls):
     def recording(choose):
         def record(*arguments):
             config = choose(*arguments)
-            # The number of segments is not compiled in: there are some or none.
+            # The number of splits is not compiled in: there are some or none.
             compiled = config._replace(splits=config.splits > 1) if hasattr(config, "splits") else config
             chosen.add((choose.__module__, choose.__name__, compiled))
             return config

@@ -65,7 +65,7 @@ def test_16_bit_scores(path, dtype):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_sizes_ranges_and_scores(seed):
-    """Each row has its own kind of scores. Sizes gather around powers of two, where the paths part."""
+    """Each row has its own kind of scores. Sizes gather around powers of two, where the paths diverge."""
     choose = random.Random(seed)
     N = 2 ** choose.randint(8, 12) + choose.choice([-1, 1, 300])
     topk = choose.choice([1, 2, 37, 585, 586, 1025, N - 1, N, N + 1])
