@@ -25,7 +25,7 @@ from helpers.cases import (
 from helpers.support import DEVICE, gattn
 
 FP8 = torch.float8_e4m3fn
-# Few queries take a program each in the indexer, and share out their keys in the attention. Many do neither.
+# Few queries take a program each in the indexer, and use split-KV in the attention. Many do neither.
 FEW, MANY = (7 if DEVICE == "cuda" else 3), 133
 OUTPUTS = {
     "indexer_logits": ["logits"],
@@ -76,7 +76,7 @@ def integers(values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
-def picks(randn, Q, N, topk):
+def random_indices(randn, Q, N, topk):
     """[Q, topk] distinct keys in no order, with -1 here and there."""
     indices = randn(Q, max(N, topk)).argsort()[:, :topk]
     return indices.where((indices < N) & (randn(Q, topk) < 1.3), -1).int()
@@ -84,8 +84,8 @@ def picks(randn, Q, N, topk):
 
 def ranges(randn, Q, N):
     """Most of the keys, with both bounds at any alignment."""
-    starts, cuts = (randn(2, Q).sigmoid() * (N // 4)).int()
-    return {"starts": starts.clone(), "ends": N - cuts}
+    starts, margins = (randn(2, Q).sigmoid() * (N // 4)).int()
+    return {"starts": starts.clone(), "ends": N - margins}
 
 
 def windows(randn, Q, N, size):
@@ -135,7 +135,7 @@ def attention_case(
 ):
     randn = draws(seed, Q + N, H, D)
     rows, table = cache_layout(randn, Q, N, page)
-    case = attention_inputs(randn, Q, rows, H, D, R, dtype) | {"indices": picks(randn, Q, N, topk)} | table
+    case = attention_inputs(randn, Q, rows, H, D, R, dtype) | {"indices": random_indices(randn, Q, N, topk)} | table
     if sink:
         case["sink"] = randn(H) + math.log(1 + topk + window)  # about as heavy as the keys together
     return case | (windows(randn, Q, N, window) if window else {}) | {"return_lse": True} | options
@@ -168,12 +168,12 @@ def loss_case(
         "index_q": randn(Q, index_heads, index_width).to(dtype),
         "index_k": randn(N, index_width).to(dtype),
         "weights": randn(Q, index_heads) / math.sqrt(index_heads * index_width),
-        "indices": picks(randn, Q, N, topk),
+        "indices": random_indices(randn, Q, N, topk),
     } | attention_inputs(randn, Q, (N * (group or 1),), H, D, R, dtype)
     if group:
         case["kv_indices"] = case["indices"][:, :, None] * group + integers(range(group))
     if lse:
-        case["lse"] = 2 * randn(Q, H) + math.log(1 + topk) + 4  # the heads give their picks very unequal shares
+        case["lse"] = 2 * randn(Q, H) + math.log(1 + topk) + 4  # the heads give their keys very unequal total weights
     return case | options
 
 
@@ -236,7 +236,7 @@ def with_index_tensors(case, convert):
 
 
 def with_nan_in_unused_keys(case):
-    """The case with ranges and picks that avoid some keys, and its twin with NaN in those keys.
+    """The case with ranges and indices that avoid some keys, and its twin with NaN in those keys.
 
     They include the first and the last, where a masked index would be sent, and the neighbours of each range.
     """
@@ -263,7 +263,11 @@ def float_atomics():
 
 
 def assert_accurate(found, expected, dtype):
-    """`dtype` is the queries'. Logits and lse are fp32 sums of exact products, and their -inf must be in place."""
+    """`dtype` is the queries'.
+
+    Logits and lse come from matmuls of exact inputs that accumulate in fp32, so they are held to fp32's bound. Their
+    -inf must be in place.
+    """
     assert found.keys() == expected.keys()
     for name, x in found.items():
         if name in ("logits", "lse"):

@@ -52,7 +52,7 @@ def test_reports_its_swaps_and_keeps_signatures_and_checkpoint(name):
 
 @every_model
 @torch.no_grad()
-def test_an_indexer_picks_the_stock_keys_from_the_same_inputs(name):
+def test_an_indexer_selects_the_stock_keys_from_the_same_inputs(name):
     stock, model = stock_and_kernelized(name)
     calls = []
     indexers(stock)[0].register_forward_hook(lambda _, *call: calls.append(call), with_kwargs=True)
@@ -79,7 +79,7 @@ def test_padding(name, padding):
 
 @pytest.mark.parametrize("long_row", [0, 10**6], ids=["row by row", "paged"])
 @pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
-def test_queries_in_pieces(name, long_row, calls, monkeypatch):
+def test_queries_in_slabs(name, long_row, calls, monkeypatch):
     for constant, value in {"MOST_QUERIES": 4, "MOST_CPU_QUERIES": 4, "LONG_ROW": long_row, "MANY_PAIRS": 0}.items():
         monkeypatch.setattr(pieces, constant, value)
     check_training(*stock_and_kernelized(name), batch("left", 6))
@@ -126,7 +126,7 @@ def new_cache(kind, model):
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
 @every_model_but_on_the_cpu_only("deepseek_v32", "glm5_next", "deepseek_v4", "dots3_note", "hy_v4_vl")
 @torch.no_grad()
-def test_prefill_in_pieces_fills_the_stock_cache(name, kind):
+def test_a_prefill_in_several_calls_fills_the_stock_cache(name, kind):
     (stock, model), inputs = stock_and_kernelized(name), batch("left")
     caches = {each: new_cache(kind, each) for each in (model, stock)}
 
@@ -220,7 +220,7 @@ def test_nothing_of_size_queries_by_keys_is_built(name, way, monkeypatch):
 @pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
 @every_model_but_on_the_cpu_only("deepseek_v32", "dots3_note")
 def test_16_bits_are_as_exact_as_stock(name, autocast):
-    """Every key is kept, since in 16 bits many picks would differ."""
+    """Every key is kept, since in 16 bits many top-k indices would differ."""
     stock, model = stock_and_kernelized(name, index_topk=32, dtype=torch.float32 if autocast else torch.bfloat16)
     exact = copy.deepcopy(stock).float()
     for each in (stock, model) if autocast else ():
@@ -285,7 +285,7 @@ def test_the_cpu_runs_the_reference(name, no_interpreter):
 
 
 def test_glm5_next_trains_on_all_three_families_as_the_stock_model_does(calls):
-    """With larger steps the loss oscillates, and one rounding error parts even two stock runs by a percent."""
+    """With larger steps the loss oscillates, and one rounding error puts even two stock runs a percent apart."""
     layers = {"layer_types": ["linear_attention", "indexed_attention"], "indexer_types": ["full"] * 2}
     stock, model = (dsa_model("glm5_next", **layers).train() for _ in range(2))
     gattn.kernelize(model)

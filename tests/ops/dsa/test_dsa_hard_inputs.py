@@ -74,7 +74,7 @@ def test_ranges_that_are_short_empty_reversed_or_out_of_bounds(form, dtype):
 
 @few_and_many
 @each("attention", "loss")
-def test_queries_with_few_picks_or_none(form, Q):
+def test_queries_with_few_indices_or_none(form, Q):
     case = form.case(Q, topk=160)
     case["indices"][0], case["indices"][1, :-3], case["indices"][2, 3:] = -1, -1, -1
     found = check_dsa(form, case)
@@ -170,13 +170,13 @@ def test_strides_change_no_bits(form, deterministic):
 
 @each("logits", "attention", "loss", gpu=["quantize", "topk", "paged logits", "paged attention"])
 def test_misaligned_slices(form):
-    """They are read in place, with narrower loads. Threads then share out a sum differently, so last bits may move."""
+    """They are read in place, with narrower loads. Threads then divide a sum differently, so last bits may move."""
     check_any(form, with_tensors(form.case(), misaligned))
 
 
 @each_fullest_op
 def test_expanded_inputs(form):
-    """As when every query of a sequence has the same pages, or layers share their picks."""
+    """As when every query of a sequence has the same pages, or layers share their top-k indices."""
     check_any(form, with_tensors(form.case(2), lambda x: x[:1].expand(x.shape), QUERY_INPUTS))
 
 

@@ -1,8 +1,15 @@
-"""Sparse attention's forward for Hopper, on jobs of 64 heads. It is bound by the products, which are wgmmas.
+"""Sparse attention's forward for Hopper, 64 heads at a time: a persistent, warp-specialised kernel on wgmma.
 
-Four warps gather keys, and four turn them into softmax weights. Each of the other two fours sums half of the values'
-columns. They take turns on the tensor cores: the left half's product runs beside that of the next logits, and the
-right half's during their softmax, when the cores would otherwise idle.
+It is bound by the tensor cores. A work tile is a query, a split of its keys and 64 heads, and a step takes 64 keys. Q
+is in shared memory. Four warpgroups share a pipeline of two stages (`pipeline_sm90.py`):
+
+- The producer gathers the keys.
+- One consumer computes QKᵀ, [64, 64], and the online softmax, and writes the probabilities P to shared memory.
+- Two consumers each accumulate PV for half of the values' columns, [64, value_dim / 2].
+
+The two halves alternate on the tensor cores. The left half's PV runs beside the next step's QKᵀ, and the right half's
+during that step's softmax, when the tensor cores would otherwise idle. This saves about 5%, but only if the right half
+starts just after the last wgmma of that QKᵀ is issued, and not a few wgmmas earlier.
 """
 
 from typing import NamedTuple
@@ -20,7 +27,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ...utils.sharing_sm90 import PLAIN, ROWS, SHARED, new_barriers
 from ...utils.tiles import LOG2_E, Buffer
-from ..common.cache import Choice
+from ..common.cache import KeySelection
 from ..common.heads import Heads, head_pointers
 from ..common.keys import Keys
 from ..common.softmax import NO_LOGIT, add_sink, reciprocal, store_lse
@@ -28,157 +35,183 @@ from .pipeline_sm90 import (
     IN_EACH_WARP,
     TILE,
     Half,
-    Ring,
+    Pipeline,
+    advance,
     arrive,
     lacks_keys,
-    new_ring,
-    next_turn,
+    new_pipeline,
     stage_of,
     wait,
     without_missing_keys,
 )
-from .producer_sm90 import copy_rows, gather_keys
-from .scheduler_sm90 import Job, Jobs, heads_of_job, open_job, store_results
+from .producer_sm90 import copy_rows, kv_producer
+from .scheduler_sm90 import TileScheduler, WorkTile, get_work_tile, heads_of_work, store_results
 
 HEADS = gl.constexpr(64)
 STAGES = gl.constexpr(2)  # with the queries, they fill the shared memory
 LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))  # ptxas refuses 256 to sixteen warps
-# A head's reference logit moves only when one exceeds it by this much, in base 2. So most steps rescale no sums.
-SLACK = gl.constexpr(6.0)
+# PV's accumulator. With sixteen warps in the kernel, ptxas refuses a wgmma of N = 256.
+SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
+# Lazy rescaling, as in FlashAttention-4. A head's `reference` stands in for its running maximum, and moves only when a
+# logit exceeds it by this much in base 2, a factor of 64. So most steps don't rescale the accumulators, which saves
+# about 5%.
+RESCALE_THRESHOLD = gl.constexpr(6.0)
 BITS_OF_ONE = gl.constexpr(0x3F800000)
 
 
 class Handover(NamedTuple):
-    """What passes from the softmax to the sums beside the weights, with an entry for each stage."""
+    """What the softmax warpgroup passes to the PV warpgroups besides P. Each field has an entry for each stage."""
 
-    decays: Buffer  # [heads], of the earlier keys' sum
-    inverses: Buffer  # [heads], 1 / the denominator, at a job's last step
-    right_due: Buffer  # the barrier that starts the right half's product. It sets the pace, and guards no data.
+    decays: Buffer  # [heads], the factors that rescale the accumulator
+    inverses: Buffer  # [heads], 1 / the softmax's denominator, written at a work tile's last step
+    right_due: Buffer  # the mbarrier that starts the right half's PV. It only schedules, and guards no data
 
 
 @gluon.constexpr_function
 def results_layout(columns: int) -> gl.DistributedLinearLayout:
-    """The sums after one shuffle, which gives each store whole sectors of global memory."""
+    """The accumulator's layout after one shuffle, with which each store covers whole sectors of global memory."""
     registers = [[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, columns.bit_length() - 1))]
     lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [HEADS.value, columns])
 
 
 @gluon.jit
-def copy_queries(q: Heads, job: Job, HALF: gl.constexpr) -> tl.tuple:
-    """To shared memory, cut as the ring cuts keys."""
-    heads, parts = heads_of_job(job, HEADS, ROWS), ()
+def copy_queries(q: Heads, work: WorkTile, HALF: gl.constexpr) -> tl.tuple:
+    """Copy Q to shared memory, divided by columns as a stage's keys are: left half, right half and rest.
+
+    It is not prefetched. With 2,048 keys a query, hiding this copy is worth at most 1%.
+    """
+    heads, tiles = heads_of_work(work, HEADS, ROWS), ()
     for first in gl.static_range(0, q.WIDTH, HALF):
-        part = gl.allocate_shared_memory(q.data.dtype.element_ty, (HEADS, min(HALF, q.WIDTH - first)), SHARED)
-        copy_rows(part, head_pointers(q, job.query, heads) + first, heads < q.H)
-        parts += (part,)
+        tile = gl.allocate_shared_memory(q.data.dtype.element_ty, (HEADS, min(HALF, q.WIDTH - first)), SHARED)
+        copy_rows(tile, head_pointers(q, work.query, heads) + first, heads < q.H)
+        tiles += (tile,)
     async_copy.commit_group()
-    async_copy.wait_group(0)
-    fence_async_shared()
-    tl.debug_barrier()
-    return parts
+    async_copy.wait_group(0)  # this thread's copies of Q have landed
+    fence_async_shared()  # makes them visible to wgmma's async proxy
+    tl.debug_barrier()  # every thread's copies come before any warp's wgmma reads Q
+    return tiles
 
 
 @gluon.jit
-def inner_products(queries: tl.tuple, ring: Ring, handover: Handover, turn: gl.tensor, follows: gl.tensor) -> gl.tensor:
-    stage, total = stage_of(ring.scored, turn), gl.zeros((HEADS, TILE), gl.float32, LOGITS)
-    wait(ring.left.filled, turn)
-    total = warpgroup_mma(queries[0], ring.left.keys.index(stage).permute((1, 0)), total, use_acc=False, is_async=True)
-    wait(ring.right.filled, turn)
-    total = warpgroup_mma(queries[1], ring.right.keys.index(stage).permute((1, 0)), total, is_async=True)
+def qk_matmul(
+    queries: tl.tuple, pipeline: Pipeline, handover: Handover, state: gl.tensor, follows: gl.tensor
+) -> gl.tensor:
+    """Unscaled QKᵀ [heads, keys], with −inf for missing keys. `follows` is false at a work tile's first step."""
+    stage, total = stage_of(pipeline.scores_full, state), gl.zeros((HEADS, TILE), gl.float32, LOGITS)
+    wait(pipeline.left.full, state)  # the producer's writes of the left half come before this wgmma's reads
+    total = warpgroup_mma(
+        queries[0], pipeline.left.keys.index(stage).permute((1, 0)), total, use_acc=False, is_async=True
+    )
+    wait(pipeline.right.full, state)  # likewise for the right half, `rest` and `rows`
+    total = warpgroup_mma(queries[1], pipeline.right.keys.index(stage).permute((1, 0)), total, is_async=True)
     if len(queries) == 3:
-        total = warpgroup_mma(queries[2], ring.rest.index(stage).permute((1, 0)), total, is_async=True)
-    if follows:  # another step of the job, whose right half is now due
+        total = warpgroup_mma(queries[2], pipeline.rest.index(stage).permute((1, 0)), total, is_async=True)
+    if follows:  # all of QKᵀ is issued, so the previous step's right half may start its PV
         mbarrier.arrive(handover.right_due.index(1 - stage))
-    incomplete = lacks_keys(ring.rows.index(stage))  # while the products run
+    incomplete = lacks_keys(pipeline.rows.index(stage))  # while the wgmmas run
+    # The wgmmas' writes of `total` come before its use, and their reads of `rest` before P overwrites it.
     total = warpgroup_mma_wait(0, deps=[total])
     if incomplete:
-        total = without_missing_keys(total, ring.rows.index(stage))
+        total = without_missing_keys(total, pipeline.rows.index(stage))
     return total
 
 
 @gluon.jit
-def weigh_keys(
-    ring: Ring,
+def softmax_consumer(
+    pipeline: Pipeline,
     handover: Handover,
-    jobs: Jobs,
-    choice: Choice,
+    scheduler: TileScheduler,
+    selection: KeySelection,
     q: Heads,
     sink: gl.tensor,
     scale: gl.tensor,
     lse: gl.tensor,
 ) -> None:
-    """The scale is positive."""
-    turn, scale = 0, scale * LOG2_E
-    for number in range(gl.program_id(0), jobs.total, gl.num_programs(0)):
-        job = open_job(jobs, choice, number)
-        queries, heads = copy_queries(q, job, ring.left.keys.shape[2]), heads_of_job(job, HEADS, LOGITS)
+    """QKᵀ and the online softmax. It takes the maximum before it scales, which needs a positive scale."""
+    state, scale = 0, scale * LOG2_E
+    for work_id in range(gl.program_id(0), scheduler.work_tiles, gl.num_programs(0)):
+        work = get_work_tile(scheduler, selection, work_id)
+        queries, heads = copy_queries(q, work, pipeline.left.keys.shape[2]), heads_of_work(work, HEADS, LOGITS)
         reference = gl.full((HEADS,), NO_LOGIT, gl.float32, gl.SliceLayout(1, LOGITS))
-        reference, denominator = add_sink(sink, heads, (heads < q.H) & (job.split == 0), reference)
-        for step in range(job.begin, job.stop):
-            stage = stage_of(ring.scored, turn)
-            products = inner_products(queries, ring, handover, turn, step > job.begin)
-            largest, previous = gl.max(products, 1) * scale, reference
-            reference = gl.where(largest > reference + SLACK, largest, reference)
-            weights, decay = gl.exp2(products * scale - reference[:, None]), gl.exp2(previous - reference)
+        reference, denominator = add_sink(sink, heads, (heads < q.H) & (work.split == 0), reference)
+        for step in range(work.begin, work.stop):
+            stage = stage_of(pipeline.scores_full, state)
+            scores = qk_matmul(queries, pipeline, handover, state, step > work.begin)
+            largest, previous = gl.max(scores, 1) * scale, reference
+            reference = gl.where(largest > reference + RESCALE_THRESHOLD, largest, reference)
+            weights, decay = gl.exp2(scores * scale - reference[:, None]), gl.exp2(previous - reference)
             denominator = denominator * decay + gl.sum(weights, 1)
-            tl.debug_barrier()  # every warp has read the rest
-            ring.rest.index(stage).store(weights.to(ring.rest.dtype))
+            # Every warp's wgmmas have read `rest` before P overwrites it, and Q before the next work tile does.
+            tl.debug_barrier()
+            pipeline.rest.index(stage).store(weights.to(pipeline.rest.dtype))
             handover.decays.index(stage).store(decay)
-            if step == job.stop - 1:
+            if step == work.stop - 1:
                 handover.inverses.index(stage).store(reciprocal(denominator))
-            fence_async_shared()
-            arrive(ring.scored, turn)
-            if step == job.stop - 1:
-                mbarrier.arrive(handover.right_due.index(stage))
-            turn = next_turn(ring, turn)
-        store_lse(lse, job.row, heads, q.H, reference, denominator)
+            fence_async_shared()  # makes this thread's stores of P visible to wgmma's async proxy
+            # The stores of P, `decays` and `inverses` come before the PV warpgroups' reads.
+            arrive(pipeline.scores_full, state)
+            if step == work.stop - 1:
+                mbarrier.arrive(handover.right_due.index(stage))  # no further QKᵀ in this work tile will start it
+            state = advance(pipeline, state)
+        store_lse(lse, work.row, heads, q.H, reference, denominator)
 
 
 @gluon.jit
-def sum_values(
-    ring: Ring, handover: Handover, jobs: Jobs, choice: Choice, half: Half, out: Heads, FIRST: gl.constexpr
+def pv_consumer(
+    pipeline: Pipeline,
+    handover: Handover,
+    scheduler: TileScheduler,
+    selection: KeySelection,
+    half: Half,
+    out: Heads,
+    FIRST: gl.constexpr,
 ) -> None:
+    """Accumulate PV for the half of the output's columns that begins at FIRST, and store it."""
     HALF: gl.constexpr = out.WIDTH // 2
     BY_HEAD: gl.constexpr = gl.SliceLayout(1, SUMS)
-    turn = 0
-    for number in range(gl.program_id(0), jobs.total, gl.num_programs(0)):
-        job = open_job(jobs, choice, number)
+    state = 0
+    for work_id in range(gl.program_id(0), scheduler.work_tiles, gl.num_programs(0)):
+        work = get_work_tile(scheduler, selection, work_id)
         total, inverse = gl.zeros((HEADS, HALF), gl.float32, SUMS), gl.zeros((HEADS,), gl.float32, BY_HEAD)
-        for step in range(job.begin, job.stop):
-            stage = stage_of(ring.scored, turn)
-            wait(ring.scored, turn)
+        for step in range(work.begin, work.stop):
+            stage = stage_of(pipeline.scores_full, state)
+            wait(pipeline.scores_full, state)  # the writes of P, the handover and the keys come before these reads
             decays = handover.decays.index(stage)
+            # Rescale only if some head's factor is not 1. No factor is negative or above 1, so the minimum tells.
             if gl.min(decays.load(IN_EACH_WARP).to(gl.int32, bitcast=True)) != BITS_OF_ONE:
                 total *= decays.load(BY_HEAD)[:, None]
-            if FIRST > 0:
-                wait(handover.right_due, turn)
-                wait(ring.left.emptied, turn)  # the left keys are the first to be replaced
-            total = warpgroup_mma(ring.rest.index(stage), half.keys.index(stage), total)
-            if step == job.stop - 1:
+            if FIRST > 0:  # both waits only schedule the tensor cores, and guard no data
+                wait(handover.right_due, state)  # the next step's QKᵀ is issued, or there is none
+                wait(pipeline.left.empty, state)  # the left PV is done: the producer refills that half first
+            total = warpgroup_mma(pipeline.rest.index(stage), half.keys.index(stage), total)
+            if step == work.stop - 1:
                 inverse = handover.inverses.index(stage).load(BY_HEAD)
-            arrive(half.emptied, turn)
-            turn = next_turn(ring, turn)
+            # The wgmma above is synchronous. Its reads of P and of this half come before the producer's refill.
+            arrive(half.empty, state)
+            state = advance(pipeline, state)
         results = (total * inverse[:, None]).to(out.data.dtype.element_ty)
-        store_results(out, job, FIRST, gl.convert_layout(results, results_layout(HALF)))
+        store_results(out, work, FIRST, gl.convert_layout(results, results_layout(HALF)))
 
 
-@gluon.jit(do_not_specialize=["splits", "head_blocks", "total"])
+@gluon.jit(do_not_specialize=["splits", "head_blocks", "work_tiles"])
 def attend_wide_sm90_kernel(
     q: Heads,
     keys: Keys,
-    choice: Choice,
+    selection: KeySelection,
     sink: gl.tensor,
     scale: gl.tensor,
     out: Heads,
     lse: gl.tensor,
     splits: gl.tensor,
-    slots: gl.tensor,
+    topk_lengths: gl.tensor,
     head_blocks: gl.tensor,
-    total: gl.tensor,
+    work_tiles: gl.tensor,
 ) -> None:
-    ring, jobs = new_ring(keys, q.data.dtype.element_ty, STAGES, out.WIDTH), Jobs(slots, splits, head_blocks, total)
+    pipeline, scheduler = (
+        new_pipeline(keys, q.data.dtype.element_ty, STAGES, out.WIDTH),
+        TileScheduler(topk_lengths, splits, head_blocks, work_tiles),
+    )
     handover = Handover(
         gl.allocate_shared_memory(gl.float32, (STAGES, HEADS), PLAIN),
         gl.allocate_shared_memory(gl.float32, (STAGES, HEADS), PLAIN),
@@ -186,11 +219,12 @@ def attend_wide_sm90_kernel(
     )
     gl.warp_specialize(
         [
-            (weigh_keys, (ring, handover, jobs, choice, q, sink, scale, lse)),
-            (sum_values, (ring, handover, jobs, choice, ring.left, out, 0)),
-            (sum_values, (ring, handover, jobs, choice, ring.right, out, out.WIDTH // 2)),
-            (gather_keys, (ring, jobs, choice, keys)),
+            (softmax_consumer, (pipeline, handover, scheduler, selection, q, sink, scale, lse)),
+            (pv_consumer, (pipeline, handover, scheduler, selection, pipeline.left, out, 0)),
+            (pv_consumer, (pipeline, handover, scheduler, selection, pipeline.right, out, out.WIDTH // 2)),
+            (kv_producer, (pipeline, scheduler, selection, keys)),
         ],
         [4, 4, 4],
-        [160, 160, 56 if keys.scales.data is None else 112],  # registers: the first role gets the rest of 512
+        # Registers a thread, for the last three warpgroups. The first gets what is left of 512.
+        [160, 160, 56 if keys.scales.data is None else 112],
     )

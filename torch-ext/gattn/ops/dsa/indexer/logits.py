@@ -1,7 +1,11 @@
-"""The indexer's logits.
+"""The lightning indexer's kernel: logits[i, j] = Σ_h weights[i, h] · relu(q[i, h] · k[j]) · k_scale[j].
 
-Keys lie in a product's rows and the heads of a few queries in its columns, so most of the sum over heads stays inside
-a thread.
+From q [Q, H, D] and k [N, D] it writes fp32 [Q, N]. A program takes a group of neighbouring queries and a split of the
+keys that they see, and loops over tiles of those keys. Each step is one matmul, [keys, D] @ [D, queries · heads]. With
+the heads in the accumulator's columns, most of the sum over heads stays inside a thread.
+
+In fp8 that sum takes as long as the matmul, so it uses as few instructions as it can: an add for the relu, and no
+shuffles. In 16 bits, what counts is that two programs fit on an SM.
 """
 
 from typing import NamedTuple
@@ -15,12 +19,22 @@ from ...utils.card import INTERPRETED, current_card
 from ...utils.launch import launch
 from ...utils.tiles import in_registers, power_of_two, side
 from ..common.arguments import FP8, Indexer
-from ..common.cache import Cache, Choice, below, cache_of, choice_of, load_range, load_rows, row_pointers, rows_at
+from ..common.cache import (
+    Cache,
+    KeySelection,
+    below,
+    cache_of,
+    load_range,
+    load_rows,
+    row_pointers,
+    rows_at,
+    selection_of,
+)
 from ..common.heads import Heads, heads_of, load_heads, load_scalars
 
 # Up to here a call is likely a decode step, whose queries have no keys in common.
 FEW_QUERIES = 128
-PROGRAMS = 8192  # to aim for: enough that the last few leave the card little idle
+PROGRAMS = 8192  # the grid size to aim for: enough that the last wave leaves little of the card idle
 FILL_TILE = tl.constexpr(512)
 
 
@@ -38,38 +52,39 @@ def choose_config(x: Indexer, grouped: bool) -> Config:
         return Config(32, 32, stages=2)
     if mma == "mma.sync" or x.q.shape[2] > 128:  # mma.sync keeps the queries in registers, which limits the tile
         return Config(32, 64, stages=2)
-    if dtypes == (FP8, FP8):  # the sum over heads takes as long as the product, and four programs overlap them
+    if dtypes == (FP8, FP8):  # the sum over heads takes as long as the matmul. Four programs on an SM overlap them
         return Config(64, 128, stages=3, registers=128)
     if not grouped or mma == "tcgen05":
         return Config(64, 256, stages=3)
-    # A group's queries and three tiles of keys would leave no room for a second program on a multiprocessor.
+    # A group's queries and three tiles of keys would leave no room for a second program on an SM.
     if x.k.dtype == FP8:
         return Config(64, 256, stages=2)
-    # Keys that pass through registers need only two tiles for three stages. Sixteen queries' ranges would spill.
+    # Keys that pass through registers need only two buffers for three stages. With up to 16 heads, 256 columns would be
+    # sixteen queries, whose ranges would spill.
     columns, registers = (256, 255) if x.q.shape[1] > 16 else (128, 168)
     return Config(64, columns, stages=3, registers=registers, keys_in_registers=not INTERPRETED)
 
 
 def may_share_keys(x: Indexer) -> bool:
-    """Whether to score neighbouring queries together."""
+    """Whether a program should take a group of neighbouring queries, and load each key once for all of them."""
     return x.q.shape[0] > FEW_QUERIES and (x.block_table is None or x.block_table.stride(0) == 0)
 
 
 def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
     """Write logits [Q, at least N]. Without `fill`, what lies outside the ranges is undefined."""
-    config, choice = choose_config(x, grouped), choice_of(x.k, None, x.starts, x.ends, x.block_table)
+    config, selection = choose_config(x, grouped), selection_of(x.k, None, x.starts, x.ends, x.block_table)
     queries, heads, width = x.q.shape
     heads = min(side(heads), config.columns)
     together = config.columns // heads if grouped else 1
     groups = triton.cdiv(queries, together)
-    splits = min(triton.cdiv(PROGRAMS, max(groups, 1)), triton.cdiv(choice.length, 4 * config.keys))
+    splits = min(triton.cdiv(PROGRAMS, max(groups, 1)), triton.cdiv(selection.length, 4 * config.keys))
     k = cache_of(x.k)
     launch(score_kernel, groups * splits)(
         heads_of(x.q),
         k,
         heads_of(x.weights),
         k._replace(WIDTH=tl.constexpr(0)) if x.k_scale is None else cache_of(x.k_scale[..., None]),
-        choice,
+        selection,
         logits,
         logits.stride(0),
         queries,
@@ -87,7 +102,7 @@ def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
 
 @triton.jit
 def head_scores(k: tl.tensor, q: tl.tensor) -> tl.tensor:
-    """k @ q, for q [width, heads]. Its sign and its rank are what count, so fp32 keeps nearly all its bits.
+    """k @ q, for k [keys, width] and q [width, heads]. Signs and ranks must be right, so fp32 inputs use tf32x3.
 
     Callers transpose q before their loop. Within it, Triton 3.9 would copy q to shared memory at every step.
     """
@@ -102,24 +117,27 @@ def relu(x: tl.tensor) -> tl.tensor:
 
 
 class Group(NamedTuple):
-    """A program's queries, and the first one's logits. Where too few are left, the last stands in for the rest."""
+    """A program's queries. Members past the call's last query repeat that query, and store nothing."""
 
     first: tl.tensor
-    last: tl.tensor
-    logits: tl.tensor
+    last: tl.tensor  # the call's last query
+    logits: tl.tensor  # the first query's row
     stride: tl.tensor
     members: tl.tensor  # [1, queries]: 0, 1, ...
 
 
 @triton.jit
-def survey(choice: Choice, group: Group, position: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """From `position` on, the bounds of the keys that any query sees, and those of the keys that all see.
+def visible_bounds(
+    selection: KeySelection, group: Group, position: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """From `position` on: the start and end of the keys that any query of the group sees, then of those that all see.
 
-    Taken one query at a time they are plain scalars, and a loop over them counts in the uniform registers.
+    The ranges are loaded one query at a time, so that the bounds are scalars and a loop over them can count in uniform
+    registers.
     """
-    any_start, any_end, all_start, all_end = choice.length, 0, position, choice.length
+    any_start, any_end, all_start, all_end = selection.length, 0, position, selection.length
     for member in tl.static_range(group.members.shape[1]):
-        start, end = load_range(choice, tl.minimum(group.first + member, group.last))
+        start, end = load_range(selection, tl.minimum(group.first + member, group.last))
         start = tl.maximum(start, position)
         any_start = tl.where(start < end, tl.minimum(any_start, start), any_start)
         any_end = tl.where(start < end, tl.maximum(any_end, end), any_end)
@@ -138,6 +156,7 @@ def store_logits(group: Group, positions: tl.tensor, tile: tl.tensor, mask: tl.t
 
 @triton.jit
 def fill_unseen(group: Group, begin: tl.tensor, end: tl.tensor, step: tl.tensor) -> None:
+    """Write −inf to the group's logits from `begin` to `end`, one FILL_TILE in every `step` columns."""
     for first in range(begin, end, step):
         positions = first + tl.arange(0, FILL_TILE)
         store_logits(group, positions, -float("inf"), (positions < end)[:, None], None)
@@ -145,9 +164,10 @@ def fill_unseen(group: Group, begin: tl.tensor, end: tl.tensor, step: tl.tensor)
 
 @triton.jit
 def columns_by_thread(x: tl.tensor, QUERIES: tl.constexpr) -> tl.tuple:
-    """Cut an MMA's result [keys, QUERIES · heads] into tiles [keys, QUERIES · 4], with no data leaving its thread.
+    """Divide an MMA accumulator [keys, QUERIES · heads] into tiles [keys, QUERIES · 4], moving no data between threads.
 
-    Four threads share a row, each with two of every eight columns. A tile has one head of each query from each of them.
+    In the accumulator's layout four threads share a row, and each holds two of every eight columns. Each tile has one
+    head of each query from each of the four threads.
     """
     KEYS: tl.constexpr = x.shape[0]
     HEADS: tl.constexpr = x.shape[1] // QUERIES
@@ -167,7 +187,7 @@ def sum_heads(scores: tl.tensor, weights: tl.tensor, QUERIES: tl.constexpr) -> t
     """Σ_heads weights · scores, from [keys, QUERIES · heads] to [keys, QUERIES].
 
     Each thread sums its own heads in one chain of FMAs. From Triton 3.8 on `tl.sum` is a tree, which takes half as many
-    instructions again. The four threads' sums meet in the store's change of layout, and so need no shuffles.
+    instructions again. The four threads' sums meet in the store's layout conversion, and so need no shuffles.
     """
     factors = columns_by_thread(tl.broadcast_to(weights[None, :], scores.shape), QUERIES)
     terms = columns_by_thread(scores, QUERIES)
@@ -185,7 +205,7 @@ def score_tile(
     weights: tl.tensor,
     k: Cache,
     k_scale: Cache,
-    choice: Choice,
+    selection: KeySelection,
     group: Group,
     first: tl.tensor,
     end: tl.tensor | None,
@@ -194,28 +214,32 @@ def score_tile(
     KEYS: tl.constexpr,
     IN_REGISTERS: tl.constexpr,
 ) -> None:
-    """Add a block of heads to the logits of the keys from `first` on. With no `end`, all the queries see them all."""
+    """Add a block of heads to the logits of the tile of keys that begins at `first`.
+
+    `end` is None for a tile that every query of the group sees in full, which needs no range masks.
+    """
     HEADS: tl.constexpr = q.shape[1] // group.members.shape[1]
-    ALL_FOUND: tl.constexpr = end is None and not choice.PAGED
+    ALL_FOUND: tl.constexpr = end is None and not selection.PAGED
     positions = first + tl.arange(0, KEYS)
-    rows = rows_at(choice, group.first, positions if end is None else below(positions, end))
+    rows = rows_at(selection, group.first, positions if end is None else below(positions, end))
     if k_scale.WIDTH:
         scales = tl.load(row_pointers(k_scale, rows), mask=(rows >= 0) | ALL_FOUND).to(tl.float32)
     keys = load_rows(k, rows, 0, q.shape[0], ALL_FOUND)
     scores = head_scores(in_registers(keys) if IN_REGISTERS else keys, q)
-    # Twice the relu is one add, which issues at twice the rate of a maximum. In fp8 no score is infinite.
+    # 2 · relu(x) = x + |x| is one add, which issues at twice the rate of a maximum. It would make NaN of −inf, but in
+    # fp8 no score is infinite.
     DOUBLED: tl.constexpr = q.dtype == tl.float8e4nv and k.data.dtype.element_ty == tl.float8e4nv
     scores = scores + tl.abs(scores) if DOUBLED else relu(scores)
-    if H % HEADS:  # an infinite key would make NaN of the padding
+    if H % HEADS:  # an infinite key would give NaN in the padding heads
         scores = tl.where(first_head + tl.arange(0, q.shape[1])[None, :] % HEADS < H, scores, 0.0)
     tile = sum_heads(scores, weights * (0.5 if DOUBLED else 1.0), group.members.shape[1])
     if k_scale.WIDTH:
         tile *= scales[:, None]
 
     if end is not None:
-        starts, ends = load_range(choice, tl.minimum(group.first + group.members, group.last))
+        starts, ends = load_range(selection, tl.minimum(group.first + group.members, group.last))
         tile = tl.where((positions[:, None] >= starts) & (positions[:, None] < ends), tile, -float("inf"))
-    if choice.PAGED:
+    if selection.PAGED:
         tile = tl.where((rows >= 0)[:, None], tile, -float("inf"))
     mask = True if end is None else (positions < end)[:, None]
     store_logits(group, positions, tile, mask, first_head > 0 if H > HEADS else None)
@@ -227,7 +251,7 @@ def score_kernel(
     k: Cache,
     weights: Heads,
     k_scale: Cache,  # of width 0 if there is none
-    choice: Choice,
+    selection: KeySelection,
     logits: tl.tensor,
     logits_stride: tl.tensor,
     count: tl.tensor,
@@ -239,20 +263,20 @@ def score_kernel(
     WIDTH: tl.constexpr,
     IN_REGISTERS: tl.constexpr,
 ) -> None:
-    """A program takes a group of queries, and a share of the keys that any of them sees."""
+    """A program takes a group of QUERIES queries, and one split of the keys that any of them sees."""
     groups = tl.cdiv(count, QUERIES)
     # Causal queries with the most keys go first, so that the card's last programs are short.
     query, split = (groups - 1 - tl.program_id(0) % groups) * QUERIES, tl.program_id(0) // groups
     group = Group(
         query, count - 1, logits + query.to(tl.int64) * logits_stride, logits_stride, tl.arange(0, QUERIES)[None, :]
     )
-    low, high, all_start, all_end = survey(choice, group, 0)
+    low, high, all_start, all_end = visible_bounds(selection, group, 0)
     low = tl.minimum(low, high) // KEYS * KEYS
     if FILL:
         fill_unseen(group, split * FILL_TILE, low, splits * FILL_TILE)
-        fill_unseen(group, high + split * FILL_TILE, choice.length, splits * FILL_TILE)
-    share = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
-    begin, end = low + split * share, tl.minimum(low + (split + 1) * share, high)
+        fill_unseen(group, high + split * FILL_TILE, selection.length, splits * FILL_TILE)
+    keys_per_split = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
+    begin, end = low + split * keys_per_split, tl.minimum(low + (split + 1) * keys_per_split, high)
     # The whole tiles that every query of the group sees need no masks.
     inner_begin = tl.maximum(tl.minimum(tl.cdiv(all_start, KEYS), end // KEYS) * KEYS, begin)
     inner_end = tl.maximum(tl.minimum(all_end, end) // KEYS * KEYS, inner_begin)
@@ -261,15 +285,18 @@ def score_kernel(
         columns = tl.arange(0, QUERIES * HEADS)
         owners, heads = tl.minimum(query + columns // HEADS, count - 1), first_head + columns % HEADS
         q_tile, factors = load_heads(q, owners, heads, 0, WIDTH, q.WIDTH).T, load_scalars(weights, owners, heads)
+        # First the tiles that need masks, skipping those that no query sees. Then the inner tiles.
         first = begin
         while first < end:
             first = tl.where(first == inner_begin, inner_end, first)
-            seen = tl.minimum(survey(choice, group, first)[0] // KEYS * KEYS, end)
+            seen = tl.minimum(visible_bounds(selection, group, first)[0] // KEYS * KEYS, end)
             if FILL:
                 fill_unseen(group, first, seen, FILL_TILE)
             if seen < end:
-                score_tile(q_tile, factors, k, k_scale, choice, group, seen, end, first_head, q.H, KEYS, IN_REGISTERS)
+                score_tile(
+                    q_tile, factors, k, k_scale, selection, group, seen, end, first_head, q.H, KEYS, IN_REGISTERS
+                )
             first = seen + KEYS
         for first in range(inner_begin, inner_end, KEYS):
-            score_tile(q_tile, factors, k, k_scale, choice, group, first, None, first_head, q.H, KEYS, IN_REGISTERS)
-        tl.debug_barrier()  # the next heads add to these logits
+            score_tile(q_tile, factors, k, k_scale, selection, group, first, None, first_head, q.H, KEYS, IN_REGISTERS)
+        tl.debug_barrier()  # these stores of the logits come before the next block of heads loads and adds to them
