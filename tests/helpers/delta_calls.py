@@ -75,8 +75,8 @@ def update(x, weight, bias, initial_state, **others):
 
 def pooled(initial_state, **case):
     op = gattn.fused_recurrent_comba if "p" in case else gattn.fused_recurrent_kda
-    slots = torch.arange(len(initial_state), device=initial_state.device).flip(0)
-    return op(**case, initial_state=initial_state.clone(), ssm_state_indices=slots)
+    state_indices = torch.arange(len(initial_state), device=initial_state.device).flip(0)
+    return op(**case, initial_state=initial_state.clone(), ssm_state_indices=state_indices)
 
 
 def with_states(**case):

@@ -23,7 +23,7 @@ def every_other(x):
 
 
 def check_pool_call(
-    lengths, slots, accepted, values_first=False, dtype=torch.float32, device=DEVICE, comba=False, **sizes
+    lengths, state_indices, accepted, values_first=False, dtype=torch.float32, device=DEVICE, comba=False, **sizes
 ):
     op, expected_op, make = gattn.fused_recurrent_kda, oracle.kda, kda_case
     if comba:
@@ -35,18 +35,18 @@ def check_pool_call(
     expected_memory, expected_o = memory.double(), torch.zeros_like(case["v"], dtype=torch.float64)
     pool, expected_pool, written = memory[1:9, 0], expected_memory[1:9, 0], torch.zeros(10, 2, dtype=torch.bool)
     for n, (_, start, end) in enumerate(oracle.spans(case["q"], case["cu_seqlens"])):
-        row = slots[n] if isinstance(slots[n], list) else [slots[n]] * max(end - start, 1)
+        row = state_indices[n] if isinstance(state_indices[n], list) else [state_indices[n]] * max(end - start, 1)
         source = row[0] if accepted is None else row[min(max(accepted[n], 1), len(row)) - 1]
-        for count, slot in zip(range(1, end - start + 1), row, strict=False):
-            if source in range(8) and slot in range(8):
-                piece = {name: case[name][:, start : start + count] for name in TOKEN_INPUTS & case.keys()}
-                o, state = expected_op(**case | piece | {"initial_state": pool[source][None], "cu_seqlens": None})
-                expected_o[0, start + count - 1], expected_pool[slot], written[1 + slot, 0] = o[0, -1], state[0], True
+        for count, index in zip(range(1, end - start + 1), row, strict=False):
+            if source in range(8) and index in range(8):
+                prefix = {name: case[name][:, start : start + count] for name in TOKEN_INPUTS & case.keys()}
+                o, state = expected_op(**case | prefix | {"initial_state": pool[source][None], "cu_seqlens": None})
+                expected_o[0, start + count - 1], expected_pool[index], written[1 + index, 0] = o[0, -1], state[0], True
 
     with poisoned_memory():
         o, returned = op(
             **case | {"initial_state": pool},
-            ssm_state_indices=every_other(torch.tensor(slots, dtype=torch.int32, device=device)),
+            ssm_state_indices=every_other(torch.tensor(state_indices, dtype=torch.int32, device=device)),
             num_accepted_tokens=None if accepted is None else every_other(torch.tensor(accepted, device=device)),
         )
     assert returned is pool

@@ -87,8 +87,8 @@ def scenarios(ranks):
     for seed in range(12):
         pick = random.Random(seed)
         total = ranks * pick.choice([1, 2, 3, 8])
-        cuts = [0, *sorted(pick.choices(range(total + 1), k=pick.randrange(5))), total]
-        lengths, op = [end - start for start, end in zip(cuts, cuts[1:], strict=False)], list(OPS)[seed % 3]
+        bounds = [0, *sorted(pick.choices(range(total + 1), k=pick.randrange(5))), total]
+        lengths, op = [end - start for start, end in zip(bounds, bounds[1:], strict=False)], list(OPS)[seed % 3]
         options = {"W": pick.randrange(1, 8)} if op == "conv" else {"group": 2, "state_v_first": seed % 2 == 0}
         found[f"the reference, random {seed}"] = Scenario(op, lengths, options, reference=True)
     return found

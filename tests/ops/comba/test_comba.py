@@ -56,8 +56,8 @@ def test_types(dtype, normalize):
     trained = check_comba(case)
     assert trained["state"].dtype == torch.float32
     with poisoned_memory():
-        served = results(gattn.chunk_comba, case, backward=False)
-    assert_same_bits(served, {name: trained[name] for name in served})
+        inferred = results(gattn.chunk_comba, case, backward=False)
+    assert_same_bits(inferred, {name: trained[name] for name in inferred})
 
 
 @pytest.mark.parametrize("normalize", [True, pytest.param(False, marks=pytest.mark.gpu)])

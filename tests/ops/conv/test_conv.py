@@ -36,14 +36,14 @@ def test_options(options):
 
 
 @pytest.mark.parametrize("layout", [{"batch": 1, "length": 140}, {"lengths": [3, 129, 1]}])
-def test_runs_and_channel_blocks_join_up(layout):
+def test_token_and_channel_tiles_join_up(layout):
     check_conv(conv_case(D=1100, **layout))
 
 
-def test_channels_cut_into_heads():
+def test_channels_grouped_into_heads():
     case = conv_case()
-    cut = {name: case[name].unflatten(2, (2, 24)) for name in ("x", "residual")}
-    (y, state), (flat_y, flat_state) = gattn.causal_conv1d(**case | cut), gattn.causal_conv1d(**case)
+    by_head = {name: case[name].unflatten(2, (2, 24)) for name in ("x", "residual")}
+    (y, state), (flat_y, flat_state) = gattn.causal_conv1d(**case | by_head), gattn.causal_conv1d(**case)
     assert torch.equal(y, flat_y.unflatten(2, (2, 24)))
     assert torch.equal(state, flat_state)
 

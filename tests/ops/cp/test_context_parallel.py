@@ -29,23 +29,23 @@ from helpers.promises import check_no_host_sync, check_refusal, step
 from helpers.support import DEVICE, ROOT, gattn
 
 
-def joined(parts):
+def joined(shards):
     """Tokens are put side by side. States and the parameters' gradients are summed."""
     per_token = {"out", *(f"d{name}" for name in TOKEN_INPUTS)}
     return {
-        name: torch.cat([part[name] for part in parts], 1)
+        name: torch.cat([shard[name] for shard in shards], 1)
         if name in per_token
-        else sum(part[name].double() for part in parts)
-        for name in parts[0]
+        else sum(shard[name].double() for shard in shards)
+        for name in shards[0]
     }
 
 
-def check_owners(parts, lengths):
+def check_owners(shards, lengths):
     """Only the rank with a document's last token has its final state, and that with its first the initial gradient."""
-    bounds, length = boundaries(lengths).tolist(), max(sum(lengths) // len(parts), 1)
-    for name in parts[0].keys() & {"state", "dinitial_state"}:
+    bounds, length = boundaries(lengths).tolist(), max(sum(lengths) // len(shards), 1)
+    for name in shards[0].keys() & {"state", "dinitial_state"}:
         for n, count in enumerate(lengths):
-            owners = [rank for rank, part in enumerate(parts) if part[name][n].any()]
+            owners = [rank for rank, shard in enumerate(shards) if shard[name][n].any()]
             token = bounds[n + 1] - 1 if name == "state" else bounds[n]
             assert owners in ([], [token // length]) if count else len(owners) == 1, (name, n)
 
@@ -68,10 +68,10 @@ def test_real_processes_match_the_oracle(count, tmp_path):
         upstream, dtype = ranks.upstream_gradients(case), next(iter(case.values())).dtype
         expected = results(ranks.OPS[scenario.op][1], converted(case, torch.Tensor.double), upstream=upstream)
         for group in (saved[::2], saved[1::2]) if scenario.interleaved else (saved,):
-            parts, gathers = zip(*(each[name] for each in group), strict=True)
+            shards, gathers = zip(*(each[name] for each in group), strict=True)
             try:
-                assert_all_close(joined(parts), expected, dtype)
-                check_owners(parts, scenario.lengths)
+                assert_all_close(joined(shards), expected, dtype)
+                check_owners(shards, scenario.lengths)
                 for each in gathers:
                     check_gathers(each, scenario, case)
             except AssertionError as error:
@@ -124,7 +124,7 @@ def test_a_context_needs_a_process_group():
 
 
 @pytest.mark.parametrize(("op", "_", "make"), ranks.OPS.values(), ids=ranks.OPS)
-def test_a_wrong_slice_is_refused_before_any_collective(op, _, make, monkeypatch):
+def test_a_wrong_shard_is_refused_before_any_collective(op, _, make, monkeypatch):
     monkeypatch.setattr(dist, "all_gather", lambda *_: pytest.fail("a collective started"))
     with pretending(1, 4):
         context = {"cp_context": gattn.build_cp_context(boundaries([3, 9]), None)}

@@ -98,13 +98,13 @@ def test_merge_past_32_bit_offsets():
 
 @pytest.mark.parametrize("seed", range(2))
 @each_family
-def test_merged_summaries_give_the_states_and_their_gradients_at_any_cuts(make, seed):
+def test_merged_summaries_give_the_states_and_their_gradients_at_any_boundaries(make, seed):
     case = remembering(make(length=60, heads=1, V=32, seed=seed))
-    cuts = [0, *sorted(random.Random(seed).choices(range(61), k=2)), 60]
-    pieces = boundaries([end - start for start, end in itertools.pairwise(cuts)])
-    transitions, offsets = (x[:, None] for x in summary(**case, cu_seqlens=pieces))
+    bounds = [0, *sorted(random.Random(seed).choices(range(61), k=2)), 60]
+    cu_seqlens = boundaries([end - start for start, end in itertools.pairwise(bounds)])
+    transitions, offsets = (x[:, None] for x in summary(**case, cu_seqlens=cu_seqlens))
     state = case["initial_state"].double().requires_grad_()
-    expected = [expected_final(with_tokens(case, lambda x, end=end: x[:, :end]), initial_state=state) for end in cuts]
+    expected = [expected_final(with_tokens(case, lambda x, end=end: x[:, :end]), initial_state=state) for end in bounds]
     assert_close(gattn.merge_summaries(transitions, offsets, case["initial_state"]), torch.stack(expected), 6e-3)
     d_final = case["initial_state"].flip(2)
     d_initial = gattn.merge_summaries(transitions, torch.zeros_like(offsets), d_final, reverse=True)[0]

@@ -54,12 +54,12 @@ KDA_FAULTS = [
     ({"chunk_size": 48}, ValueError, "chunk_size must be 32 or 64, got 48"),
     ({"head_first": True}, TypeError, "head_first"),
 ]
-SLOTS = {"ssm_state_indices": indices(2)}
+POOLED = {"ssm_state_indices": indices(2)}
 POOL_FAULTS = [
-    (SLOTS | {"initial_state": None}, ValueError, "need an initial_state"),
-    (SLOTS | {"inplace_final_state": False}, ValueError, "inplace_final_state must be True or None"),
-    (SLOTS | {"initial_state": zeros(1, 2, 16, 16).expand(4, -1, -1, -1)}, ValueError, "expanded view"),
-    (SLOTS | {"num_accepted_tokens": indices(3)}, ValueError, "num_accepted_tokens must have shape"),
+    (POOLED | {"initial_state": None}, ValueError, "need an initial_state"),
+    (POOLED | {"inplace_final_state": False}, ValueError, "inplace_final_state must be True or None"),
+    (POOLED | {"initial_state": zeros(1, 2, 16, 16).expand(4, -1, -1, -1)}, ValueError, "expanded view"),
+    (POOLED | {"num_accepted_tokens": indices(3)}, ValueError, "num_accepted_tokens must have shape"),
     ({"ssm_state_indices": indices(3)}, ValueError, "ssm_state_indices must have shape"),
     ({"ssm_state_indices": indices(2, 2)}, ValueError, "a column for each of 3 tokens, got 2"),
     ({"ssm_state_indices": zeros(2)}, TypeError, "ssm_state_indices must have dtype"),

@@ -50,7 +50,7 @@ def test_fullgraph(function, make, backward):
 
 
 @pytest.mark.parametrize("name", ["chunk", pytest.param("conv", marks=pytest.mark.thorough)])
-def test_one_graph_serves_every_packed_length(name):
+def test_one_graph_supports_every_packed_length(name):
     op, make = {"chunk": (gattn.chunk_kda, kda_case), "conv": (gattn.causal_conv1d, conv_case)}[name]
     compiled = torch.compile(op, fullgraph=True, dynamic=True, backend=BACKEND)
     with torch._dynamo.config.patch(error_on_recompile=True):

@@ -130,14 +130,16 @@ def test_repeated_key(op, expected_op, make, noise):
 
 
 @pytest.mark.parametrize("normalize", [True, False])
-@pytest.mark.parametrize("cut", [1, 7, 24, 47, 77])
+@pytest.mark.parametrize("boundary", [1, 7, 24, 47, 77])
 @each_chunked
-def test_later_tokens_do_not_change_earlier_bits(op, expected_op, make, cut, normalize):
+def test_later_tokens_do_not_change_earlier_bits(op, expected_op, make, boundary, normalize):
     case, other = (make(heads=1, seed=seed, use_qk_l2norm_in_kernel=normalize) for seed in range(2))
     other["g"] *= 1e4
-    other["g"][:, cut::5], other["v"] = -torch.inf, other["v"] * 1e6
-    changed = {name: torch.cat([case[name][:, :cut], other[name][:, cut:]], 1) for name in TOKEN_INPUTS & case.keys()}
-    assert torch.equal(op(**case | changed)[0][:, :cut], op(**case)[0][:, :cut])
+    other["g"][:, boundary::5], other["v"] = -torch.inf, other["v"] * 1e6
+    changed = {
+        name: torch.cat([case[name][:, :boundary], other[name][:, boundary:]], 1) for name in TOKEN_INPUTS & case.keys()
+    }
+    assert torch.equal(op(**case | changed)[0][:, :boundary], op(**case)[0][:, :boundary])
 
 
 @pytest.mark.parametrize("length", [0, 1, 63, 65])
@@ -284,9 +286,9 @@ def test_conv_past_32_bit_offsets():
 
 @pytest.mark.large
 def test_state_pools_past_32_bit_offsets():
-    case, slots = kda_case(1, 1, 64, K=128, V=128), torch.tensor([2099], device=DEVICE)
+    case, state_indices = kda_case(1, 1, 64, K=128, V=128), torch.tensor([2099], device=DEVICE)
     pool = at_the_end(case["initial_state"][None], 1, 2100)[0]
-    o, _ = gattn.fused_recurrent_kda(**case | {"initial_state": pool}, ssm_state_indices=slots)
+    o, _ = gattn.fused_recurrent_kda(**case | {"initial_state": pool}, ssm_state_indices=state_indices)
     for actual, expected in zip((o, pool[-1:]), oracle.kda(**case), strict=True):
         assert_close(actual, expected, 6e-3)
     del pool
@@ -304,18 +306,18 @@ def assert_last_sequences_right(op, expected_op, case, backward, count):
     assert found.isfinite().all()
     if "cu_seqlens" in case:
         first = int(case["cu_seqlens"][-count - 1])
-        part, rest = (lambda x: x[:, first:]), {"cu_seqlens": case["cu_seqlens"][-count - 1 :] - first}
+        tail, rest = (lambda x: x[:, first:]), {"cu_seqlens": case["cu_seqlens"][-count - 1 :] - first}
     else:
-        part, rest = (lambda x: x[-count:]), {}
-    small = with_tokens(case, part) | rest | {"initial_state": case["initial_state"][-count:]}
-    assert_close(part(found), expected_op(**small)[0], 6e-3)
+        tail, rest = (lambda x: x[-count:]), {}
+    small = with_tokens(case, tail) | rest | {"initial_state": case["initial_state"][-count:]}
+    assert_close(tail(found), expected_op(**small)[0], 6e-3)
     if backward:
         for inputs in (case, small):
             inputs |= converted(inputs, lambda x: x.detach().requires_grad_())
         op(**case)[0].sum().backward()
         expected_op(**small)[0].sum().backward()
         for name in TOKEN_INPUTS & case.keys():
-            assert_close(part(case[name].grad), small[name].grad, 1e-2, name)
+            assert_close(tail(case[name].grad), small[name].grad, 1e-2, name)
 
 
 @pytest.mark.large

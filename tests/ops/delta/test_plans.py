@@ -109,7 +109,7 @@ def test_calls_that_differ_in_one_thing_do_not_share_a_plan():
         check(gattn.fused_recurrent_kda, oracle.kda, base | change, backward=False)
 
 
-def test_slots_that_are_a_column_of_a_table_get_a_plan():
+def test_state_indices_that_are_a_column_of_a_table_get_a_plan():
     gattn.fused_recurrent_kda(**small_case(), ssm_state_indices=torch.tensor([[0, 9], [1, 9]], device=DEVICE)[:, 0])
     assert [plan is not None for plan in plans.PLANS.values()] == [True]
 

@@ -79,7 +79,7 @@ def test_the_logger_names_the_path_once(caplog):
     assert caplog.messages == ["chunk_kda runs the PyTorch reference, because the Triton kernels need CUDA tensors"]
 
 
-def test_an_unmended_interpreter_refuses_bf16():
+def test_an_unpatched_interpreter_refuses_bf16():
     program = """
 import pytest
 from helpers import interpreter

@@ -30,7 +30,7 @@ each_family = pytest.mark.parametrize(("op", "expected_op", "make"), FAMILIES.va
 
 
 @pytest.fixture
-def cuts(caplog):
+def segmented(caplog):
     """The test must have cut a sequence."""
     gattn.ops.utils.launch.log_once.cache_clear()
     caplog.set_level(logging.INFO, "gattn")
@@ -39,7 +39,7 @@ def cuts(caplog):
 
 
 @pytest.mark.parametrize(
-    ("batch", "length", "heads", "pieces"),
+    ("batch", "length", "heads", "count"),
     [
         (1, 65536, 8, 8),
         (2, 65536, 8, 4),
@@ -50,9 +50,9 @@ def cuts(caplog):
         (1, 3072, 1, 1),
     ],
 )
-def test_the_shapes_choose_the_cut(batch, length, heads, pieces):
+def test_the_shapes_choose_the_segments(batch, length, heads, count):
     plan = segments.plan_segments(Sequences(batch, length, None), programs=2 * heads, ends=0)
-    assert (1 if plan is None else -(-length // plan.span)) == pieces
+    assert (1 if plan is None else -(-length // plan.length)) == count
 
 
 def test_short_documents_take_no_rows_of_summaries():
@@ -63,7 +63,7 @@ def test_short_documents_take_no_rows_of_summaries():
 
 
 @each_family
-def test_a_cut_sequence(op, expected_op, make, short_segments, cuts):
+def test_a_segmented_sequence(op, expected_op, make, short_segments, segmented):
     check(op, expected_op, remembering(make(length=200, heads=1, V=40)))
 
 
@@ -76,14 +76,14 @@ def test_a_cut_sequence(op, expected_op, make, short_segments, cuts):
     ],
     ids=["rows without states", "packed", "two long ones, grouped"],
 )
-def test_layouts(options, short_segments, cuts):
+def test_layouts(options, short_segments, segmented):
     check(gattn.chunk_comba, oracle.comba, remembering(comba_case(heads=1, V=40, **options)))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("K", "V"), HEAD_SIZES)
-def test_head_sizes(K, V, dtype, monkeypatch, cuts):
+def test_head_sizes(K, V, dtype, monkeypatch, segmented):
     monkeypatch.setattr(segments, "SHORTEST_SPAN", 4)  # enough chunks to go round each pipeline
     # While a state lasts, a head's dg is nearly one number, which can be small by chance. So its norm is over eight.
     monkeypatch.setattr(segments, "MULTIPROCESSORS", 1000)  # which then still don't fill the card
@@ -94,7 +94,7 @@ def test_head_sizes(K, V, dtype, monkeypatch, cuts):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(4))
-def test_random_documents(seed, short_segments, cuts):
+def test_random_documents(seed, short_segments, segmented):
     pick = random.Random(seed)
     lengths = pick.sample([0, 1, 63, 64, 192, 193, pick.randrange(194, 400)], 5) + [pick.randrange(194, 300)]
     pick.shuffle(lengths)
@@ -102,7 +102,7 @@ def test_random_documents(seed, short_segments, cuts):
     check(gattn.chunk_comba, oracle.comba, remembering(case))
 
 
-def test_later_tokens_and_other_documents_change_no_bits(short_segments, cuts):
+def test_later_tokens_and_other_documents_change_no_bits(short_segments, segmented):
     case = remembering(comba_case(lengths=[5, 200], heads=1, V=40))
     changed = with_tokens(case, torch.clone)
     changed["v"][:, 150:] *= 1e6
@@ -110,14 +110,14 @@ def test_later_tokens_and_other_documents_change_no_bits(short_segments, cuts):
     assert torch.equal(gattn.chunk_comba(**changed)[0][:, 5:150], gattn.chunk_comba(**case)[0][:, 5:150])
 
 
-def test_intermediate_states(short_segments, cuts):
+def test_intermediate_states(short_segments, segmented):
     case = remembering(kda_case(length=193, heads=1, V=40))
     states = gattn.chunk_kda(**case, return_intermediate_states=True, chunk_size=32)[2]
     for index in (1, 2, 6):
         assert_close(states[:, index], oracle.kda(**with_tokens(case, lambda x, n=index: x[:, : 32 * n]))[1], 6e-3)
 
 
-def test_boundaries_outside_the_tensor_or_out_of_order_stay_in_bounds(short_segments, cuts):
+def test_boundaries_outside_the_tensor_or_out_of_order_stay_in_bounds(short_segments, segmented):
     def between_nans(x):
         return torch.cat([torch.full_like(x, torch.nan), x, torch.full_like(x, torch.nan)], 1)[:, 193:386]
 
@@ -126,7 +126,7 @@ def test_boundaries_outside_the_tensor_or_out_of_order_stay_in_bounds(short_segm
     assert gattn.chunk_comba(**case)[1].isfinite().all()
 
 
-def test_a_cut_call_compiles_whole(monkeypatch, cuts):
+def test_a_segmented_call_compiles_whole(monkeypatch, segmented):
     monkeypatch.setattr(segments, "BREAK_EVEN", 0)  # so that even a few tokens are summarised
     case = comba_case(length=9, heads=1, V=40)
     check_registration(gattn.chunk_comba, case, backward=True)
@@ -134,7 +134,7 @@ def test_a_cut_call_compiles_whole(monkeypatch, cuts):
 
 
 @pytest.mark.gpu
-def test_two_graphs_serve_every_packed_length(cuts):
+def test_two_graphs_support_every_packed_length(segmented):
     torch.compiler.reset()
     compiled = torch.compile(gattn.chunk_comba, fullgraph=True, dynamic=True, backend=BACKEND)
     with torch._dynamo.config.patch(recompile_limit=2):
@@ -144,7 +144,7 @@ def test_two_graphs_serve_every_packed_length(cuts):
 
 
 @pytest.mark.gpu
-def test_a_captured_step_replays_with_other_documents_cut(cuts):
+def test_a_captured_step_replays_with_other_documents_segmented(segmented):
     case = remembering(comba_case(lengths=[2000, 2000, 2000, 2000], heads=4, K=128, V=128))
     check_no_host_sync(gattn.chunk_comba, case, backward=True)
     graph = torch.cuda.CUDAGraph()
@@ -159,7 +159,7 @@ def test_a_captured_step_replays_with_other_documents_cut(cuts):
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", [{"length": 4200}, {"lengths": [100, 3300, 800]}], ids=str)
 @each_family
-def test_a_long_layer_is_right_and_repeats(op, expected_op, make, layout, cuts):
+def test_a_long_layer_is_right_and_repeats(op, expected_op, make, layout, segmented):
     case = remembering(make(heads=2, K=128, V=128, **layout))
     first = check(op, expected_op, case)
     for _ in range(10):
@@ -169,13 +169,13 @@ def test_a_long_layer_is_right_and_repeats(op, expected_op, make, layout, cuts):
 
 @pytest.mark.large
 @pytest.mark.parametrize("op", [gattn.chunk_kda, gattn.chunk_comba], ids=FAMILIES)
-def test_a_million_tokens_cut_and_whole(op, monkeypatch, cuts):
+def test_a_million_tokens_segmented_and_whole(op, monkeypatch, segmented):
     """No oracle is quick enough. The last output still depends on the first state, and its gradient on that output."""
     make, length = kda_case if op is gattn.chunk_kda else comba_case, 10**6
     case = with_tokens(make(length=10**4, heads=2, K=128, V=128), lambda x: x.repeat(1, 100, *[1] * (x.ndim - 2)))
     case = remembering(case)
     upstream = {"out": case["v"].flip(1), "state": case["initial_state"].flip(2)}
-    cut = results(op, case, upstream=upstream)
+    actual = results(op, case, upstream=upstream)
     monkeypatch.setattr(segments, "BREAK_EVEN", length)
-    assert_all_close(cut, results(op, case, upstream=upstream), torch.bfloat16)
-    assert (cut["state"] - op(**case | {"initial_state": None})[1]).norm() > 0.1 * cut["state"].norm()
+    assert_all_close(actual, results(op, case, upstream=upstream), torch.bfloat16)
+    assert (actual["state"] - op(**case | {"initial_state": None})[1]).norm() > 0.1 * actual["state"].norm()

@@ -27,8 +27,8 @@ def test_types(dtype, normalize):
     trained = check_chunk(case)
     assert trained["state"].dtype == torch.float32
     with poisoned_memory():
-        served = results(gattn.chunk_kda, case, backward=False)
-    assert_same_bits(served, {name: trained[name] for name in served})
+        inferred = results(gattn.chunk_kda, case, backward=False)
+    assert_same_bits(inferred, {name: trained[name] for name in inferred})
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu), torch.float32])
@@ -117,9 +117,9 @@ def test_intermediate_states(chunk_size, layout):
     expected = []
     for n, (row, start, end) in enumerate(oracle.spans(case["q"], case.get("cu_seqlens"))):
         for stop in range(start, end, chunk_size):
-            piece = {name: case[name][row : row + 1, start:stop] for name in ("q", "k", "v", "g", "beta")}
-            piece |= {"initial_state": case["initial_state"][n : n + 1], "cu_seqlens": None}
-            expected.append(oracle.kda(**case | piece)[1])
+            prefix = {name: case[name][row : row + 1, start:stop] for name in ("q", "k", "v", "g", "beta")}
+            prefix |= {"initial_state": case["initial_state"][n : n + 1], "cu_seqlens": None}
+            expected.append(oracle.kda(**case | prefix)[1])
     assert states.dtype == o.dtype
     assert_close(states, torch.cat(expected).unflatten(0, (len(o), -1)), 6e-3)
     for actual, wanted in zip((o, final_state), oracle.kda(**case), strict=True):
@@ -127,11 +127,11 @@ def test_intermediate_states(chunk_size, layout):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_sequence_cut_anywhere_continues_from_its_state(seed):
-    case, cut = kda_case(length=150, heads=1, seed=seed), random.Random(seed).randrange(1, 150)
+def test_a_sequence_stopped_anywhere_continues_from_its_state(seed):
+    case, boundary = kda_case(length=150, heads=1, seed=seed), random.Random(seed).randrange(1, 150)
     tokens = {name: case[name] for name in ("q", "k", "v", "g", "beta")}
-    first, state = gattn.chunk_kda(**case | converted(tokens, lambda x: x[:, :cut]))
-    second, state = gattn.chunk_kda(**case | converted(tokens, lambda x: x[:, cut:]) | {"initial_state": state})
+    first, state = gattn.chunk_kda(**case | converted(tokens, lambda x: x[:, :boundary]))
+    second, state = gattn.chunk_kda(**case | converted(tokens, lambda x: x[:, boundary:]) | {"initial_state": state})
     for actual, expected in zip((torch.cat([first, second], 1), state), oracle.kda(**case), strict=True):
         assert_close(actual, expected, 6e-3)
 

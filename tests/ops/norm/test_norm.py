@@ -48,7 +48,7 @@ def test_shapes(shape):
 
 
 @pytest.mark.parametrize("options", [{}, {"bias": None, "residual": None, "prenorm": False}], ids=["full", "lean"])
-def test_a_program_sums_over_several_blocks_of_rows(monkeypatch, options):
+def test_a_program_sums_over_several_tiles_of_rows(monkeypatch, options):
     card = gattn.ops.utils.card.current_card()._replace(multiprocessors=1)
     monkeypatch.setattr(gattn.ops.utils.card, "card_of", lambda device: card)
     check(op, expected_op, norm_case((7, 31, 128), **options))

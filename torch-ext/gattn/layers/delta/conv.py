@@ -142,11 +142,11 @@ def _dilated(weight: Tensor, dilation: int) -> Tensor:
     if dilation == 1:
         return weight
     channels, taps = weight.shape
-    span = (taps - 1) * dilation + 1
-    if dilation < 1 or span > MAX_WIDTH:
+    width = (taps - 1) * dilation + 1
+    if dilation < 1 or width > MAX_WIDTH:
         raise ValueError(
             f"dilation is {dilation}, expected a positive one that keeps {taps} taps within {MAX_WIDTH} tokens"
         )
-    dense = weight.new_zeros(channels, span)
+    dense = weight.new_zeros(channels, width)
     dense[:, ::dilation] = weight
     return dense

@@ -78,15 +78,17 @@ def _forward(module: Any, gates: Gates, x: Tensor, cache: Any, mask: Tensor | No
         return module.o_proj(o)
 
     # Parts whose weights are read without a call. Under a device_map, only their hooks bring those in.
-    moved = [part for part in (module.conv1d, module.forget_gate, module.o_norm) if hasattr(part, "_hf_hook")]
-    for part in moved:
-        part._hf_hook.pre_forward(part)
+    moved = [
+        submodule for submodule in (module.conv1d, module.forget_gate, module.o_norm) if hasattr(submodule, "_hf_hook")
+    ]
+    for submodule in moved:
+        submodule._hf_hook.pre_forward(submodule)
     o, norm = _attend(module, gates, x, cache, kwargs), module.o_norm
     gate = _projected(gates.projections(module)[1], x).view(o.shape)
     fused = _can_skip_call(norm) and norm.activation in ACTIVATIONS
     o = RMSNormGated.forward(norm, o, gate) if fused else norm(o, gate)
-    for part in moved:
-        part._hf_hook.post_forward(part, ())
+    for submodule in moved:
+        submodule._hf_hook.post_forward(submodule, ())
     return module.o_proj(o.flatten(2))
 
 
@@ -96,7 +98,7 @@ def _fused_step(module: Any, gates: Gates, x: Tensor, cache: Any) -> Tensor | No
         return None
     layer, conv1d, forget_gate, norm = module.layer_idx, module.conv1d, module.forget_gate, module.o_norm
     window, state = cache.get_conv_state(layer, state_idx=0), cache.get_recurrent_state(layer, state_idx=0)
-    if window is None or state is None or not all(_can_skip_call(part, trusted=()) for part in (forget_gate, norm)):
+    if window is None or state is None or not all(_can_skip_call(each, trusted=()) for each in (forget_gate, norm)):
         return None
     forget, gate = gates.projections(module)
     linears = (module.q_proj, module.k_proj, module.v_proj, forget[0], gate[0], module.b_proj, *forget[1:], *gate[1:])
@@ -158,23 +160,23 @@ def _attend(module: Any, gates: Gates, x: Tensor, cache: Any, kwargs: dict[str, 
 def _convolved(module: Any, x: Tensor, cache: Any, offsets: Tensor | None, shape: tuple[int, ...]) -> Any:
     """q, k and v."""
     conv1d, layer, activation = module.conv1d, module.layer_idx, module.activation
-    parts, width = [module.q_proj(x), module.k_proj(x), module.v_proj(x)], conv1d.weight.shape[2]
+    qkv, width = [module.q_proj(x), module.k_proj(x), module.v_proj(x)], conv1d.weight.shape[2]
     if cache is not None:
         if offsets is not None or shape[1] < width or cache.get_conv_state(layer, state_idx=0) is not None:
-            arguments = (conv1d, torch.cat(parts, dim=2).mT, cache, layer, activation)
+            arguments = (conv1d, torch.cat(qkv, dim=2).mT, cache, layer, activation)
             joined = conv.causal_conv1d_forward.forward(module, *arguments, cu_seqlens=offsets)
             return joined.mT.view(*shape[:2], 3, *shape[2:]).unbind(2)
         # An empty cache counts the tokens that it is given, and reads only the last few.
-        tokens = parts[0].new_empty(*shape[:2], len(conv1d.weight))
-        tokens[:, -width:] = torch.cat([part[:, -width:] for part in parts], dim=2)
+        tokens = qkv[0].new_empty(*shape[:2], len(conv1d.weight))
+        tokens[:, -width:] = torch.cat([each[:, -width:] for each in qkv], dim=2)
         cache.update_conv_state(tokens.mT, layer, state_idx=0, conv_kernel_size=width)
         del tokens
     weights, biases = conv1d.weight.squeeze(1).chunk(3), [None] * 3 if conv1d.bias is None else conv1d.bias.chunk(3)
     return [
-        conv.convolve_tokens(parts.pop(0), weight, bias, activation, offsets).view(shape)  # frees each in its turn
+        conv.convolve_tokens(qkv.pop(0), weight, bias, activation, offsets).view(shape)  # frees each in its turn
         for weight, bias in zip(weights, biases, strict=True)
     ]
 
 
-def _can_skip_call(part: nn.Module, trusted: tuple[str, ...] = ("accelerate.",)) -> bool:
-    return runs_stock_forward(part) and not is_watched(part, trusted)
+def _can_skip_call(submodule: nn.Module, trusted: tuple[str, ...] = ("accelerate.",)) -> bool:
+    return runs_stock_forward(submodule) and not is_watched(submodule, trusted)

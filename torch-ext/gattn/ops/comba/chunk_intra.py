@@ -25,7 +25,7 @@ def new_gates(inputs: DeltaInputs) -> Tensor:
 def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int) -> None:
     assert inputs.p is not None
     sequences, (heads, _, key_columns) = inputs.sequences, workspace.terms.queries.shape
-    launch(prepare_comba_kernel, sequences.slots(chunk) * heads)(
+    launch(prepare_comba_kernel, sequences.max_chunks(chunk) * heads)(
         *(strided(x) for x in (inputs.q, inputs.k, inputs.p, inputs.g, inputs.beta)),
         inputs.scale,
         *workspace,
@@ -48,9 +48,9 @@ def add_squares(squares: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def laid_out_as(x: tl.tensor, product: tl.tensor) -> tl.tensor:
+def laid_out_as(x: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
     """x broadcast to a product's shape, and in its layout. Otherwise Triton builds the tile elsewhere and moves it."""
-    return tl.where(tl.arange(0, TILE)[:, None] >= 0, x, product)
+    return tl.where(tl.arange(0, TILE)[:, None] >= 0, x, accumulator)
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])
@@ -80,8 +80,8 @@ def prepare_comba_kernel(
     # Unit keys keep the system inside fp16's range. Others take tf32, which has the same precision.
     solve_type: tl.constexpr = tl.float16 if NORMALIZE else tl.float32
     UNROLL: tl.constexpr = 2 if operand == tl.bfloat16 else 1  # more loads in flight, as far as registers allow
-    slot, head = tl.program_id(0) // HV, tl.program_id(0) % HV
-    batch, first, count = locate_chunk(slot, cu_seqlens, sequences, length, CHUNK)
+    chunk_index, head = tl.program_id(0) // HV, tl.program_id(0) % HV
+    batch, first, count = locate_chunk(chunk_index, cu_seqlens, sequences, length, CHUNK)
     if count <= 0:
         return
     row = head_major_row(head, batch, first, cu_seqlens, sequences, length)
@@ -102,12 +102,12 @@ def prepare_comba_kernel(
         mask = valid & (channels < K)
         query = to_operand(tl.load(q_rows + channels, mask=mask, other=0.0), pair_type)
         key = to_operand(tl.load(k_rows + channels, mask=mask, other=0.0), pair_type)
-        reader = to_operand(tl.load(p_rows + channels, mask=mask, other=0.0), pair_type)
-        lower, upper = tl.dot(query, key.T, lower), tl.dot(key, reader.T, upper)
+        read_key = to_operand(tl.load(p_rows + channels, mask=mask, other=0.0), pair_type)
+        lower, upper = tl.dot(query, key.T, lower), tl.dot(key, read_key.T, upper)
         if NORMALIZE:
             q_squares = add_squares(q_squares, query)
             k_squares = add_squares(k_squares, key)
-            p_squares = add_squares(p_squares, reader)
+            p_squares = add_squares(p_squares, read_key)
     q_norm, k_norm = inverse_lengths(tl.sum(q_squares, 1), NORMALIZE), inverse_lengths(tl.sum(k_squares, 1), NORMALIZE)
     p_norm = inverse_lengths(tl.sum(p_squares, 1), NORMALIZE)
 
@@ -116,12 +116,12 @@ def prepare_comba_kernel(
     through, through_factor = split_exponent(inclusive)
     before, before_factor = split_exponent(exclusive)
     q_factor, k_factor, p_factor = q_norm * through_factor, k_norm / through_factor, p_norm * before_factor
-    products = tl.where(j <= i, lower, upper)
-    own = laid_out_as(through[:, None], products)
+    raw_pairs = tl.where(j <= i, lower, upper)
+    own = laid_out_as(through[:, None], raw_pairs)
     factors = tl.exp2(tl.where(j <= i, own - through[None, :], before[None, :] - own))
-    factors *= tl.where(j <= i, laid_out_as(q_factor[:, None], products), k_factor[:, None])
-    factors *= tl.where(j <= i, laid_out_as(k_factor[None, :], products), p_factor[None, :])
-    pairs = products * factors
+    factors *= tl.where(j <= i, laid_out_as(q_factor[:, None], raw_pairs), k_factor[:, None])
+    factors *= tl.where(j <= i, laid_out_as(k_factor[None, :], raw_pairs), p_factor[None, :])
+    pairs = raw_pairs * factors
     # The same for each token's q, p and k against the state.
     q_factor, p_factor = scale * q_factor * tl.exp2(through), -p_factor * tl.exp2(before)
     k_factor = k_norm * tl.exp2((whole - inclusive).to(tl.float32))
@@ -136,13 +136,13 @@ def prepare_comba_kernel(
         for column in tl.static_range(6):
             tl.store(record.norms + (row + t) * 6 + column, columns[column], mask=t < count)
     system = pairs * -betas[:, None]
-    inverse = solve(diagonal_blocks(system), system, solve_type).to(tl.float32)
-    rounded = to_operand(inverse, operand)
-    tl.store(terms.inverse + square, rounded, mask=valid)
+    ut_transform = solve(diagonal_blocks(system), system, solve_type).to(tl.float32)
+    rounded = to_operand(ut_transform, operand)
+    tl.store(terms.ut_transform + square, rounded, mask=valid)
     if record is not None:
-        tl.store(record.remainder + square, inverse - rounded, mask=valid)
+        tl.store(record.remainder + square, ut_transform - rounded, mask=valid)
     # With a repeated key the readers are small differences of nearly equal rows, and 8 bits of their weights too few.
-    weights = inverse * p_factor[:, None]
+    weights = ut_transform * p_factor[:, None]
     high = to_operand(weights, operand)
     low = (weights - high).to(operand)
 
@@ -150,9 +150,9 @@ def prepare_comba_kernel(
         channels = offset + j
         mask = valid & (channels < K)
         query, key = tl.load(q_rows + channels, mask=mask, other=0.0), tl.load(k_rows + channels, mask=mask, other=0.0)
-        reader = to_operand(tl.load(p_rows + channels, mask=mask, other=0.0), operand)
+        read_key = to_operand(tl.load(p_rows + channels, mask=mask, other=0.0), operand)
         place = row * KP + (i * KP + channels)
         tl.store(terms.queries + place, to_operand(query * q_factor[:, None], operand), mask=valid)
-        tl.store(terms.writers + place, to_operand(key * (betas * k_factor)[:, None], operand), mask=valid)
-        readers = tl.dot(low.T, reader, tl.dot(high.T, reader))
-        tl.store(terms.readers + place, to_operand(readers, operand), mask=valid)
+        tl.store(terms.decayed_keys + place, to_operand(key * (betas * k_factor)[:, None], operand), mask=valid)
+        w = tl.dot(low.T, read_key, tl.dot(high.T, read_key))
+        tl.store(terms.w + place, to_operand(w, operand), mask=valid)

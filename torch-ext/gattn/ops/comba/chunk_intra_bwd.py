@@ -23,23 +23,23 @@ from .gate import pair_decays_backward, state_decays_backward
 def chunk_gradients(inputs: DeltaInputs, workspace: Workspace, do: Strided, reverse_scan: ReverseScan) -> list[Tensor]:
     terms, gates, record = workspace
     assert record is not None and inputs.p is not None
-    slots, heads, value_columns, key_columns = record.states.shape
+    chunks, heads, value_columns, key_columns = record.states.shape
     pipelined = record.states.element_size() == 2
     sizes = {"HV": heads, "V": inputs.v.shape[3], "VP": value_columns, "num_stages": 2 if pipelined else 1}
-    d_errors, d_states = reverse_scan()
+    d_v_new, d_states = reverse_scan()
 
     beta, dv = strided(inputs.beta), inputs.v.new_empty(inputs.v.shape)
-    d_products, shares = torch.empty_like(record.pairs), new_rows(inputs, 2, torch.float32)  # of dbeta and dg
-    shared = (beta, do, strided(dv), record, d_products, shares, *inputs.sequences.kernel_arguments)
+    d_raw_pairs, partials = torch.empty_like(record.pairs), new_rows(inputs, 2, torch.float32)  # of dbeta and dg
+    shared = (beta, do, strided(dv), record, d_raw_pairs, partials, *inputs.sequences.kernel_arguments)
     # With 168 registers, three programs share a multiprocessor. That is worth the few spills.
-    launch(pairs_backward_comba_kernel, slots * heads)(
-        terms.inverse, d_errors, gates, inputs.scale, *shared, **sizes, maxnreg=168 if pipelined else 255
+    launch(pairs_backward_comba_kernel, chunks * heads)(
+        terms.ut_transform, d_v_new, gates, inputs.scale, *shared, **sizes, maxnreg=168 if pipelined else 255
     )
-    del d_errors  # the results take its memory
+    del d_v_new  # the results take its memory
 
     dq, dk, dp = (new_key_gradient(inputs) for _ in "qkp")
     dg, d_beta = (x.new_empty(x.shape) for x in (inputs.g, inputs.beta))
-    launch(keys_backward_kernel, slots * heads)(
+    launch(keys_backward_kernel, chunks * heads)(
         *(strided(x) for x in (inputs.q, inputs.k, inputs.p, dq, dk, dp, dg, d_beta)),
         terms.decay,
         d_states,
@@ -59,16 +59,16 @@ def chunk_gradients(inputs: DeltaInputs, workspace: Workspace, do: Strided, reve
 
 @triton.jit(do_not_specialize=["sequences", "length"])
 def pairs_backward_comba_kernel(
-    inverse: tl.tensor,
-    d_errors: tl.tensor,
+    ut_transform: tl.tensor,
+    d_v_new: tl.tensor,
     gates: tl.tensor,
     scale: tl.tensor,
     beta: Strided,
     do: Strided,
     dv: Strided,
     record: ChunkRecord,
-    d_products: tl.tensor,
-    shares: tl.tensor,
+    d_raw_pairs: tl.tensor,
+    partials: tl.tensor,
     cu_seqlens: tl.tensor,
     sequences: tl.tensor,
     length: tl.tensor,
@@ -76,9 +76,9 @@ def pairs_backward_comba_kernel(
     V: tl.constexpr,
     VP: tl.constexpr,
 ) -> None:
-    operand: tl.constexpr = d_errors.dtype.element_ty
-    slot, head = tl.program_id(0) // HV, tl.program_id(0) % HV
-    batch, first, count = locate_chunk(slot, cu_seqlens, sequences, length, TILE)
+    operand: tl.constexpr = d_v_new.dtype.element_ty
+    chunk_index, head = tl.program_id(0) // HV, tl.program_id(0) % HV
+    batch, first, count = locate_chunk(chunk_index, cu_seqlens, sequences, length, TILE)
     if count <= 0:
         return
     row = head_major_row(head, batch, first, cu_seqlens, sequences, length)
@@ -86,17 +86,17 @@ def pairs_backward_comba_kernel(
     i, j = t[:, None], t[None, :]
     betas = load_beta(token_pointers(beta, batch, first + t, head), t < count, None)
 
-    d_pairs, dv_dot_error = pair_gradients(
-        inverse, d_errors, do, dv, scale, record, batch, first, count, head, row, V, VP
+    d_pairs, dv_dot_v_new = pair_gradients(
+        ut_transform, d_v_new, do, dv, scale, record, batch, first, count, head, row, V, VP
     )
     earlier_betas = tl.where(j <= i, betas[None, :], betas[:, None])
     d_tile = to_operand(d_pairs * earlier_betas * load_rows(gates, row, i < count, TILE), operand)
-    tl.store(d_products + row * TILE + (i * TILE + j), d_tile, mask=i < count)
+    tl.store(d_raw_pairs + row * TILE + (i * TILE + j), d_tile, mask=i < count)
 
     uses = d_pairs * load_rows(record.pairs, row, i < count, TILE)
-    tl.store(shares + (row + t) * 2, beta_gradient(uses, dv_dot_error, betas), mask=t < count)
+    tl.store(partials + (row + t) * 2, beta_gradient(uses, dv_dot_v_new, betas), mask=t < count)
     dg = pair_decays_backward(uses * earlier_betas, operand)
-    tl.store(shares + (row + t) * 2 + 1, dg, mask=t < count)
+    tl.store(partials + (row + t) * 2 + 1, dg, mask=t < count)
 
 
 @triton.jit
@@ -150,8 +150,8 @@ def keys_backward_kernel(
     do: Strided,
     dv: Strided,
     record: ChunkRecord,
-    d_products: tl.tensor,
-    shares: tl.tensor,
+    d_raw_pairs: tl.tensor,
+    partials: tl.tensor,
     cu_seqlens: tl.tensor,
     sequences: tl.tensor,
     length: tl.tensor,
@@ -178,7 +178,7 @@ def keys_backward_kernel(
     betas = load_beta(token_pointers(beta, batch, first + t, head), t < count, None)
     q_norm, k_norm, p_norm = load_three(record.norms + (row + t) * 6, t < count)
     q_factor, k_factor, p_factor = load_three(record.norms + (row + t) * 6 + 3, t < count)
-    d_lower, d_upper = load_triangles(d_products, row, valid)
+    d_lower, d_upper = load_triangles(d_raw_pairs, row, valid)
     key = to_operand(load_tokens(k, batch, tokens, head // GROUP, channels, mask), operand)
 
     # Queries read the state.
@@ -191,21 +191,21 @@ def keys_backward_kernel(
 
     # So does p, to predict v. Each part spells the valid tokens anew, or their addresses would be kept, and spill.
     tokens = first + tl.minimum(i, count - 1)
-    reader = to_operand(load_tokens(p, batch, tokens, head // GROUP, channels, mask), operand)
+    read_key = to_operand(load_tokens(p, batch, tokens, head // GROUP, channels, mask), operand)
     dp = times_state(token_pointers(dv, batch, tokens, head), valid, state, V, VP, KP)
     dp *= p_factor[:, None]
-    d_before = tl.sum(reader * dp, 1)
+    d_before = tl.sum(read_key * dp, 1)
     dp = tl.dot(d_upper.T, key, dp)
-    store_key_gradient(token_pointers(dp_out, batch, tokens, head), dp, reader, p_norm, mask, NORMALIZE)
+    store_key_gradient(token_pointers(dp_out, batch, tokens, head), dp, read_key, p_norm, mask, NORMALIZE)
 
     # Keys write to it.
     tokens = first + i % count
     key = to_operand(load_tokens(k, batch, tokens, head // GROUP, channels, mask), operand)
-    dk = times_state(record.errors + (row + i) * VP, valid, d_state, V, VP, KP) * k_factor[:, None]
+    dk = times_state(record.v_new + (row + i) * VP, valid, d_state, V, VP, KP) * k_factor[:, None]
     d_write = tl.sum(key * dk, 1)
     dk *= betas[:, None]
     if operand == tl.float32:  # kept until now, they would not fit in 99 KiB of shared memory beside the widest keys
-        d_lower, d_upper = load_triangles(d_products, row, valid)
+        d_lower, d_upper = load_triangles(d_raw_pairs, row, valid)
     dk = tl.dot(d_lower.T, to_operand(load_tokens(q, batch, tokens, head // GROUP, channels, mask), operand), dk)
     dk = tl.dot(d_upper, to_operand(load_tokens(p, batch, tokens, head // GROUP, channels, mask), operand), dk)
     store_key_gradient(token_pointers(dk_out, batch, tokens, head), dk, key, k_norm, mask, NORMALIZE)
@@ -216,8 +216,8 @@ def keys_backward_kernel(
         elements = offset + tl.arange(0, TILE * TILE)
         kept += tl.load(state + elements).to(tl.float32) * tl.load(d_state + elements).to(tl.float32)
     dg = state_decays_backward(d_from_start, d_before, d_write * betas) + tl.sum(kept) * tl.load(decay + tile * KP)
-    dg += tl.load(shares + (row + t) * 2 + 1, mask=t < count, other=0.0)
-    d_beta = tl.load(shares + (row + t) * 2, mask=t < count, other=0.0)
+    dg += tl.load(partials + (row + t) * 2 + 1, mask=t < count, other=0.0)
+    d_beta = tl.load(partials + (row + t) * 2, mask=t < count, other=0.0)
     d_beta += tl.where(tl.abs(betas) >= DIVISIBLE_BETA, 0.0, d_write)
     tl.store(token_pointers(dg_out, batch, first + t, head), dg, mask=t < count)
     tl.store(token_pointers(d_beta_out, batch, first + t, head), d_beta, mask=t < count)

@@ -52,7 +52,7 @@ def fused_recurrent_comba(
         p,
         cu_seqlens=cu_seqlens,
         initial_state=initial_state,
-        slots=ssm_state_indices,
+        state_indices=ssm_state_indices,
         accepted=num_accepted_tokens,
     )
     return recurrent(tensors, options, output_final_state, inplace_final_state)

@@ -8,20 +8,20 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2, warpgroup_mma
 
 from ..utils.sharing_sm90 import ROWS, SHARED
-from .solve import BLOCK, BLOCKS
+from .solve import SUB_CHUNK, SUB_CHUNKS
 from .workspace import TILE
 
 # [64, 64] tiles: a wgmma's result, and its left operand.
-PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-LEFT = gl.constexpr(gl.DotOperandLayout(0, PRODUCT.value, 2))
+ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+LEFT = gl.constexpr(gl.DotOperandLayout(0, ACC.value, 2))
 # The same for [64, 128], and its whole rows for global memory.
-WIDE_PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
-WIDE_LEFT = gl.constexpr(gl.DotOperandLayout(0, WIDE_PRODUCT.value, 2))
+WIDE_ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
+WIDE_LEFT = gl.constexpr(gl.DotOperandLayout(0, WIDE_ACC.value, 2))
 WIDE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 # [4, 16, ...] tiles, for products that each warp makes on its own.
-BLOCK_PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))
-BLOCK_LEFT = gl.constexpr(gl.DotOperandLayout(0, BLOCK_PRODUCT.value, 2))
-BLOCK_RIGHT = gl.constexpr(gl.DotOperandLayout(1, BLOCK_PRODUCT.value, 2))
+WARP_ACC = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))
+WARP_LEFT = gl.constexpr(gl.DotOperandLayout(0, WARP_ACC.value, 2))
+WARP_RIGHT = gl.constexpr(gl.DotOperandLayout(1, WARP_ACC.value, 2))
 
 
 @gluon.jit
@@ -36,7 +36,7 @@ def indices(ROW_COUNT: gl.constexpr, COLUMN_COUNT: gl.constexpr, LAYOUT: gl.cons
 @gluon.jit
 def block_indices() -> tuple[gl.tensor, gl.tensor]:
     """[1, 16, 1] and [1, 1, 16]."""
-    i, j = indices(BLOCK, BLOCK, gl.SliceLayout(0, BLOCK_PRODUCT))
+    i, j = indices(SUB_CHUNK, SUB_CHUNK, gl.SliceLayout(0, WARP_ACC))
     return i[None, :, :], j[None, :, :]
 
 
@@ -53,32 +53,32 @@ def in_shared(x: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def product(left: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
+def matmul(left: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
     COLUMNS: gl.constexpr = right.shape[1]
-    RESULT: gl.constexpr = PRODUCT if COLUMNS == TILE else WIDE_PRODUCT
+    RESULT: gl.constexpr = ACC if COLUMNS == TILE else WIDE_ACC
     left = relabel(left, gl.DotOperandLayout(0, RESULT, 2))
     return warpgroup_mma(left, right, gl.zeros((TILE, COLUMNS), gl.float32, RESULT), use_acc=False)
 
 
 @gluon.jit
-def block_product(left: gl.tensor, right: gl.tensor, total: gl.tensor = None) -> gl.tensor:
+def warp_matmul(left: gl.tensor, right: gl.tensor, total: gl.tensor = None) -> gl.tensor:
     if total is None:
-        total = gl.zeros((BLOCKS, BLOCK, right.shape[2]), gl.float32, BLOCK_PRODUCT)
-    return mma_v2(relabel(left, BLOCK_LEFT), relabel(right, BLOCK_RIGHT), total)
+        total = gl.zeros((SUB_CHUNKS, SUB_CHUNK, right.shape[2]), gl.float32, WARP_ACC)
+    return mma_v2(relabel(left, WARP_LEFT), relabel(right, WARP_RIGHT), total)
 
 
 @gluon.jit
 def as_right(x: gl.tensor) -> gl.tensor:
     """A 16-bit `block_product` result as the next one's right operand. The instruction transposes each 8 × 8 part."""
     moved = gl.inline_asm_elementwise("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "=r,r", [x], x.dtype, True, 2)
-    return moved.reshape(BLOCKS, 2, 8, 2, 8).permute(0, 1, 4, 3, 2).reshape(BLOCKS, BLOCK, BLOCK)
+    return moved.reshape(SUB_CHUNKS, 2, 8, 2, 8).permute(0, 1, 4, 3, 2).reshape(SUB_CHUNKS, SUB_CHUNK, SUB_CHUNK)
 
 
 @gluon.jit
 def repeat_blocks(blocks: gl.tensor) -> gl.tensor:
     """[4, 16, 16] to [64, 64], each block repeated along its rows."""
     twice = gl.join(blocks, blocks)
-    return relabel(gl.join(twice, twice).permute(0, 1, 3, 4, 2).reshape(TILE, TILE), PRODUCT)
+    return relabel(gl.join(twice, twice).permute(0, 1, 3, 4, 2).reshape(TILE, TILE), ACC)
 
 
 @gluon.jit
@@ -110,7 +110,7 @@ def span(token: gl.tensor, anchor: gl.tensor, column: gl.tensor) -> gl.tensor:
 @gluon.jit
 def lower_triangle(x: gl.tensor) -> gl.tensor:
     """A 16-bit [64, 64] tile with zeros above its diagonal."""
-    i, j = indices(TILE, TILE, PRODUCT)
+    i, j = indices(TILE, TILE, ACC)
     return gl.inline_asm_elementwise(
         """{ .reg .b32 row, columns;
         prmt.b32 row, $2, $2, 0x1010;

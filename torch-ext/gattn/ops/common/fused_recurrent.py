@@ -29,7 +29,7 @@ class StepTensors(NamedTuple):
     dt_bias: Any = None
     cu_seqlens: Any = None
     initial_state: Any = None
-    slots: Any = None
+    state_indices: Any = None
     accepted: Any = None
 
 
@@ -37,7 +37,7 @@ def plan_steps(
     gating: Gating,
     inputs: DeltaInputs,
     initial_state: Tensor | None,
-    slots: Tensor | None = None,
+    state_indices: Tensor | None = None,
     accepted: Tensor | None = None,
     *,
     in_place: bool = False,
@@ -53,11 +53,11 @@ def plan_steps(
     constants = {
         "token_strides": tuple(x[1:] for x in tokens.values()),
         "state_strides": None if state is None else state[1:],
-        "slot_strides": None if slots is None else slots.stride(),
+        "index_strides": None if state_indices is None else state_indices.stride(),
         "accepted_stride": None if accepted is None else accepted.stride(0),
         "scale": inputs.scale,
         "lower_bound": inputs.lower_bound,
-        "slots_per_row": slots.shape[1] if slots is not None and slots.ndim == 2 else None,
+        "indices_per_row": state_indices.shape[1] if state_indices is not None and state_indices.ndim == 2 else None,
         "pool_size": 0 if initial_state is None else initial_state.shape[0],
         "length": sequences.length,
         "HV": value_heads,
@@ -88,7 +88,7 @@ def plan_steps(
         dt_bias=dt_bias,
         cu_seqlens=sequences.cu_seqlens,
         initial_state=initial_state,
-        slots=slots,
+        state_indices=state_indices,
         accepted=accepted,
     )
 
@@ -106,7 +106,7 @@ def finished_key(x: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tensor:
     return x
 
 
-@triton.jit(do_not_specialize=["slots_per_row", "pool_size", "length"])
+@triton.jit(do_not_specialize=["indices_per_row", "pool_size", "length"])
 def steps_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -118,17 +118,17 @@ def steps_kernel(
     dt_bias: tl.tensor,
     cu_seqlens: tl.tensor,
     initial_state: tl.tensor,
-    slots: tl.tensor,
+    state_indices: tl.tensor,
     accepted: tl.tensor,
     o: tl.tensor,
     final_state: tl.tensor,
     token_strides: tl.tuple,
     state_strides: tl.tuple,
-    slot_strides: tl.tuple,
+    index_strides: tl.tuple,
     accepted_stride: tl.tensor,
     scale: tl.tensor,
     lower_bound: tl.tensor,
-    slots_per_row: tl.tensor,  # None unless each token has its own slot
+    indices_per_row: tl.tensor,  # None unless each token has its own slot
     pool_size: tl.tensor,
     length: tl.tensor,
     HV: tl.constexpr,
@@ -145,21 +145,21 @@ def steps_kernel(
     IN_PLACE: tl.constexpr,
 ) -> None:
     """One sequence and head, and BV of its value channels."""
-    parts: tl.constexpr = (V + BV - 1) // BV
-    program, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    value_tiles: tl.constexpr = (V + BV - 1) // BV
+    program, value_tile = tl.program_id(0) // value_tiles, tl.program_id(0) % value_tiles
     n, head = program // HV, program % HV
     batch, start, count, _ = locate_sequence(n, cu_seqlens, length, 1)
-    keys, values = tl.arange(0, BK), part * BV + tl.arange(0, BV)
+    keys, values = tl.arange(0, BK), value_tile * BV + tl.arange(0, BV)
     in_state = (keys < K)[:, None] & (values < V)[None, :]
 
     source, live = n, n >= 0
-    if slots is not None:
-        own_slots = slots + n.to(tl.int64) * slot_strides[0]
-        first_slot = own_slots
-        if accepted is not None and slots_per_row is not None:
+    if state_indices is not None:
+        own_indices = state_indices + n.to(tl.int64) * index_strides[0]
+        first_index = own_indices
+        if accepted is not None and indices_per_row is not None:
             taken = tl.load(accepted + n.to(tl.int64) * accepted_stride).to(tl.int64)
-            first_slot += (tl.minimum(tl.maximum(taken, 1), slots_per_row) - 1) * slot_strides[1]
-        source = tl.load(first_slot)
+            first_index += (tl.minimum(tl.maximum(taken, 1), indices_per_row) - 1) * index_strides[1]
+        source = tl.load(first_index)
         live = (source >= 0) & (source < pool_size)
     state = tl.zeros((BK, BV), tl.float32)
     if initial_state is not None:
@@ -194,15 +194,15 @@ def steps_kernel(
         out = scale * tl.sum(query[:, None] * state, 0)
 
         kept = live
-        if slots_per_row is not None:
-            own_slot = own_slots + tl.cast(index, tl.int64) * slot_strides[1]
-            target = tl.load(own_slot, mask=index < slots_per_row, other=-1).to(tl.int64)
+        if indices_per_row is not None:
+            own_index = own_indices + tl.cast(index, tl.int64) * index_strides[1]
+            target = tl.load(own_index, mask=index < indices_per_row, other=-1).to(tl.int64)
             kept = live & (target >= 0) & (target < pool_size)
             tl.store(pool + target * state_strides[0], state, mask=in_state & kept)
         row = (batch.to(tl.int64) * length + token) * HV + head
         tl.store(o + row * V + values, tl.where(kept, out, 0.0), mask=values < V)
 
-    if IN_PLACE and slots_per_row is None:
+    if IN_PLACE and indices_per_row is None:
         tl.store(pool + source.to(tl.int64) * state_strides[0], state, mask=in_state & live)
     if final_state is not None:
         offsets = values[None, :] * K + keys[:, None] if VALUES_FIRST else keys[:, None] * V + values[None, :]

@@ -74,7 +74,7 @@ class DeltaInputs(NamedTuple):
         del fields["cu_seqlens"], fields["values_first"]
         return naive.finish_inputs(**fields)
 
-    def spans(self) -> list[range]:
+    def token_ranges(self) -> list[range]:
         """The sequences as the reference takes them. With packed input it syncs."""
         return [range(self.q.shape[1])] if self.cu_seqlens is None else self.sequences.ranges()
 
@@ -83,6 +83,6 @@ class DeltaInputs(NamedTuple):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`naive.recurrence`, with its results in the ops' types and layouts."""
         state = None if initial_state is None else self.keys_first(initial_state)
-        o, final_state, kept = naive.recurrence(step, self.finished(), self.spans(), state, keep_every)
+        o, final_state, kept = naive.recurrence(step, self.finished(), self.token_ranges(), state, keep_every)
         final_state = self.keys_first(final_state if output_final_state else final_state[:0])
         return o.to(self.v.dtype).contiguous(), final_state.contiguous(), self.keys_first(kept)

@@ -54,15 +54,15 @@ def finish_inputs(
     return Tokens(scale * q, k, p, v, g.exp() if g.ndim == 4 else g.exp()[..., None], beta[..., None])
 
 
-def steps(step: Step, tokens: Tokens, span: range, state: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def steps(step: Step, tokens: Tokens, sequence: range, state: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """The output [B, HV, V] and the state after each token of a span."""
-    for token in map(Tokens, *(x[:, span.start : span.stop].unbind(1) for x in tokens)):
+    for token in map(Tokens, *(x[:, sequence.start : sequence.stop].unbind(1) for x in tokens)):
         state = step(state, token)
         yield (token.q[..., None] * state).sum(2), state
 
 
 def recurrence(
-    step: Step, tokens: Tokens, spans: list[range], initial_state: Tensor | None, keep_every: int | None = None
+    step: Step, tokens: Tokens, sequences: list[range], initial_state: Tensor | None, keep_every: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The outputs, the final states, and the state before every `keep_every` tokens of a sequence.
 
@@ -71,12 +71,12 @@ def recurrence(
     batch, length, heads, key_size = tokens.k.shape
     zero_state = tokens.v.new_zeros(batch, heads, key_size, tokens.v.shape[3])
     outputs, final_states, kept = [zero_state[:, :, 0]] * length, [], []
-    for n, span in enumerate(spans):
+    for n, sequence in enumerate(sequences):
         state = zero_state if initial_state is None else initial_state[n * batch : (n + 1) * batch].float()
-        for index, (out, next_state) in enumerate(steps(step, tokens, span, state)):
+        for index, (out, next_state) in enumerate(steps(step, tokens, sequence, state)):
             if keep_every and index % keep_every == 0:
                 kept.append(state)
-            outputs[span[index]], state = out, next_state
+            outputs[sequence[index]], state = out, next_state
         final_states.append(state)
     return stack(outputs, zero_state[:, :, 0]), stack(final_states, zero_state).flatten(0, 1), stack(kept, zero_state)
 
@@ -85,17 +85,17 @@ def stack(tensors: list[Tensor], like: Tensor) -> Tensor:
     return torch.stack(tensors, 1) if tensors else like[:, None][:, :0].clone()
 
 
-def summaries(step: Step, tokens: Tokens, spans: list[range]) -> tuple[Tensor, Tensor]:
+def summaries(step: Step, tokens: Tokens, sequences: list[range]) -> tuple[Tensor, Tensor]:
     """Each sequence's transition and offset: its final state from [I | 0], with the values [0 | v]."""
     (batch, _, heads, key_size), value_size = tokens.k.shape, tokens.v.shape[3]
     start = torch.eye(key_size, key_size + value_size, dtype=tokens.k.dtype, device=tokens.k.device)
     widened = tokens._replace(v=F.pad(tokens.v, (key_size, 0)))
-    both = recurrence(step, widened, spans, start.expand(batch * len(spans), heads, -1, -1))[1]
+    both = recurrence(step, widened, sequences, start.expand(batch * len(sequences), heads, -1, -1))[1]
     return both[..., :key_size].clone(), both[..., key_size:].clone()
 
 
 def pooled(
-    step: Step, tokens: Tokens, sequences: list[range], pool: Tensor, slots: Tensor, accepted: Tensor | None
+    step: Step, tokens: Tokens, sequences: list[range], pool: Tensor, state_indices: Tensor, accepted: Tensor | None
 ) -> Tensor:
     """The outputs [B · T, HV, V], with the states read from and written to `pool` as `fused_recurrent_kda` says.
 
@@ -103,12 +103,12 @@ def pooled(
     """
     tokens = Tokens(*(x.flatten(0, 1)[None] for x in tokens))
     outputs = torch.zeros_like(tokens.v[0])
-    for n, span in enumerate(sequences):
-        own = slots[n].reshape(-1).tolist()
+    for n, sequence in enumerate(sequences):
+        own = state_indices[n].reshape(-1).tolist()
         source = own[0 if accepted is None else min(max(int(accepted[n]), 1), len(own)) - 1]
         if 0 <= source < len(pool):
-            targets = own if slots.ndim == 2 else own * len(span)
-            for index, (out, state) in enumerate(steps(step, tokens, span, pool[source, None].float())):
+            targets = own if state_indices.ndim == 2 else own * len(sequence)
+            for index, (out, state) in enumerate(steps(step, tokens, sequence, pool[source, None].float())):
                 if index < len(targets) and 0 <= targets[index] < len(pool):
-                    outputs[span[index]], pool[targets[index]] = out[0], state[0]
+                    outputs[sequence[index]], pool[targets[index]] = out[0], state[0]
     return outputs

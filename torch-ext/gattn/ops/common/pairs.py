@@ -13,8 +13,8 @@ DIVISIBLE_BETA = tl.constexpr(1 / 16)
 
 @triton.jit
 def pair_gradients(
-    inverse: tl.tensor,
-    d_errors: tl.tensor,
+    ut_transform: tl.tensor,
+    d_v_new: tl.tensor,
     do: Strided,
     dv: Strided,
     scale: tl.tensor,
@@ -28,27 +28,28 @@ def pair_gradients(
     VP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Write dv. Return the gradient of the pairs, without the earlier token's beta, and dv · e."""
-    operand: tl.constexpr = d_errors.dtype.element_ty
+    operand: tl.constexpr = d_v_new.dtype.element_ty
     i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    rounded, remainder = load_rows(inverse, row, i < count, TILE), load_rows(record.remainder, row, i < count, TILE)
+    rounded = load_rows(ut_transform, row, i < count, TILE)
+    remainder = load_rows(record.remainder, row, i < count, TILE)
     lower, upper = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
     for offset in range(0, VP, TILE):
         values, place = offset + j, row * VP + (i * VP + offset + j)
         mask = (i < count) & (values < V)
         d_out = to_operand(load_tokens(do, batch, first + i, head, values, mask), operand)
-        error = tl.load(record.errors + place, mask=i < count, other=0.0)
-        d_error = tl.load(d_errors + place, mask=i < count, other=0.0)
-        d_value = tl.dot(remainder, d_error, tl.dot(rounded, d_error))
-        lower = tl.dot(d_out, error.T, lower)
-        upper = tl.dot(error, to_operand(d_value, operand).T, upper)
+        v_new_tile = tl.load(record.v_new + place, mask=i < count, other=0.0)
+        d_v_new_tile = tl.load(d_v_new + place, mask=i < count, other=0.0)
+        d_value = tl.dot(remainder, d_v_new_tile, tl.dot(rounded, d_v_new_tile))
+        lower = tl.dot(d_out, v_new_tile.T, lower)
+        upper = tl.dot(v_new_tile, to_operand(d_value, operand).T, upper)
         tl.store(token_pointers(dv, batch, first + i, head) + values, d_value, mask=mask)
     return tl.where(j <= i, lower * scale, -upper), tl.sum(tl.where(i == j, upper, 0.0), 1)
 
 
 @triton.jit
-def beta_gradient(uses: tl.tensor, dv_dot_error: tl.tensor, betas: tl.tensor) -> tl.tensor:
+def beta_gradient(uses: tl.tensor, dv_dot_v_new: tl.tensor, betas: tl.tensor) -> tl.tensor:
     """From `uses`, the pairs times their gradient. A small beta's still lacks its write to the state."""
     i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     summed = tl.sum(tl.where(j <= i, uses, 0.0), 0) + tl.sum(tl.where(j > i, uses, 0.0), 1)
     divisible = tl.abs(betas) >= DIVISIBLE_BETA
-    return tl.where(divisible, dv_dot_error / tl.where(divisible, betas, 1.0), summed)
+    return tl.where(divisible, dv_dot_v_new / tl.where(divisible, betas, 1.0), summed)

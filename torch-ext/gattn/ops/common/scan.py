@@ -45,7 +45,7 @@ SHAPES = {
 }
 
 
-class Cut(NamedTuple):
+class Segmentation(NamedTuple):
     """What lets a scan walk segments side by side."""
 
     segments: Segments
@@ -113,8 +113,8 @@ REVERSE_SCAN = Stage(
 )
 
 
-def count_walks(sequences: Sequences, cut: Cut | None) -> int:
-    return sequences.total if cut is None else sequences.slots(cut.segments.span)
+def count_segments(sequences: Sequences, segmentation: Segmentation | None) -> int:
+    return sequences.total if segmentation is None else sequences.max_chunks(segmentation.segments.length)
 
 
 def scan(
@@ -123,20 +123,20 @@ def scan(
     o: Tensor,
     initial_state: Tensor | None,
     final_state: Tensor | None,
-    cut: Cut | None,
+    segmentation: Segmentation | None,
     chunk: int,
 ) -> None:
     """Write o and, where they are given, the final states and the record's errors and states."""
     sequences, record, v = inputs.sequences, workspace.record, strided(inputs.v)
     kernel, config = SCAN.choose(inputs, v)
-    launch(kernel, count_walks(sequences, cut) * scan_programs(inputs))(
+    launch(kernel, count_segments(sequences, segmentation) * scan_programs(inputs))(
         workspace.terms,
         v,
         strided(o),
         inputs.strided_state(initial_state),
         inputs.strided_state(final_state),
-        *((None, None) if record is None else (record.errors, record.states)),
-        *(cut or (None, None)),
+        *((None, None) if record is None else (record.v_new, record.states)),
+        *(segmentation or (None, None)),
         *sequences.kernel_arguments,
         CHUNK=chunk,
         **config,
@@ -149,34 +149,34 @@ def scan_backward(
     do: Strided,
     d_final_state: Tensor | None,
     d_initial_state: Tensor | None,
-    cut: Cut | None,
+    segmentation: Segmentation | None,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of e and of each chunk's last state, laid out as the record. Writes `d_initial_state` if given."""
-    sequences, (slots, heads, key_columns) = inputs.sequences, terms.decay.shape
-    d_errors = new_rows(inputs, padded_values(inputs.v.shape[3]))
-    d_states = d_errors.new_empty(slots, heads, d_errors.shape[2], key_columns)
+    sequences, (chunks, heads, key_columns) = inputs.sequences, terms.decay.shape
+    d_v_new = new_rows(inputs, padded_values(inputs.v.shape[3]))
+    d_states = d_v_new.new_empty(chunks, heads, d_v_new.shape[2], key_columns)
     kernel, config = REVERSE_SCAN.choose(inputs, do)
-    launch(kernel, count_walks(sequences, cut) * scan_programs(inputs))(
+    launch(kernel, count_segments(sequences, segmentation) * scan_programs(inputs))(
         terms,
         do,
         inputs.strided_state(d_final_state),
         inputs.strided_state(d_initial_state),
-        d_errors,
+        d_v_new,
         d_states,
-        *(cut or (None, None)),
+        *(segmentation or (None, None)),
         *sequences.kernel_arguments,
         **config,
     )
-    return d_errors, d_states
+    return d_v_new, d_states
 
 
 @triton.jit
-def walk(
+def scan_segment(
     state: tl.tensor,
     terms: ChunkTerms,
     v: Strided,
     o: Strided,
-    errors: tl.tensor,
+    v_new: tl.tensor,
     states: tl.tensor,
     segment: Segment,
     first_row: tl.tensor,
@@ -199,7 +199,7 @@ def walk(
     t, keys = tl.arange(0, TILE)[:, None], tl.arange(0, KP)[None, :]
     for chunk in tl.range(0, tl.cdiv(segment.count, CHUNK), num_stages=STAGES):
         row, tokens = first_row + chunk * CHUNK, segment.start + chunk * CHUNK + t
-        tile = (segment.first_slot + chunk).to(tl.int64) * HV + head
+        tile = (segment.first_chunk + chunk).to(tl.int64) * HV + head
         valid = t < tl.minimum(segment.count - chunk * CHUNK, CHUNK)
         in_values = valid & (values < V)[None, :]
 
@@ -207,20 +207,23 @@ def walk(
         if states is not None:
             tl.store(states + tile * (VP * KP) + (values[:, None] * KP + keys), entering)
         value = to_operand(load_tokens(v, segment.batch, tokens, head, values[None, :], in_values), operand)
-        error = tl.dot(value.T, load_rows(terms.inverse, row, valid, TILE))
-        error = tl.dot(entering, load_rows(terms.readers, row, valid, KP).T, error)
+        v_new_tile = tl.dot(value.T, load_rows(terms.ut_transform, row, valid, TILE))
+        v_new_tile = tl.dot(entering, load_rows(terms.w, row, valid, KP).T, v_new_tile)
         if o is not None:
             out = tl.dot(entering, load_rows(terms.queries, row, valid, KP).T)
         decay = tl.load(terms.decay + tile * KP + tl.arange(0, KP))[None, :]
         if not SUM_APART:
             state *= decay
-        error = to_operand(error, operand)
+        v_new_tile = to_operand(v_new_tile, operand)
         if o is not None:
-            out = tl.dot(error, load_rows(terms.scores, row, valid, TILE).T, out)
-        writers = load_rows(terms.writers, row, valid, KP)
-        state = tl.fma(state, decay, tl.dot(error, writers)) if SUM_APART else tl.dot(error, writers, state)
-        if errors is not None:
-            tl.store(errors + row * VP + (t * VP + values[None, :]), error.T, mask=valid)
+            out = tl.dot(v_new_tile, load_rows(terms.scores, row, valid, TILE).T, out)
+        decayed_keys = load_rows(terms.decayed_keys, row, valid, KP)
+        if SUM_APART:
+            state = tl.fma(state, decay, tl.dot(v_new_tile, decayed_keys))
+        else:
+            state = tl.dot(v_new_tile, decayed_keys, state)
+        if v_new is not None:
+            tl.store(v_new + row * VP + (t * VP + values[None, :]), v_new_tile.T, mask=valid)
         if o is not None:
             out = out.to(o.data.dtype.element_ty).T
             tl.store(token_pointers(o, segment.batch, tokens, head) + values[None, :], out, mask=in_values)
@@ -228,11 +231,11 @@ def walk(
 
 
 @triton.jit
-def walk_back(
+def scan_segment_backward(
     d_state: tl.tensor,
     terms: ChunkTerms,
     do: Strided,
-    d_errors: tl.tensor,
+    d_v_new: tl.tensor,
     d_states: tl.tensor,
     segment: Segment,
     first_row: tl.tensor,
@@ -251,7 +254,7 @@ def walk_back(
     for step in tl.range(0, chunks, num_stages=STAGES):
         chunk = chunks - 1 - step
         row, tokens = first_row + chunk * TILE, segment.start + chunk * TILE + t
-        tile = (segment.first_slot + chunk).to(tl.int64) * HV + head
+        tile = (segment.first_chunk + chunk).to(tl.int64) * HV + head
         valid = t < segment.count - chunk * TILE
         in_values = valid & (values < V)[None, :]
 
@@ -259,14 +262,14 @@ def walk_back(
         if d_states is not None:
             tl.store(d_states + tile * (VP * KP) + (values[:, None] * KP + keys), leaving)
         d_out = to_operand(load_tokens(do, segment.batch, tokens, head, values[None, :], in_values), operand).T
-        d_error = tl.dot(d_out, load_rows(terms.scores, row, valid, TILE))
-        d_error = tl.dot(leaving, load_rows(terms.writers, row, valid, KP).T, d_error)
+        d_v_new_tile = tl.dot(d_out, load_rows(terms.scores, row, valid, TILE))
+        d_v_new_tile = tl.dot(leaving, load_rows(terms.decayed_keys, row, valid, KP).T, d_v_new_tile)
         d_state *= tl.load(terms.decay + tile * KP + tl.arange(0, KP))[None, :]
-        d_error = to_operand(d_error, operand)
+        d_v_new_tile = to_operand(d_v_new_tile, operand)
         d_state = tl.dot(d_out, load_rows(terms.queries, row, valid, KP), d_state)
-        d_state = tl.dot(d_error, load_rows(terms.readers, row, valid, KP), d_state)
-        if d_errors is not None:
-            tl.store(d_errors + row * VP + (t * VP + values[None, :]), d_error.T, mask=valid)
+        d_state = tl.dot(d_v_new_tile, load_rows(terms.w, row, valid, KP), d_state)
+        if d_v_new is not None:
+            tl.store(d_v_new + row * VP + (t * VP + values[None, :]), d_v_new_tile.T, mask=valid)
     return d_state
 
 
@@ -277,7 +280,7 @@ def scan_kernel(
     o: Strided,
     initial_state: StridedState,
     final_state: StridedState,
-    errors: tl.tensor,
+    v_new: tl.tensor,
     states: tl.tensor,
     segments: Segments,
     merged: StridedState,
@@ -293,15 +296,15 @@ def scan_kernel(
     BV: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    program, part = tl.program_id(0) // (VP // BV), tl.program_id(0) % (VP // BV)
+    program, value_tile = tl.program_id(0) // (VP // BV), tl.program_id(0) % (VP // BV)
     segment, head = locate_segment(program // HV, segments, cu_seqlens, sequences, length, CHUNK), program % HV
     if (segment.before < 0) | (segment.after < 0):
         return
     row = head_major_row(head, segment.batch, segment.start, cu_seqlens, sequences, length)
-    keys, values = tl.arange(0, KP)[None, :], part * BV + tl.arange(0, BV)
+    keys, values = tl.arange(0, KP)[None, :], value_tile * BV + tl.arange(0, BV)
     in_state = (values < V)[:, None] & (keys < K)
     state = load_start(initial_state, merged, segment, head, keys, values[:, None], in_state)
-    state = walk(state, terms, v, o, errors, states, segment, row, head, values, CHUNK, HV, V, VP, STAGES)
+    state = scan_segment(state, terms, v, o, v_new, states, segment, row, head, values, CHUNK, HV, V, VP, STAGES)
     if final_state is not None:
         pointers = state_pointers(final_state, segment.n, head, keys, values[:, None])
         tl.store(pointers, state, mask=in_state & (segment.after == 0))
@@ -313,7 +316,7 @@ def scan_backward_kernel(
     do: Strided,
     d_final_state: StridedState,
     d_initial_state: StridedState,
-    d_errors: tl.tensor,
+    d_v_new: tl.tensor,
     d_states: tl.tensor,
     segments: Segments,
     merged: StridedState,
@@ -328,15 +331,17 @@ def scan_backward_kernel(
     BV: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    program, part = tl.program_id(0) // (VP // BV), tl.program_id(0) % (VP // BV)
+    program, value_tile = tl.program_id(0) // (VP // BV), tl.program_id(0) % (VP // BV)
     segment, head = locate_segment(program // HV, segments, cu_seqlens, sequences, length, TILE), program % HV
     if (segment.before < 0) | (segment.after < 0):
         return
     row = head_major_row(head, segment.batch, segment.start, cu_seqlens, sequences, length)
-    keys, values = tl.arange(0, KP)[None, :], part * BV + tl.arange(0, BV)
+    keys, values = tl.arange(0, KP)[None, :], value_tile * BV + tl.arange(0, BV)
     in_state = (values < V)[:, None] & (keys < K)
     d_state = load_start(d_final_state, merged, segment, head, keys, values[:, None], in_state)
-    d_state = walk_back(d_state, terms, do, d_errors, d_states, segment, row, head, values, HV, V, VP, STAGES)
+    d_state = scan_segment_backward(
+        d_state, terms, do, d_v_new, d_states, segment, row, head, values, HV, V, VP, STAGES
+    )
     if d_initial_state is not None:
         pointers = state_pointers(d_initial_state, segment.n, head, keys, values[:, None])
         tl.store(pointers, d_state, mask=in_state & (segment.before == 0))

@@ -13,13 +13,13 @@ import triton
 import triton.language as tl
 
 from ..utils.card import H100
-from ..utils.sequences import Sequences, locate_sequence, sequence_of_slot
+from ..utils.sequences import Sequences, locate_sequence, sequence_of_chunk
 from .workspace import CHUNK
 
 # In chunks. Below it, merging one more summary costs more than the shorter walk saves.
 SHORTEST_SPAN = 16
 # The merge is serial, so with one or two heads it would outlast the scan.
-MOST_PIECES = 32
+MAX_SEGMENTS = 32
 # The cut decides the shapes of an op's results, which the compiler must know without asking a card.
 MULTIPROCESSORS = H100.multiprocessors
 # Summarising a segment and then scanning it takes about as long as scanning this many.
@@ -29,24 +29,24 @@ EVERY_SEQUENCE = 2**30
 
 
 class Segments(NamedTuple):
-    span: int  # tokens in a segment: whole chunks
+    length: int  # tokens in a segment: whole chunks
     longest: int  # a longer sequence is cut, and summarised
     ends: int  # so many of the first and of the last sequences are summarised even if they are not cut
 
     def rows(self, sequences: Sequences) -> int:
         if sequences.cu_seqlens is None:
-            return sequences.slots(self.span)
-        return 2 * (sequences.length // self.span) + torch.sym_min(sequences.total, 2 * self.ends)
+            return sequences.max_chunks(self.length)
+        return 2 * (sequences.length // self.length) + torch.sym_min(sequences.total, 2 * self.ends)
 
 
 def plan_segments(sequences: Sequences, programs: int, ends: int) -> Segments | None:
     """The cut that fills the card, if the scan has so many `programs` for a sequence. None if nothing is summarised."""
-    pieces = torch.sym_max(MULTIPROCESSORS // (programs * torch.sym_max(sequences.batch, 1)), 1)
-    pieces = torch.sym_min(pieces, MOST_PIECES)
-    span = CHUNK * torch.sym_max((sequences.length + CHUNK * pieces - 1) // (CHUNK * pieces), SHORTEST_SPAN)
+    count = torch.sym_max(MULTIPROCESSORS // (programs * torch.sym_max(sequences.batch, 1)), 1)
+    count = torch.sym_min(count, MAX_SEGMENTS)
+    tokens = CHUNK * torch.sym_max((sequences.length + CHUNK * count - 1) // (CHUNK * count), SHORTEST_SPAN)
     if ends:  # those summaries are needed anyway
-        return Segments(span, span, ends)
-    return Segments(span, BREAK_EVEN * span, 0) if sequences.length > BREAK_EVEN * span else None
+        return Segments(tokens, tokens, ends)
+    return Segments(tokens, BREAK_EVEN * tokens, 0) if sequences.length > BREAK_EVEN * tokens else None
 
 
 class Segment(NamedTuple):
@@ -56,7 +56,7 @@ class Segment(NamedTuple):
     batch: tl.tensor
     start: tl.tensor
     count: tl.tensor  # of its tokens
-    first_slot: tl.tensor  # of its chunks
+    first_chunk: tl.tensor  # of its chunks
     before: tl.tensor  # how many of the sequence's segments come before it
     after: tl.tensor  # and after it. One of the two is negative in an unused slot
     summarised: tl.tensor
@@ -68,17 +68,17 @@ def segments_of(
     n: tl.tensor, segments: Segments, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Sequence n's number of segments, whether it is summarised, and its first row."""
-    _, start, count, row = locate_sequence(n, cu_seqlens, length, segments.span)
+    _, start, count, row = locate_sequence(n, cu_seqlens, length, segments.length)
     if cu_seqlens is not None:
-        row = 2 * (start // segments.span) + tl.minimum(n, segments.ends)
-    cut = count > segments.longest
-    summarised = cut | (n < segments.ends) | (n >= sequences - segments.ends)
-    return tl.where(cut, tl.cdiv(count, segments.span), 1), summarised, row
+        row = 2 * (start // segments.length) + tl.minimum(n, segments.ends)
+    segmented = count > segments.longest
+    summarised = segmented | (n < segments.ends) | (n >= sequences - segments.ends)
+    return tl.where(segmented, tl.cdiv(count, segments.length), 1), summarised, row
 
 
 @triton.jit
 def locate_segment(
-    slot: tl.tensor,
+    index: tl.tensor,
     segments: Segments,
     cu_seqlens: tl.tensor,
     sequences: tl.tensor,
@@ -87,14 +87,14 @@ def locate_segment(
 ) -> Segment:
     """Without `segments`, each sequence is one."""
     if segments is None:
-        batch, start, count, first_slot = locate_sequence(slot, cu_seqlens, length, CHUNK)
-        segment = Segment(slot, batch, start, count, first_slot, slot * 0, slot * 0, slot < 0, slot)
+        batch, start, count, first_chunk = locate_sequence(index, cu_seqlens, length, CHUNK)
+        segment = Segment(index, batch, start, count, first_chunk, index * 0, index * 0, index < 0, index)
     else:
-        n = sequence_of_slot(slot, cu_seqlens, sequences, length, segments.span)
+        n = sequence_of_chunk(index, cu_seqlens, sequences, length, segments.length)
         total, summarised, row = segments_of(n, segments, cu_seqlens, sequences, length)
-        before = slot - locate_sequence(n, cu_seqlens, length, segments.span)[3]
-        after, skipped = total - 1 - before, before * segments.span
-        batch, start, count, first_slot = locate_sequence(n, cu_seqlens, length, CHUNK)
-        count, first_slot = tl.where(after == 0, count - skipped, segments.span), first_slot + skipped // CHUNK
-        segment = Segment(n, batch, start + skipped, count, first_slot, before, after, summarised, row + before)
+        before = index - locate_sequence(n, cu_seqlens, length, segments.length)[3]
+        after, skipped = total - 1 - before, before * segments.length
+        batch, start, count, first_chunk = locate_sequence(n, cu_seqlens, length, CHUNK)
+        count, first_chunk = tl.where(after == 0, count - skipped, segments.length), first_chunk + skipped // CHUNK
+        segment = Segment(n, batch, start + skipped, count, first_chunk, before, after, summarised, row + before)
     return segment

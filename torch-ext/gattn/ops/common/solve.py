@@ -13,35 +13,35 @@ from .workspace import TILE
 
 # Levels 0 to 3 are *near*: they stay inside blocks of 16 tokens, and take tiles of that size.
 NEAR_LEVELS = tl.constexpr(4)
-BLOCK = tl.constexpr(16)
-BLOCKS = tl.constexpr(TILE.value // BLOCK.value)
+SUB_CHUNK = tl.constexpr(16)
+SUB_CHUNKS = tl.constexpr(TILE.value // SUB_CHUNK.value)
 
 
 @triton.jit
-def parted_at(early: tl.tensor, late: tl.tensor, level: tl.tensor) -> tl.tensor:
+def separated_at(early: tl.tensor, late: tl.tensor, level: tl.tensor) -> tl.tensor:
     """Whether two tokens lie in the first and the second half of one block of 2 · 2^level tokens."""
     return ((early >> level) & 1 == 0) & ((early >> level) | 1 == late >> level)
 
 
 @triton.jit
 def merge_blocks(
-    inverse: tl.tensor, upper: tl.tensor, i: tl.tensor, j: tl.tensor, FIRST: tl.constexpr, STOP: tl.constexpr
+    ut_transform: tl.tensor, upper: tl.tensor, i: tl.tensor, j: tl.tensor, FIRST: tl.constexpr, STOP: tl.constexpr
 ) -> tl.tensor:
     """Grow the inverted blocks from 2^FIRST to 2^STOP tokens. Of upper[i, j], only the entries of U are read."""
     for level in tl.static_range(FIRST, STOP):
-        coupling = to_operand(tl.where(parted_at(i, j, level), upper, 0.0), inverse.dtype)
+        coupling = to_operand(tl.where(separated_at(i, j, level), upper, 0.0), ut_transform.dtype)
         if level == 0:
-            inverse += coupling
+            ut_transform += coupling
         else:
-            coupled = to_operand(tl.dot(inverse, coupling), inverse.dtype)
-            inverse += to_operand(tl.dot(coupled, inverse), inverse.dtype)
-    return inverse
+            coupled = to_operand(tl.dot(ut_transform, coupling), ut_transform.dtype)
+            ut_transform += to_operand(tl.dot(coupled, ut_transform), ut_transform.dtype)
+    return ut_transform
 
 
 @triton.jit
 def repeat_blocks(blocks: tl.tensor) -> tl.tensor:
     """[4, 16, 16] to [64, 64], each block repeated along its rows, so that it also lies on the diagonal."""
-    return tl.broadcast_to(blocks.reshape(TILE, 1, BLOCK), (TILE, BLOCKS, BLOCK)).reshape(TILE, TILE)
+    return tl.broadcast_to(blocks.reshape(TILE, 1, SUB_CHUNK), (TILE, SUB_CHUNKS, SUB_CHUNK)).reshape(TILE, TILE)
 
 
 @triton.jit
@@ -49,15 +49,15 @@ def diagonal_blocks(x: tl.tensor) -> tl.tensor:
     """[64, 64] to [4, 16, 16]."""
     i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     own = tl.where(i >> NEAR_LEVELS == j >> NEAR_LEVELS, x, 0.0)
-    return tl.sum(own.reshape(TILE, BLOCKS, BLOCK), 1).reshape(BLOCKS, BLOCK, BLOCK)
+    return tl.sum(own.reshape(TILE, SUB_CHUNKS, SUB_CHUNK), 1).reshape(SUB_CHUNKS, SUB_CHUNK, SUB_CHUNK)
 
 
 @triton.jit
 def solve(near_upper: tl.tensor, upper: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """(I − U)⁻¹, from U's diagonal blocks [4, 16, 16] and the rest of it [64, 64]."""
-    near_i, near_j = tl.arange(0, BLOCK)[None, :, None], tl.arange(0, BLOCK)[None, None, :]
+    near_i, near_j = tl.arange(0, SUB_CHUNK)[None, :, None], tl.arange(0, SUB_CHUNK)[None, None, :]
     identity = tl.broadcast_to(ones_where(near_i == near_j, dtype), near_upper.shape)
     blocks = merge_blocks(identity, near_upper, near_i, near_j, 0, NEAR_LEVELS)
     i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    inverse = tl.where(i >> NEAR_LEVELS == j >> NEAR_LEVELS, repeat_blocks(blocks), 0.0).to(dtype)
-    return merge_blocks(inverse, upper, i, j, NEAR_LEVELS, 6)
+    ut_transform = tl.where(i >> NEAR_LEVELS == j >> NEAR_LEVELS, repeat_blocks(blocks), 0.0).to(dtype)
+    return merge_blocks(ut_transform, upper, i, j, NEAR_LEVELS, 6)

@@ -5,26 +5,26 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 from .fragments_sm90 import (
+    ACC,
     LEFT,
-    PRODUCT,
     as_right,
     block_indices,
-    block_product,
     in_shared,
     indices,
     kept_where,
-    product,
+    matmul,
     relabel,
     repeat_blocks,
+    warp_matmul,
 )
-from .solve import NEAR_LEVELS, parted_at
+from .solve import NEAR_LEVELS, separated_at
 from .workspace import TILE
 
 
 @gluon.jit
-def share_upper(x: gl.tensor) -> gl.shared_memory_descriptor:
+def upper_in_shared(x: gl.tensor) -> gl.shared_memory_descriptor:
     """What `solve` takes of U beside its diagonal blocks."""
-    i, j = indices(TILE, TILE, PRODUCT)
+    i, j = indices(TILE, TILE, ACC)
     return in_shared(kept_where(j >> NEAR_LEVELS > i >> NEAR_LEVELS, x.to(gl.float16)))
 
 
@@ -32,19 +32,19 @@ def share_upper(x: gl.tensor) -> gl.shared_memory_descriptor:
 def solve(near_upper: gl.tensor, upper: gl.shared_memory_descriptor) -> gl.tensor:
     """While T is block diagonal, T U_level is a part of T U. So one copy of U serves all levels."""
     i, j = block_indices()
-    blocks = gl.where(parted_at(i, j, 0), near_upper, gl.where(i == j, 1.0, 0.0))
+    blocks = gl.where(separated_at(i, j, 0), near_upper, gl.where(i == j, 1.0, 0.0))
     near_upper = as_right(gl.where(j > i, near_upper, 0.0).to(gl.float16))
     for level in gl.static_range(1, NEAR_LEVELS):
         known = blocks.to(gl.float16)
-        coupled = kept_where(parted_at(i, j, level), block_product(known, near_upper).to(gl.float16))
-        blocks = block_product(coupled, as_right(known), blocks)
+        coupled = kept_where(separated_at(i, j, level), warp_matmul(known, near_upper).to(gl.float16))
+        blocks = warp_matmul(coupled, as_right(known), blocks)
 
-    i, j = indices(TILE, TILE, PRODUCT)
-    inverse = gl.where(i >> NEAR_LEVELS == j >> NEAR_LEVELS, repeat_blocks(blocks), 0.0)
+    i, j = indices(TILE, TILE, ACC)
+    ut_transform = gl.where(i >> NEAR_LEVELS == j >> NEAR_LEVELS, repeat_blocks(blocks), 0.0)
     for level in gl.static_range(NEAR_LEVELS, 6):
-        known = inverse.to(gl.float16)
+        known = ut_transform.to(gl.float16)
         shared_known = in_shared(known)
         fence_async_shared()
-        coupled = kept_where(parted_at(i, j, level), product(known, upper).to(gl.float16))
-        inverse = warpgroup_mma(relabel(coupled, LEFT), shared_known, inverse)
-    return inverse
+        coupled = kept_where(separated_at(i, j, level), matmul(known, upper).to(gl.float16))
+        ut_transform = warpgroup_mma(relabel(coupled, LEFT), shared_known, ut_transform)
+    return ut_transform

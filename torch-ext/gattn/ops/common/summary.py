@@ -13,7 +13,7 @@ from ..utils.launch import launch
 from ..utils.sequences import head_major_row
 from ..utils.tiles import Strided, StridedState, ones_where, state_pointers, strided, strided_state
 from .inputs import DeltaInputs
-from .scan import scan_config, scan_programs, walk, walk_back
+from .scan import scan_config, scan_programs, scan_segment, scan_segment_backward
 from .segments import Segments, locate_segment
 from .workspace import TILE, ChunkTerms
 
@@ -28,7 +28,7 @@ def summarise(inputs: DeltaInputs, terms: ChunkTerms, segments: Segments, chunk:
     transitions = inputs.new_transitions(segments.rows(sequences))
     offsets = new_offsets(inputs, len(transitions))
     programs = config["HV"] * (config["VP"] + config["KP"]) // config["BV"]
-    launch(summary_kernel, sequences.slots(segments.span) * programs)(
+    launch(summary_kernel, sequences.max_chunks(segments.length) * programs)(
         terms,
         strided(inputs.v),
         strided_state(transitions),
@@ -45,7 +45,7 @@ def summarise_backward(inputs: DeltaInputs, terms: ChunkTerms, do: Strided, segm
     """The reverse offsets, by row."""
     sequences = inputs.sequences
     offsets = new_offsets(inputs, segments.rows(sequences))
-    launch(summary_backward_kernel, sequences.slots(segments.span) * scan_programs(inputs))(
+    launch(summary_backward_kernel, sequences.max_chunks(segments.length) * scan_programs(inputs))(
         terms, do, strided_state(offsets), segments, *sequences.kernel_arguments, **scan_config(inputs)
     )
     return offsets
@@ -71,16 +71,16 @@ def summary_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     """One segment and head, and BV of the VP + KP columns."""
-    program, part = tl.program_id(0) // ((VP + KP) // BV), tl.program_id(0) % ((VP + KP) // BV)
+    program, column_tile = tl.program_id(0) // ((VP + KP) // BV), tl.program_id(0) % ((VP + KP) // BV)
     segment, head = locate_segment(program // HV, segments, cu_seqlens, sequences, length, CHUNK), program % HV
     if (segment.before < 0) | (segment.after < 0) | ~segment.summarised:
         return
     row = head_major_row(head, segment.batch, segment.start, cu_seqlens, sequences, length)
-    keys, columns = tl.arange(0, KP)[None, :], part * BV + tl.arange(0, BV)
+    keys, columns = tl.arange(0, KP)[None, :], column_tile * BV + tl.arange(0, BV)
     values, sources = columns[:, None], columns[:, None] - VP
     state = ones_where(sources == keys, tl.float32)
     # The writes to a transition's ones are tiny and all of one sign, so what is cut off them would add up.
-    state = walk(
+    state = scan_segment(
         state, terms, v, None, None, None, segment, row, head, columns, CHUNK, HV, V, VP, STAGES, SUM_APART=True
     )
     tl.store(state_pointers(offsets, segment.row, head, keys, values), state, mask=(values < V) & (keys < K))
@@ -105,13 +105,13 @@ def summary_backward_kernel(
     BV: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    program, part = tl.program_id(0) // (VP // BV), tl.program_id(0) % (VP // BV)
+    program, value_tile = tl.program_id(0) // (VP // BV), tl.program_id(0) % (VP // BV)
     segment, head = locate_segment(program // HV, segments, cu_seqlens, sequences, length, TILE), program % HV
     if (segment.before < 0) | (segment.after < 0) | ~segment.summarised:
         return
     row = head_major_row(head, segment.batch, segment.start, cu_seqlens, sequences, length)
-    keys, values = tl.arange(0, KP)[None, :], part * BV + tl.arange(0, BV)
+    keys, values = tl.arange(0, KP)[None, :], value_tile * BV + tl.arange(0, BV)
     d_state = tl.zeros((BV, KP), tl.float32)
-    d_state = walk_back(d_state, terms, do, None, None, segment, row, head, values, HV, V, VP, STAGES)
+    d_state = scan_segment_backward(d_state, terms, do, None, None, segment, row, head, values, HV, V, VP, STAGES)
     in_state = (values < V)[:, None] & (keys < K)
     tl.store(state_pointers(offsets, segment.row, head, keys, values[:, None]), d_state, mask=in_state)

@@ -23,10 +23,10 @@ class ChunkTerms(NamedTuple):
     """
 
     queries: Buffer  # [HV, tokens, KP]: scaled, and decayed from the chunk's start
-    readers: Buffer  # [HV, tokens, KP]: −inverseᵀ (read keys decayed from the chunk's start)
-    writers: Buffer  # [HV, tokens, KP]: beta · keys, decayed to the chunk's end
+    w: Buffer  # [HV, tokens, KP]: −inverseᵀ (read keys decayed from the chunk's start)
+    decayed_keys: Buffer  # [HV, tokens, KP]: beta · keys, decayed to the chunk's end
     scores: Buffer  # [HV, tokens, 64]: each query against the beta · keys of its chunk, up to its own
-    inverse: Buffer  # [HV, tokens, 64]: (I + Mᵀ)⁻¹, where M holds each read key against the beta · keys before it
+    ut_transform: Buffer  # [HV, tokens, 64]: (I + Mᵀ)⁻¹, where M holds each read key against the beta · keys before it
     decay: Buffer  # [slots, HV, KP], fp32: over the whole chunk
 
 
@@ -40,7 +40,7 @@ class ChunkRecord(NamedTuple):
     pairs: Buffer  # [HV, tokens, 64], after the norms, without scale or beta
     remainder: Buffer  # [HV, tokens, 64]: what rounding left of the inverse
     norms: Buffer  # [HV, tokens, the family's `norm_columns`], fp32: the factors that normalise the keys, or 1
-    errors: Buffer  # [HV, tokens, VP]
+    v_new: Buffer  # [HV, tokens, VP]
     states: Buffer  # [slots, HV, VP, KP]: the state that enters each chunk
 
 
@@ -76,16 +76,17 @@ def new_rows(inputs: DeltaInputs, columns: int, dtype: torch.dtype | None = None
 
 
 def new_workspace(inputs: DeltaInputs, gates: Tensor, norm_columns: int, chunk: int, recorded: bool) -> Workspace:
-    slots, (heads, value_size) = inputs.sequences.slots(chunk), inputs.v.shape[2:]
+    chunks, (heads, value_size) = inputs.sequences.max_chunks(chunk), inputs.v.shape[2:]
     keys, values = padded_keys(inputs.q.shape[3]), padded_values(value_size)
-    decay = inputs.q.new_empty(slots, heads, keys, dtype=torch.float32)
-    queries, readers, writers, scores, inverse = (new_rows(inputs, size) for size in (keys, keys, keys, CHUNK, CHUNK))
+    decay = inputs.q.new_empty(chunks, heads, keys, dtype=torch.float32)
+    queries, w, decayed_keys = (new_rows(inputs, keys) for _ in range(3))
+    scores, ut_transform = (new_rows(inputs, CHUNK) for _ in range(2))
     record = None
     if recorded:
-        pairs, remainder, errors = (new_rows(inputs, size) for size in (CHUNK, CHUNK, values))
+        pairs, remainder, v_new = (new_rows(inputs, size) for size in (CHUNK, CHUNK, values))
         norms = new_rows(inputs, norm_columns, torch.float32)
-        record = ChunkRecord(pairs, remainder, norms, errors, errors.new_empty(slots, heads, values, keys))
-    return Workspace(ChunkTerms(queries, readers, writers, scores, inverse, decay), gates, record)
+        record = ChunkRecord(pairs, remainder, norms, v_new, v_new.new_empty(chunks, heads, values, keys))
+    return Workspace(ChunkTerms(queries, w, decayed_keys, scores, ut_transform, decay), gates, record)
 
 
 def new_key_gradient(inputs: DeltaInputs) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..cp.context import CPContext, Slice, pad_rows
+from ..cp.context import CPContext, Shard, pad_rows
 from ..cp.exchange import pass_window
 from ..utils.autograd import Leaves, by_name, given, new_gradients, reference_gradients, save, saved
 from ..utils.checks import check_packing, check_rank, check_shape, check_tensor
@@ -79,34 +79,34 @@ def causal_conv1d(
     shape, x, residual = x.shape, x.flatten(2), None if residual is None else residual.flatten(2)
     channels, width = x.shape[2], weight.shape[1]
     check_shape("weight", weight, "[D, W]", (channels, width))
-    part = None if cp_context is None else Slice(cp_context, "x", x)
-    count = check_packing(cu_seqlens, "x", x) if part is None else part.documents
+    shard = None if cp_context is None else Shard(cp_context, "x", x)
+    count = check_packing(cu_seqlens, "x", x) if shard is None else shard.documents
     if initial_state is not None:
         check_tensor("initial_state", initial_state, x.device)
         check_shape("initial_state", initial_state, "[N, D, W]", (count, channels, width))
     if backend not in (None, "triton", "cuda", "mix"):
         raise ValueError(f"backend must be None, 'triton', 'cuda' or 'mix', got {backend!r}")
 
-    if part is not None:
-        cu_seqlens, initial_state = part.cu_seqlens, local_initial_state(x, initial_state, width, part)
+    if shard is not None:
+        cu_seqlens, initial_state = shard.cu_seqlens, local_initial_state(x, initial_state, width, shard)
     y = conv_op(ConvInputs(x, weight, bias, residual, initial_state, cu_seqlens, silu=activation is not None))
     y = y if len(shape) == 3 else y.view(shape)
     if not output_final_state:
         return y, None
     before = x.new_zeros(count, channels, width) if initial_state is None else initial_state.to(x.dtype)
     final_state = last_tokens(x, before, cu_seqlens)
-    return y, final_state if part is None else part.global_final(final_state)
+    return y, final_state if shard is None else shard.global_final(final_state)
 
 
-def local_initial_state(x: Tensor, initial_state: Tensor | None, width: int, part: Slice) -> Tensor:
+def local_initial_state(x: Tensor, initial_state: Tensor | None, width: int, shard: Shard) -> Tensor:
     """The W tokens before each document of a rank's slice, in fp32, with those that lie on earlier ranks."""
-    count = part.stop - part.first
-    before = x.new_zeros(count, x.shape[2], width) if initial_state is None else part.local_initial(initial_state)
+    count = shard.stop - shard.first
+    before = x.new_zeros(count, x.shape[2], width) if initial_state is None else shard.local_initial(initial_state)
     before = before.float()
     if x.shape[1] == 0:  # then no rank has tokens
         return before
-    window = last_tokens(x, before[-1:], part.cu_seqlens[-2:])
-    return before + pad_rows(pass_window(window, x.shape[1], False, part.link), 0, count - 1)
+    window = last_tokens(x, before[-1:], shard.cu_seqlens[-2:])
+    return before + pad_rows(pass_window(window, x.shape[1], False, shard.link), 0, count - 1)
 
 
 def last_tokens(x: Tensor, before: Tensor, cu_seqlens: Tensor | None) -> Tensor:

@@ -10,15 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from ..utils.launch import launch
-from ..utils.sequences import Sequences, locate_chunk_in, locate_sequence, sequence_of_slot
+from ..utils.sequences import Sequences, locate_chunk_in, locate_sequence, sequence_of_chunk
 from ..utils.sums import add_up
 from ..utils.tiles import Strided, dense, load_tokens, sigmoid, strided, token_pointers
 
 # The forward's run is one group. Short is fastest, but with packed input a program first searches for its sequence.
-DENSE_RUN, PACKED_RUN = 8, 16
+DENSE_BT, PACKED_BT = 8, 16
 FORWARD = {"BD": 512, "num_warps": 4}
 # With the three tokens that a filter of four walks past its end, a run is whole groups.
-BACKWARD = {"RUN": 125, "BD": 512, "STAGES": 4, "num_warps": 4}
+BACKWARD = {"BT": 125, "BD": 512, "STAGES": 4, "num_warps": 4}
 
 
 def one_head(x: Tensor | None) -> Strided | None:
@@ -37,8 +37,8 @@ def convolve(
     y = x.new_empty(x.shape)
     channels, width = weight.shape
     if y.numel():
-        run = DENSE_RUN if sequences.cu_seqlens is None else PACKED_RUN
-        launch(convolve_kernel, sequences.slots(run) * -(-channels // FORWARD["BD"]))(
+        tile_tokens = DENSE_BT if sequences.cu_seqlens is None else PACKED_BT
+        launch(convolve_kernel, sequences.max_chunks(tile_tokens) * -(-channels // FORWARD["BD"]))(
             one_head(x),
             dense(weight),
             dense(bias),
@@ -49,7 +49,7 @@ def convolve(
             D=channels,
             W=width,
             SILU=silu,
-            RUN=run,
+            BT=tile_tokens,
             **FORWARD,
         )
         sequences.zero_gaps(y)
@@ -68,14 +68,14 @@ def convolve_backward(
 ) -> list[Tensor | None]:
     """The gradients of x, weight, bias, residual and initial_state."""
     channels, width = weight.shape
-    slots = sequences.slots(BACKWARD["RUN"]) if x.numel() else 0
+    token_tiles = sequences.max_chunks(BACKWARD["BT"]) if x.numel() else 0
     dx = x.new_empty(x.shape)
     d_initial_state = None if initial_state is None else initial_state.new_zeros(initial_state.shape)
     d_residual = None if residual is None else residual.new_empty(residual.shape).copy_(dy)
-    weight_sums = x.new_empty(slots, width, channels, dtype=torch.float32)
-    bias_sums = None if bias is None else x.new_empty(slots, channels, dtype=torch.float32)
+    weight_sums = x.new_empty(token_tiles, width, channels, dtype=torch.float32)
+    bias_sums = None if bias is None else x.new_empty(token_tiles, channels, dtype=torch.float32)
     if x.numel():
-        launch(convolve_backward_kernel, slots * -(-channels // BACKWARD["BD"]))(
+        launch(convolve_backward_kernel, token_tiles * -(-channels // BACKWARD["BD"]))(
             one_head(x),
             dense(weight),
             dense(bias),
@@ -189,22 +189,22 @@ def convolve_kernel(
     D: tl.constexpr,
     W: tl.constexpr,
     SILU: tl.constexpr,
-    RUN: tl.constexpr,
+    BT: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
-    parts: tl.constexpr = (D + BD - 1) // BD
-    slot, channels = tl.program_id(0) // parts, tl.program_id(0) % parts * BD + tl.arange(0, BD)
-    n = sequence_of_slot(slot, cu_seqlens, sequences, length, RUN)
-    start = locate_sequence(n, cu_seqlens, length, RUN)[1]
-    batch, first, count = locate_chunk_in(n, slot, cu_seqlens, length, RUN)
+    channel_tiles: tl.constexpr = (D + BD - 1) // BD
+    token_tile, channels = tl.program_id(0) // channel_tiles, tl.program_id(0) % channel_tiles * BD + tl.arange(0, BD)
+    n = sequence_of_chunk(token_tile, cu_seqlens, sequences, length, BT)
+    start = locate_sequence(n, cu_seqlens, length, BT)[1]
+    batch, first, count = locate_chunk_in(n, token_tile, cu_seqlens, length, BT)
     taps, offset = load_filter(weight, bias, channels, D, W)
     window = load_history(x, initial_state, n, batch, start, first, (channels < D) & (count > 0), channels, D, W)
-    rows = load_group(x, batch, first, first + count, channels, D, RUN)
+    rows = load_group(x, batch, first, first + count, channels, D, BT)
     if residual is not None:
-        skips = load_group(residual, batch, first, first + count, channels, D, RUN)
+        skips = load_group(residual, batch, first, first + count, channels, D, BT)
 
     y_rows = y + (batch.to(tl.int64) * length + first) * D + channels
-    for index in tl.static_range(RUN):
+    for index in tl.static_range(BT):
         window = slide(window, rows[index].to(tl.float32))
         out = apply_filter(window, taps, offset)
         if SILU:
@@ -231,17 +231,17 @@ def convolve_backward_kernel(
     D: tl.constexpr,
     W: tl.constexpr,
     SILU: tl.constexpr,
-    RUN: tl.constexpr,
+    BT: tl.constexpr,
     GROUP: tl.constexpr,
     BD: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """dx[t] needs the outputs up to t + W − 1, so it trails the walk by that much, and the walk runs past its end."""
-    parts: tl.constexpr = (D + BD - 1) // BD
-    slot, channels = tl.program_id(0) // parts, tl.program_id(0) % parts * BD + tl.arange(0, BD)
-    n = sequence_of_slot(slot, cu_seqlens, sequences, length, RUN)
-    _, start, tokens, _ = locate_sequence(n, cu_seqlens, length, RUN)
-    batch, first, count = locate_chunk_in(n, slot, cu_seqlens, length, RUN)
+    channel_tiles: tl.constexpr = (D + BD - 1) // BD
+    token_tile, channels = tl.program_id(0) // channel_tiles, tl.program_id(0) % channel_tiles * BD + tl.arange(0, BD)
+    n = sequence_of_chunk(token_tile, cu_seqlens, sequences, length, BT)
+    _, start, tokens, _ = locate_sequence(n, cu_seqlens, length, BT)
+    batch, first, count = locate_chunk_in(n, token_tile, cu_seqlens, length, BT)
     end = first + count
     stop = tl.where(count > 0, end + W - 1, first)
     readable = tl.minimum(stop, start + tokens)
@@ -285,6 +285,6 @@ def convolve_backward_kernel(
                 tl.store(earlier, d_in, mask=(channels < D) & (done < start))
 
     for w in tl.static_range(W):
-        tl.store(weight_sums + (slot.to(tl.int64) * W + w) * D + channels, d_taps[w], mask=channels < D)
+        tl.store(weight_sums + (token_tile.to(tl.int64) * W + w) * D + channels, d_taps[w], mask=channels < D)
     if bias is not None:
-        tl.store(bias_sums + slot.to(tl.int64) * D + channels, d_offset, mask=channels < D)
+        tl.store(bias_sums + token_tile.to(tl.int64) * D + channels, d_offset, mask=channels < D)

@@ -32,9 +32,9 @@ def causal_conv1d(
     tokens = x.flatten(0, 1)
     y = torch.zeros_like(tokens, memory_format=torch.contiguous_format)
     for n, sequence in enumerate(sequences):
-        span = slice(sequence.start, sequence.stop)
+        own = slice(sequence.start, sequence.stop)
         before = tokens.new_zeros(weight.mT.shape) if initial_state is None else initial_state[n].mT
-        window = torch.cat([before.float(), tokens[span].float()])
-        skip = None if residual is None else residual.flatten(0, 1)[span]
-        y[span] = convolve(window, len(sequence), weight, bias, skip, silu)
+        window = torch.cat([before.float(), tokens[own].float()])
+        skip = None if residual is None else residual.flatten(0, 1)[own]
+        y[own] = convolve(window, len(sequence), weight, bias, skip, silu)
     return y.view(x.shape)

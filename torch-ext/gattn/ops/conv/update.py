@@ -145,9 +145,9 @@ def update_kernel(
     BL: tl.constexpr,
     SILU: tl.constexpr,
 ) -> None:
-    parts: tl.constexpr = (D + BD - 1) // BD
-    n = (tl.program_id(0) // parts).to(tl.int64)
-    channels, columns = tl.program_id(0) % parts * BD + tl.arange(0, BD)[:, None], tl.arange(0, BL)[None, :]
+    channel_tiles: tl.constexpr = (D + BD - 1) // BD
+    n = (tl.program_id(0) // channel_tiles).to(tl.int64)
+    channels, columns = tl.program_id(0) % channel_tiles * BD + tl.arange(0, BD)[:, None], tl.arange(0, BL)[None, :]
     valid = channels < D
     x_rows = x + n * x_strides[0] + channels.to(tl.int64) * x_strides[2]
     cache_rows = cache + n * cache_strides[0] + channels.to(tl.int64) * cache_strides[1]

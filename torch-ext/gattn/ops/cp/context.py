@@ -101,7 +101,7 @@ def checked_boundaries(cu_seqlens: Any, on_cpu: Any) -> list[int]:
     return bounds
 
 
-class Slice:
+class Shard:
     """A context as an op uses it, checked against the op's tokens x [1, T / P, ...]."""
 
     def __init__(self, context: Any, name: str, x: Tensor) -> None:

@@ -132,8 +132,8 @@ def merge_kernel(
     BV: tl.constexpr,
 ) -> None:
     """A 256 × 256 transition fits no tile, so a product takes the state back from `passed`, BK rows at a time."""
-    parts: tl.constexpr = (V + BV - 1) // BV
-    program, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    value_tiles: tl.constexpr = (V + BV - 1) // BV
+    program, value_tile = tl.program_id(0) // value_tiles, tl.program_id(0) % value_tiles
     chain, head = program // HV, program % HV
     if segments is None:
         steps, first_row, row_stride = length, first_chosen + chain, sequences
@@ -142,7 +142,7 @@ def merge_kernel(
         row_stride = 1
         if not summarised:
             return
-    keys, values = tl.arange(0, KP)[:, None], part * BV + tl.arange(0, BV)[None, :]
+    keys, values = tl.arange(0, KP)[:, None], value_tile * BV + tl.arange(0, BV)[None, :]
     in_state = (keys < K) & (values < V)
 
     state = load_state(first, chain, head, keys, values, in_state)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..common.inputs import DeltaInputs
 from ..common.workspace import ChunkRecord, ChunkTerms, Workspace
-from ..cp.context import Slice
+from ..cp.context import Shard
 from ..cp.exchange import ALONE, Link
 from ..utils.autograd import by_name, new_gradients, save, saved
 from ..utils.launch import runs_kernels
@@ -46,18 +46,18 @@ def call_chunk_op(
     op: Op, inputs: DeltaInputs, initial_state: Any, output_final_state: bool, cp_context: Any, setting: Any = None
 ) -> tuple[Any, ...]:
     """o, the final states or None, and any other results. `setting` stands in for the op's argument `training`."""
-    part = None if cp_context is None else Slice(cp_context, "q", inputs.q)
-    check_initial_state(inputs, initial_state, inputs.sequences.total if part is None else part.documents)
-    if part is not None:
-        inputs = inputs._replace(cu_seqlens=part.cu_seqlens)
-        initial_state = None if initial_state is None else part.local_initial(initial_state)
+    shard = None if cp_context is None else Shard(cp_context, "q", inputs.q)
+    check_initial_state(inputs, initial_state, inputs.sequences.total if shard is None else shard.documents)
+    if shard is not None:
+        inputs = inputs._replace(cu_seqlens=shard.cu_seqlens)
+        initial_state = None if initial_state is None else shard.local_initial(initial_state)
     if setting is None:
         setting = needs_gradients(*inputs.leaves(initial_state).values())
-    link = ALONE if part is None else part.link
+    link = ALONE if shard is None else shard.link
     o, final_state, *others = op(inputs, initial_state, link, bool(output_final_state), setting)
     if not output_final_state:
         return o, None, *others
-    return o, final_state if part is None else part.global_final(final_state), *others
+    return o, final_state if shard is None else shard.global_final(final_state), *others
 
 
 def flatten(workspace: Workspace, transitions: Transitions) -> list[Tensor]:
@@ -156,8 +156,8 @@ def backward_variant(
 ) -> Hashable:
     types = [getattr(x, "dtype", None) for x in (*inputs, initial_state, d_final_state)]
     options = (inputs.lower_bound is None, inputs.beta_sigmoid_scale, inputs.normalize, inputs.values_first)
-    is_cut = bool(kept) and len(unflatten(kept)[1].segments) > 0
-    return inputs.q.shape[2:], do.shape[2:], *types, *options, is_cut
+    is_segmented = bool(kept) and len(unflatten(kept)[1].segments) > 0
+    return inputs.q.shape[2:], do.shape[2:], *types, *options, is_segmented
 
 
 def shape_only(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..common.inputs import DeltaInputs
-from ..common.scan import Cut, scan_programs
+from ..common.scan import Segmentation, scan_programs
 from ..common.segments import EVERY_SEQUENCE, Segments, plan_segments
 from ..common.summary import new_offsets, summarise, summarise_backward
 from ..common.workspace import CHUNK, ChunkTerms
@@ -39,10 +39,10 @@ class Chains(NamedTuple):
         if chosen:
             merge(transitions, offsets, first, passed, last, sequences, segments, chosen, reverse)
 
-    def multiply(self, chosen: range, products: Tensor) -> None:
+    def compose(self, chosen: range, composed: Tensor) -> None:
         """Write the transition of each chosen sequence as a whole."""
         self._replace(offsets=None, passed=torch.empty_like(self.transitions)).run(
-            chosen, identities(products), products
+            chosen, identities(composed), composed
         )
 
 
@@ -64,9 +64,9 @@ def chosen_rows(inputs: DeltaInputs, states: Tensor | None, chosen: range) -> Te
     return None if states is None else inputs.keys_first(states)[chosen.start : chosen.stop]
 
 
-def cut_forward(
+def segment_forward(
     inputs: DeltaInputs, terms: ChunkTerms, initial_state: Tensor | None, link: Link, chunk: int
-) -> tuple[Cut | None, Transitions]:
+) -> tuple[Segmentation | None, Transitions]:
     """A document that began on an earlier rank must have zeros as its initial state."""
     segments = segments_for(inputs, link)
     if segments is None:
@@ -80,19 +80,19 @@ def cut_forward(
         if link.ranks_after:
             chains.run(own[-1:], chosen_rows(inputs, initial_state, own[-1:]), summary[..., key_size:])
             if link.ranks_before and len(own) == 1:
-                chains.multiply(own, summary[..., :key_size])
+                chains.compose(own, summary[..., :key_size])
             own = own[:-1]
         arriving, crossed = pass_state(link, summary)
         if arriving is not None:
             chains.run(range(1), arriving)
             own = own[1:]
     chains.run(own, chosen_rows(inputs, initial_state, own))
-    return Cut(segments, strided_state(chains.passed)), Transitions(transitions, crossed)
+    return Segmentation(segments, strided_state(chains.passed)), Transitions(transitions, crossed)
 
 
-def cut_backward(
+def segment_backward(
     inputs: DeltaInputs, terms: ChunkTerms, kept: Transitions, do: Strided, d_final_state: Tensor | None, link: Link
-) -> Cut | None:
+) -> Segmentation | None:
     """A document that ends on a later rank must have zeros as its final state's gradient."""
     segments = segments_for(inputs, link)
     if segments is None:
@@ -110,7 +110,7 @@ def cut_backward(
             chains.run(range(total - 1, total), arriving)
             own = own[:-1]
     chains.run(own, chosen_rows(inputs, d_final_state, own))
-    return Cut(segments, strided_state(chains.passed))
+    return Segmentation(segments, strided_state(chains.passed))
 
 
 def summarise_sequences(inputs: DeltaInputs, terms: ChunkTerms) -> tuple[Tensor, Tensor]:
@@ -121,10 +121,10 @@ def summarise_sequences(inputs: DeltaInputs, terms: ChunkTerms) -> tuple[Tensor,
     segments = plan_segments(sequences, scan_programs(inputs), ends=EVERY_SEQUENCE)
     assert segments is not None
     transitions, offsets = summarise(inputs, terms, segments, CHUNK)
-    if sequences.length < segments.span:  # nothing is cut, and row n is sequence n's
+    if sequences.length < segments.length:  # nothing is cut, and row n is sequence n's
         return transitions, offsets
     chains = Chains(transitions, offsets, torch.empty_like(offsets), sequences, segments)
     whole_transitions, whole_offsets = inputs.new_transitions(len(every)), new_offsets(inputs, len(every))
     chains.run(every, None, whole_offsets)
-    chains.multiply(every, whole_transitions)
+    chains.compose(every, whole_transitions)
     return whole_transitions, whole_offsets

@@ -31,7 +31,7 @@ class Recurrent:
             f"{name}_",
             kernels=partial(update_with_kernel, family),
             reference=partial(update_with_reference, family),
-            fake=lambda inputs, pool, slots, accepted: inputs.v.new_empty(inputs.v.shape),
+            fake=lambda inputs, pool, state_indices, accepted: inputs.v.new_empty(inputs.v.shape),
             mutates=["pool"],
             logged_as=name,
         )
@@ -47,7 +47,7 @@ class Recurrent:
             return o, state if in_place else final_state
         inputs = self.checked(tensors, options, inplace_final_state)
         if in_place:
-            return self.in_place_op(inputs, state, tensors.slots, tensors.accepted), state
+            return self.in_place_op(inputs, state, tensors.state_indices, tensors.accepted), state
         o, final_state = self.op(inputs, state, bool(output_final_state))
         return o, final_state if output_final_state else None
 
@@ -59,7 +59,7 @@ class Recurrent:
             self.family.gating,
             inputs,
             tensors.initial_state,
-            tensors.slots,
+            tensors.state_indices,
             tensors.accepted,
             in_place=is_in_place(tensors, inplace_final_state),
             output_final_state=bool(output_final_state),
@@ -68,8 +68,8 @@ class Recurrent:
 
     def checked(self, tensors: StepTensors, options: Hashable, inplace_final_state: bool | None) -> DeltaInputs:
         inputs, state = self.checked_inputs(tensors, options), tensors.initial_state
-        check_initial_state(inputs, state, inputs.sequences.total if tensors.slots is None else None)
-        check_slots(inputs, tensors.slots, tensors.accepted)
+        check_initial_state(inputs, state, inputs.sequences.total if tensors.state_indices is None else None)
+        check_state_indices(inputs, tensors.state_indices, tensors.accepted)
         if is_in_place(tensors, inplace_final_state):
             if state is None:
                 raise ValueError("ssm_state_indices and inplace_final_state need an initial_state to update, got None")
@@ -80,7 +80,7 @@ class Recurrent:
 
 
 def is_in_place(tensors: StepTensors, inplace_final_state: bool | None) -> bool:
-    return tensors.slots is not None or bool(inplace_final_state)
+    return tensors.state_indices is not None or bool(inplace_final_state)
 
 
 def run_kernel(
@@ -103,33 +103,36 @@ def new_results(inputs: DeltaInputs, initial_state: Tensor | None, output_final_
 
 
 def update_with_kernel(
-    family: Family, inputs: DeltaInputs, pool: Tensor, slots: Tensor | None, accepted: Tensor | None
+    family: Family, inputs: DeltaInputs, pool: Tensor, state_indices: Tensor | None, accepted: Tensor | None
 ) -> Tensor:
-    plan, tensors = plan_steps(family.gating, inputs, pool, slots, accepted, in_place=True)
+    plan, tensors = plan_steps(family.gating, inputs, pool, state_indices, accepted, in_place=True)
     o, _ = plan.run_in_op(tensors)
     return o
 
 
 def update_with_reference(
-    family: Family, inputs: DeltaInputs, pool: Tensor, slots: Tensor | None, accepted: Tensor | None
+    family: Family, inputs: DeltaInputs, pool: Tensor, state_indices: Tensor | None, accepted: Tensor | None
 ) -> Tensor:
-    slots, sequences = torch.arange(len(pool)) if slots is None else slots, inputs.sequences.ranges()
-    o = naive.pooled(family.step, inputs.finished(), sequences, inputs.keys_first(pool), slots, accepted)
+    state_indices = torch.arange(len(pool)) if state_indices is None else state_indices
+    sequences = inputs.sequences.ranges()
+    o = naive.pooled(family.step, inputs.finished(), sequences, inputs.keys_first(pool), state_indices, accepted)
     return o.reshape(inputs.v.shape).to(inputs.v.dtype).contiguous()
 
 
-def check_slots(inputs: DeltaInputs, slots: Tensor | None, accepted: Tensor | None) -> None:
-    if slots is None:
+def check_state_indices(inputs: DeltaInputs, state_indices: Tensor | None, accepted: Tensor | None) -> None:
+    if state_indices is None:
         if accepted is not None:
             raise ValueError("num_accepted_tokens needs ssm_state_indices, got None")
         return
     count = inputs.sequences.total
-    check_tensor("ssm_state_indices", slots, inputs.q.device, INDICES)
-    check_rank("ssm_state_indices", slots, "[N] or [N, tokens]", 1, 2)
-    check_shape("ssm_state_indices", slots, "[N] or [N, tokens]", (count, *slots.shape[1:]))
+    check_tensor("ssm_state_indices", state_indices, inputs.q.device, INDICES)
+    check_rank("ssm_state_indices", state_indices, "[N] or [N, tokens]", 1, 2)
+    check_shape("ssm_state_indices", state_indices, "[N] or [N, tokens]", (count, *state_indices.shape[1:]))
     needed = max(inputs.q.shape[1], 1) if inputs.cu_seqlens is None else 1
-    if slots.ndim == 2 and slots.shape[1] < needed:
-        raise ValueError(f"ssm_state_indices must have a column for each of {needed} tokens, got {slots.shape[1]}")
+    if state_indices.ndim == 2 and state_indices.shape[1] < needed:
+        raise ValueError(
+            f"ssm_state_indices must have a column for each of {needed} tokens, got {state_indices.shape[1]}"
+        )
     if accepted is not None:
         check_tensor("num_accepted_tokens", accepted, inputs.q.device, INDICES)
         check_shape("num_accepted_tokens", accepted, "[N]", (count,))

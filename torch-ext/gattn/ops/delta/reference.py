@@ -23,7 +23,7 @@ def receive_state(
     """The initial states with the one that arrives from the earlier ranks, and the transitions of the ranks crossed."""
     states = local_states(inputs, initial_state)
     keys_first = inputs.keys_first(states)
-    transition, offset = naive.summaries(step, inputs.finished(), inputs.spans()[-1:] or [range(0)])
+    transition, offset = naive.summaries(step, inputs.finished(), inputs.token_ranges()[-1:] or [range(0)])
     if link.ranks_after:
         offset += transition.double() @ keys_first[-1:].double()
     arriving, crossed = pass_state(link, torch.cat([transition, offset], 3))

@@ -13,7 +13,7 @@ from ..common.workspace import CHUNK, Workspace
 from ..cp.exchange import Link
 from ..utils.launch import log_path
 from ..utils.tiles import strided
-from .cut import Transitions, cut_backward, cut_forward, summarise_sequences
+from .cut import Transitions, segment_backward, segment_forward, summarise_sequences
 from .family import Family
 
 
@@ -31,10 +31,10 @@ def run_forward(
         log_path(name, "its products in tf32, because the faster bf16 needs bf16 inputs and K of 64 or more")
     o, final_state = inputs.v.new_empty(inputs.v.shape), inputs.new_final_state(output_final_state)
     family.prepare(inputs, workspace, chunk)
-    cut, transitions = cut_forward(inputs, workspace.terms, initial_state, link, chunk)
-    if cut is not None and link.group is None:
+    segmentation, transitions = segment_forward(inputs, workspace.terms, initial_state, link, chunk)
+    if segmentation is not None and link.group is None:
         log_path(name, "the segments of long sequences side by side, because the heads alone don't fill the card")
-    scan(inputs, workspace, o, initial_state, final_state if output_final_state else None, cut, chunk)
+    scan(inputs, workspace, o, initial_state, final_state if output_final_state else None, segmentation, chunk)
     inputs.sequences.zero_gaps(o)
     return o, final_state, transitions
 
@@ -54,8 +54,8 @@ def run_backward(
     d_initial_state = None if initial_state is None else initial_state.new_empty(initial_state.shape)
 
     def reverse_scan() -> tuple[Tensor, Tensor]:
-        cut = cut_backward(inputs, workspace.terms, transitions, d_out, d_final_state, link)
-        return scan_backward(inputs, workspace.terms, d_out, d_final_state, d_initial_state, cut)
+        segmentation = segment_backward(inputs, workspace.terms, transitions, d_out, d_final_state, link)
+        return scan_backward(inputs, workspace.terms, d_out, d_final_state, d_initial_state, segmentation)
 
     gradients = family.chunk_gradients(inputs, workspace, d_out, reverse_scan)
     return gradients if d_initial_state is None else [d_initial_state, *gradients]

@@ -17,7 +17,7 @@ def define_summary_op(family: Family) -> Op:
     return Op(
         f"{family.name}_summary",
         kernels=partial(run_summary, family),
-        reference=lambda inputs: naive.summaries(family.step, inputs.finished(), inputs.spans()),
+        reference=lambda inputs: naive.summaries(family.step, inputs.finished(), inputs.token_ranges()),
         fake=new_summaries,
     )
 

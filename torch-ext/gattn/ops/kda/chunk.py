@@ -137,7 +137,9 @@ def states_with_kernels(
     assert workspace.record is not None
     o, final_state, _ = run_forward(KDA, inputs, workspace, initial_state, output_final_state, link, chunk)
     states = workspace.record.states[:, :, : inputs.v.shape[3], : inputs.q.shape[3]]
-    states = inputs.keys_first((states if sequences.cu_seqlens is None else states[sequences.used_slots(chunk)]).mT)
+    states = inputs.keys_first(
+        (states if sequences.cu_seqlens is None else states[sequences.used_chunk_indices(chunk)]).mT
+    )
     chunks = -(-sequences.length // chunk) if sequences.cu_seqlens is None else len(states)
     return o, final_state, o.new_empty(states.shape).copy_(states).unflatten(0, (sequences.batch, chunks))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..common.gate import finite_log2, inverse_lengths, load_beta, log_gate
 from ..common.hopper import unmet_need
 from ..common.inputs import DeltaInputs
-from ..common.solve import BLOCK, BLOCKS, NEAR_LEVELS, parted_at, repeat_blocks, solve
+from ..common.solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS, repeat_blocks, separated_at, solve
 from ..common.workspace import TILE, ChunkRecord, ChunkTerms, Workspace, new_rows, padded_keys
 from ..utils.hopper import gluon_for_hopper
 from ..utils.launch import launch
@@ -48,7 +48,7 @@ def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int) -> None:
     sequences, heads = inputs.sequences, inputs.v.shape[2]
     q, k = strided(inputs.q), strided(inputs.k)
     kernel, config = PREPARE.choose(inputs, q, k)
-    launch(kernel, sequences.slots(chunk) * heads)(
+    launch(kernel, sequences.max_chunks(chunk) * heads)(
         q,
         k,
         strided(inputs.g),
@@ -69,14 +69,14 @@ def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int) -> None:
 @triton.jit
 def add_near_pairs(pairs: tl.tensor, q: tl.tensor, k: tl.tensor, gate: tl.tensor) -> tl.tensor:
     """Add some channels' share of the diagonal blocks. Tiles are [4, 16, ...], so that each warp has its own block."""
-    i, j = tl.arange(0, BLOCK)[None, :, None], tl.arange(0, BLOCK)[None, None, :]
+    i, j = tl.arange(0, SUB_CHUNK)[None, :, None], tl.arange(0, SUB_CHUNK)[None, None, :]
     pairs = tl.where(i == j, tl.dot(q, k.trans(0, 2, 1), pairs), pairs)
     for level in tl.static_range(NEAR_LEVELS):
         span = tl.broadcast_to(ones_where(level_span(i, j, level), tl.float16), pairs.shape)
         decay = tl.exp2(tl.dot(span, gate))
         keys = decayed(k, decay)
-        pairs = tl.where(parted_at(j, i, level), tl.dot(decayed(q, decay), keys.trans(0, 2, 1), pairs), pairs)
-        pairs = tl.where(parted_at(i, j, level), tl.dot(keys, keys.trans(0, 2, 1), pairs), pairs)
+        pairs = tl.where(separated_at(j, i, level), tl.dot(decayed(q, decay), keys.trans(0, 2, 1), pairs), pairs)
+        pairs = tl.where(separated_at(i, j, level), tl.dot(keys, keys.trans(0, 2, 1), pairs), pairs)
     return pairs
 
 
@@ -92,7 +92,7 @@ def add_far_pairs(pairs: tl.tensor, q: tl.tensor, k: tl.tensor, gate: tl.tensor,
 @triton.jit
 def diagonal(blocks: tl.tensor) -> tl.tensor:
     """[64] from the diagonal blocks [4, 16, 16]."""
-    own = tl.arange(0, BLOCK)[None, :, None] == tl.arange(0, BLOCK)[None, None, :]
+    own = tl.arange(0, SUB_CHUNK)[None, :, None] == tl.arange(0, SUB_CHUNK)[None, None, :]
     return tl.sum(tl.where(own, blocks, 0.0), 2).reshape(TILE)
 
 
@@ -125,8 +125,8 @@ def prepare_kernel(
     pair_type: tl.constexpr = tl.float16 if q.data.dtype.element_ty == tl.float16 else operand  # decays only shrink it
     # Unit keys keep the system inside fp16's range. Others take tf32, which has the same precision.
     solve_type: tl.constexpr = tl.float16 if NORMALIZE else tl.float32
-    slot, head = tl.program_id(0) // HV, tl.program_id(0) % HV
-    batch, first, count = locate_chunk(slot, cu_seqlens, sequences, length, CHUNK)
+    chunk_index, head = tl.program_id(0) // HV, tl.program_id(0) % HV
+    batch, first, count = locate_chunk(chunk_index, cu_seqlens, sequences, length, CHUNK)
     if count <= 0:
         return
     row = head_major_row(head, batch, first, cu_seqlens, sequences, length)
@@ -139,24 +139,26 @@ def prepare_kernel(
     betas = load_beta(token_pointers(beta, batch, first + t, head), t < count, SIGMOID_SCALE)
 
     # The gates, the near pairs and the lengths. q and k stay raw, which rounds nothing; their norms scale the results.
-    near = tl.zeros((BLOCKS, BLOCK, BLOCK), tl.float32)
-    q_products, k_products = near, near
+    near = tl.zeros((SUB_CHUNKS, SUB_CHUNK, SUB_CHUNK), tl.float32)
+    q_gram, k_gram = near, near
     for offset in tl.range(0, KP, TILE, num_stages=2):
         channels = offset + j
         mask = valid & (channels < K)
         raw = tl.load(g_rows + channels, mask=mask, other=0.0)
         gate = finite_log2(log_gate(raw, mask, A_log, dt_bias, lower_bound, head, channels, K))
-        query = to_operand(tl.load(q_rows + channels, mask=mask, other=0.0), pair_type).reshape(BLOCKS, BLOCK, TILE)
-        key = to_operand(tl.load(k_rows + channels, mask=mask, other=0.0), pair_type).reshape(BLOCKS, BLOCK, TILE)
+        query = to_operand(tl.load(q_rows + channels, mask=mask, other=0.0), pair_type)
+        query = query.reshape(SUB_CHUNKS, SUB_CHUNK, TILE)
+        key = to_operand(tl.load(k_rows + channels, mask=mask, other=0.0), pair_type)
+        key = key.reshape(SUB_CHUNKS, SUB_CHUNK, TILE)
         # Summed in fp32, because a long memory multiplies thousands of these.
         tl.store(terms.decay + tl.program_id(0).to(tl.int64) * KP + offset + t, tl.exp2(tl.sum(gate, 0)))
         gate = gate.to(tl.float16)
         tl.store(gates + row * KP + (i * KP + channels), gate, mask=valid)
         if NORMALIZE:
-            q_products = tl.dot(query, query.trans(0, 2, 1), q_products)
-            k_products = tl.dot(key, key.trans(0, 2, 1), k_products)
-        near = add_near_pairs(near, query, key, gate.reshape(BLOCKS, BLOCK, TILE))
-    q_norm, k_norm = inverse_lengths(diagonal(q_products), NORMALIZE), inverse_lengths(diagonal(k_products), NORMALIZE)
+            q_gram = tl.dot(query, query.trans(0, 2, 1), q_gram)
+            k_gram = tl.dot(key, key.trans(0, 2, 1), k_gram)
+        near = add_near_pairs(near, query, key, gate.reshape(SUB_CHUNKS, SUB_CHUNK, TILE))
+    q_norm, k_norm = inverse_lengths(diagonal(q_gram), NORMALIZE), inverse_lengths(diagonal(k_gram), NORMALIZE)
     tl.debug_barrier()  # other threads now read the gates
 
     # The far pairs, the scores and the solve.
@@ -179,12 +181,12 @@ def prepare_kernel(
         tl.store(record.norms + (row + t) * 2, q_norm, mask=t < count)
         tl.store(record.norms + (row + t) * 2 + 1, k_norm, mask=t < count)
     write = betas * k_norm
-    near *= -write.reshape(BLOCKS, BLOCK, 1) * k_norm.reshape(BLOCKS, 1, BLOCK)
-    inverse = solve(near, pairs * -write[:, None], solve_type)
-    rounded_inverse = to_operand(inverse, operand)
-    tl.store(terms.inverse + square, rounded_inverse, mask=valid)
+    near *= -write.reshape(SUB_CHUNKS, SUB_CHUNK, 1) * k_norm.reshape(SUB_CHUNKS, 1, SUB_CHUNK)
+    ut_transform = solve(near, pairs * -write[:, None], solve_type)
+    rounded = to_operand(ut_transform, operand)
+    tl.store(terms.ut_transform + square, rounded, mask=valid)
     # With a repeated key the inverse takes small differences of nearly equal rows, and 8 bits of it are too few.
-    remainder = (inverse - rounded_inverse.to(solve_type)).to(operand)
+    remainder = (ut_transform - rounded.to(solve_type)).to(operand)
     if record is not None:
         tl.store(record.remainder + square, remainder, mask=valid)
 
@@ -201,9 +203,9 @@ def prepare_kernel(
         from_start = tl.exp2(tl.dot(start_span, gate))
         queries = to_operand(query * from_start * (scale * q_norm[:, None]), operand)
         keys = to_operand(key * from_start * (key_scale * k_norm[:, None]), operand)
-        readers = tl.dot(rounded_inverse.T, keys)
-        readers = tl.dot(remainder.T, keys, readers) * (-1 / key_scale)
-        writers = to_operand(key * tl.exp2(tl.dot(end_span, gate)) * write[:, None], operand)
+        w = tl.dot(rounded.T, keys)
+        w = tl.dot(remainder.T, keys, w) * (-1 / key_scale)
+        decayed_keys = to_operand(key * tl.exp2(tl.dot(end_span, gate)) * write[:, None], operand)
         tl.store(terms.queries + place, queries, mask=valid)
-        tl.store(terms.readers + place, to_operand(readers, operand), mask=valid)
-        tl.store(terms.writers + place, writers, mask=valid)
+        tl.store(terms.w + place, to_operand(w, operand), mask=valid)
+        tl.store(terms.decayed_keys + place, decayed_keys, mask=valid)

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..common.gate import gate_argument, load_beta, log_gate_backward
 from ..common.inputs import DeltaInputs
 from ..common.pairs import DIVISIBLE_BETA, beta_gradient, pair_gradients
-from ..common.solve import BLOCK, BLOCKS, NEAR_LEVELS, parted_at
+from ..common.solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS, separated_at
 from ..common.workspace import CHUNK, TILE, ChunkRecord, ChunkTerms, Workspace, load_rows, new_key_gradient, sum_groups
 from ..delta.family import ReverseScan
 from ..utils.hopper import safe_stages
@@ -42,10 +42,10 @@ class Partials(NamedTuple):
 def chunk_gradients(inputs: DeltaInputs, workspace: Workspace, do: Strided, reverse_scan: ReverseScan) -> list[Tensor]:
     terms, gates, record = workspace
     assert record is not None
-    d_errors, d_states = reverse_scan()
-    dv, partials = pairs_backward(inputs, terms, record, do, d_errors)
+    d_v_new, d_states = reverse_scan()
+    dv, partials = pairs_backward(inputs, terms, record, do, d_v_new)
     far_backward(inputs, terms, gates, record, do, dv, d_states, partials)
-    del d_errors, d_states  # the results take their memory
+    del d_v_new, d_states  # the results take their memory
     dq, dk, dg, d_beta, *d_parameters = near_backward(inputs, gates, record, partials)
     inputs.sequences.zero_gaps(dq, dk, dv, dg, d_beta)
     return [dq, dk, dv, dg, d_beta, *d_parameters]
@@ -69,7 +69,7 @@ def pipeline_stages(record: ChunkRecord) -> int:
 
 
 def pairs_backward(
-    inputs: DeltaInputs, terms: ChunkTerms, record: ChunkRecord, do: Strided, d_errors: Tensor
+    inputs: DeltaInputs, terms: ChunkTerms, record: ChunkRecord, do: Strided, d_v_new: Tensor
 ) -> tuple[Tensor, Partials]:
     """dv, and the partials with their pairs and beta's first column written."""
     heads, tokens, key_columns = terms.queries.shape
@@ -82,8 +82,8 @@ def pairs_backward(
         dv.new_empty(heads, tokens, 1 + key_columns // CHUNK, dtype=torch.float32),
     )
     launch(pairs_backward_kernel, len(terms.decay) * heads)(
-        terms.inverse,
-        d_errors,
+        terms.ut_transform,
+        d_v_new,
         strided(inputs.beta),
         do,
         strided(dv),
@@ -131,12 +131,12 @@ def far_backward(
 
 def near_backward(inputs: DeltaInputs, gates: Tensor, record: ChunkRecord, partials: Partials) -> list[Tensor]:
     """The gradients of q, k, g and beta, then those of A_log and dt_bias where they are given."""
-    slots, heads, _, key_columns = record.states.shape
-    blocks, dq, dk = slots * BLOCKS.value, new_key_gradient(inputs), new_key_gradient(inputs)
+    chunks, heads, _, key_columns = record.states.shape
+    sub_chunks, dq, dk = chunks * SUB_CHUNKS.value, new_key_gradient(inputs), new_key_gradient(inputs)
     dg, d_beta = (x.new_empty(x.shape) for x in (inputs.g, inputs.beta))
     parameters = (inputs.A_log, inputs.dt_bias)  # each block writes its own sums for them: no atomics
-    sums = [None if x is None else x.new_zeros(blocks, len(x), dtype=torch.float32) for x in parameters]
-    launch(near_backward_kernel, blocks * heads)(
+    sums = [None if x is None else x.new_zeros(sub_chunks, len(x), dtype=torch.float32) for x in parameters]
+    launch(near_backward_kernel, sub_chunks * heads)(
         strided(inputs.q),
         strided(inputs.k),
         strided(inputs.g) if inputs.fuses_gate else None,
@@ -182,12 +182,12 @@ def add_level_gradients(
     i, j = tl.arange(0, d_pairs.shape[0])[:, None], tl.arange(0, d_pairs.shape[0])[None, :]
     decay = tl.exp2(mix(gate_span, gate, None, TOKENS_LAST))
     queries, keys = decayed(q, decay), decayed(k, decay)
-    d_lower = tl.where(parted_at(j, i, level), d_pairs, 0.0).to(operand)
+    d_lower = tl.where(separated_at(j, i, level), d_pairs, 0.0).to(operand)
     d_queries = mix(d_lower, keys, None, TOKENS_LAST)
     dq += decay * d_queries
     d_exponent = queries * d_queries.to(operand)
     d_keys = mix(d_lower.T, queries, None, TOKENS_LAST)
-    d_upper = tl.where(parted_at(i, j, level), d_pairs, 0.0).to(operand)
+    d_upper = tl.where(separated_at(i, j, level), d_pairs, 0.0).to(operand)
     d_keys = mix(d_upper, keys, d_keys, TOKENS_LAST)
     d_keys = mix(d_upper.T, keys, d_keys, TOKENS_LAST)
     dk += decay * d_keys
@@ -202,8 +202,8 @@ def load_norms(norms: tl.tensor, rows: tl.tensor, mask: tl.tensor) -> tuple[tl.t
 
 @triton.jit(do_not_specialize=["sequences", "length"])
 def pairs_backward_kernel(
-    inverse: tl.tensor,
-    d_errors: tl.tensor,
+    ut_transform: tl.tensor,
+    d_v_new: tl.tensor,
     beta: Strided,
     do: Strided,
     dv: Strided,
@@ -219,8 +219,8 @@ def pairs_backward_kernel(
     V: tl.constexpr,
     VP: tl.constexpr,
 ) -> None:
-    slot, head = tl.program_id(0) // HV, tl.program_id(0) % HV
-    batch, first, count = locate_chunk(slot, cu_seqlens, sequences, length, TILE)
+    chunk_index, head = tl.program_id(0) // HV, tl.program_id(0) % HV
+    batch, first, count = locate_chunk(chunk_index, cu_seqlens, sequences, length, TILE)
     if count <= 0:
         return
     row = head_major_row(head, batch, first, cu_seqlens, sequences, length)
@@ -229,15 +229,15 @@ def pairs_backward_kernel(
     betas = load_beta(token_pointers(beta, batch, first + t, head), t < count, SIGMOID_SCALE)
     q_norm, k_norm = load_norms(record.norms, row + t, t < count)
 
-    d_pairs, dv_dot_error = pair_gradients(
-        inverse, d_errors, do, dv, scale, record, batch, first, count, head, row, V, VP
+    d_pairs, dv_dot_v_new = pair_gradients(
+        ut_transform, d_v_new, do, dv, scale, record, batch, first, count, head, row, V, VP
     )
     write = betas * k_norm
     factors = tl.where(j <= i, q_norm[:, None] * write[None, :], write[:, None] * k_norm[None, :])
     d_raw_pairs = to_operand(d_pairs * factors, partials.pairs.dtype.element_ty)
     tl.store(partials.pairs + row * TILE + (i * TILE + j), d_raw_pairs, mask=i < count)
 
-    d_beta = beta_gradient(d_pairs * load_rows(record.pairs, row, i < count, TILE), dv_dot_error, betas)
+    d_beta = beta_gradient(d_pairs * load_rows(record.pairs, row, i < count, TILE), dv_dot_v_new, betas)
     tl.store(partials.beta + (row + t) * (1 + KP // TILE), d_beta, mask=t < count)
 
 
@@ -283,14 +283,14 @@ def far_backward_kernel(
     VP: tl.constexpr,
 ) -> None:
     operand: tl.constexpr = d_states.dtype.element_ty
-    tile, part = tl.program_id(0) // (KP // TILE), tl.program_id(0) % (KP // TILE)
+    tile, key_tile = tl.program_id(0) // (KP // TILE), tl.program_id(0) % (KP // TILE)
     head = tile % HV
     batch, first, count = locate_chunk(tile // HV, cu_seqlens, sequences, length, TILE)
     if count <= 0:
         return
     row = head_major_row(head, batch, first, cu_seqlens, sequences, length)
     t = tl.arange(0, TILE)
-    i, channels = t[:, None], part * TILE + t[None, :]
+    i, channels = t[:, None], key_tile * TILE + t[None, :]
     valid = i < count
     place = row * KP + (i * KP + channels)
     query = to_operand(load_tokens(q, batch, first + i, head // GROUP, channels, valid & (channels < K)), operand)
@@ -306,14 +306,14 @@ def far_backward_kernel(
         values = offset + t[None, :]
         d_out = to_operand(load_tokens(do, batch, first + i, head, values, valid & (values < V)), operand)
         d_value = to_operand(load_tokens(dv, batch, first + i, head, values, valid & (values < V)), operand)
-        error = tl.load(record.errors + row * VP + (i * VP + values), mask=valid, other=0.0)
+        v_new_tile = tl.load(record.v_new + row * VP + (i * VP + values), mask=valid, other=0.0)
         in_state = tile.to(tl.int64) * (VP * KP) + ((offset + i) * KP + channels)
         state, d_state = tl.load(record.states + in_state), tl.load(d_states + in_state)
         d_query = tl.dot(d_out, state, d_query)
         d_read = tl.dot(d_value, state, d_read)
-        d_write = opaque(tl.dot(error, d_state, d_write))
+        d_write = opaque(tl.dot(v_new_tile, d_state, d_write))
         d_decay += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 0)
-    d_decay *= tl.load(decay + tile.to(tl.int64) * KP + part * TILE + t)
+    d_decay *= tl.load(decay + tile.to(tl.int64) * KP + key_tile * TILE + t)
 
     d_write *= tl.exp2(tl.dot(load_span(gate_spans, TO_END), gate)) * k_norm
     d_beta = tl.where(tl.abs(betas) >= DIVISIBLE_BETA, 0.0, tl.sum(key * d_write, 1, keep_dims=True))
@@ -331,7 +331,7 @@ def far_backward_kernel(
         gate_span, operand_span = load_span(gate_spans, level), load_span(operand_spans, level)
         dq, dk, dg = add_level_gradients(dq, dk, dg, query, key, gate, d_pairs, gate_span, operand_span, level, False)
 
-    tl.store(partials.beta + (row + i) * (1 + KP // TILE) + 1 + part, d_beta, mask=valid)
+    tl.store(partials.beta + (row + i) * (1 + KP // TILE) + 1 + key_tile, d_beta, mask=valid)
     tl.store(partials.q + place, dq, mask=valid)
     tl.store(partials.k + place, dk, mask=valid)
     tl.store(partials.g + place, dg, mask=valid)
@@ -366,24 +366,24 @@ def near_backward_kernel(
 ) -> None:
     """Tiles are [channels, tokens]. They are then left operands, and only the 16 × 16 matrices change layout."""
     operand: tl.constexpr = partials.pairs.dtype.element_ty
-    block, head = tl.program_id(0) // HV, tl.program_id(0) % HV
-    batch, first, count = locate_chunk(block // BLOCKS, cu_seqlens, sequences, length, TILE)
-    skipped = block % BLOCKS * BLOCK
+    sub_chunk, head = tl.program_id(0) // HV, tl.program_id(0) % HV
+    batch, first, count = locate_chunk(sub_chunk // SUB_CHUNKS, cu_seqlens, sequences, length, TILE)
+    skipped = sub_chunk % SUB_CHUNKS * SUB_CHUNK
     first, count = first + skipped, count - skipped
     if count <= 0:
         return
     row = head_major_row(head, batch, first, cu_seqlens, sequences, length)
-    t = tl.arange(0, BLOCK)
+    t = tl.arange(0, SUB_CHUNK)
     i, j, channels = t[:, None], t[None, :], tl.arange(0, KP)[:, None]
     valid = j < count
     mask = valid & (channels < K)
 
-    block_pairs = partials.pairs + row * TILE + skipped
-    d_own = tl.load(block_pairs + j * (TILE + 1), mask=valid, other=0.0).to(tl.float32)
-    d_pairs = tl.load(block_pairs + (i * TILE + j), mask=i < count, other=0.0)
-    d_beta = tl.zeros((BLOCK,), tl.float32)
-    for part in tl.static_range(1 + KP // TILE):
-        d_beta += tl.load(partials.beta + (row + t) * (1 + KP // TILE) + part, mask=t < count, other=0.0)
+    diagonal_block = partials.pairs + row * TILE + skipped
+    d_own = tl.load(diagonal_block + j * (TILE + 1), mask=valid, other=0.0).to(tl.float32)
+    d_pairs = tl.load(diagonal_block + (i * TILE + j), mask=i < count, other=0.0)
+    d_beta = tl.zeros((SUB_CHUNK,), tl.float32)
+    for column in tl.static_range(1 + KP // TILE):
+        d_beta += tl.load(partials.beta + (row + t) * (1 + KP // TILE) + column, mask=t < count, other=0.0)
     if SIGMOID_SCALE is not None:
         small = tl.exp(-tl.abs(load_beta(token_pointers(beta, batch, first + t, head), t < count, None)))
         d_beta *= SIGMOID_SCALE * small / ((1 + small) * (1 + small))

@@ -15,24 +15,24 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..common.fragments_sm90 import (
-    BLOCK_PRODUCT,
-    PRODUCT,
-    WIDE_PRODUCT,
+    ACC,
+    WARP_ACC,
+    WIDE_ACC,
     block_indices,
-    block_product,
     high_and_low,
     in_shared,
     indices,
     lower_triangle,
-    product,
+    matmul,
     relabel,
     repeat_blocks,
     span,
     store_square,
+    warp_matmul,
 )
 from ..common.gate import NORM_EPS, load_beta, log_gate
-from ..common.solve import BLOCK, BLOCKS
-from ..common.solve_sm90 import share_upper, solve
+from ..common.solve import SUB_CHUNK, SUB_CHUNKS
+from ..common.solve_sm90 import solve, upper_in_shared
 from ..common.workspace import TILE, ChunkRecord, ChunkTerms
 from ..utils.sequences import head_major_row, locate_chunk
 from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED, async_load, reinterpret
@@ -49,13 +49,13 @@ def linear_layout(columns: int, registers: Bases, lanes: Bases, warps: Bases) ->
 
 # What `shuffle` turns into PRODUCT and WIDE_PRODUCT: each thread has runs of eight channels.
 RUN_REGISTERS, RUN_LANES = [[0, 1], [0, 2], [0, 4], [8, 0], [0, 32]], [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
-OWN_BLOCK = [[16, 0], [32, 0]]
-RUNS = linear_layout(64, RUN_REGISTERS, RUN_LANES, OWN_BLOCK)
-WIDE_RUNS = linear_layout(128, [*RUN_REGISTERS, [0, 64]], RUN_LANES, OWN_BLOCK)
+OWN_SUB_CHUNK = [[16, 0], [32, 0]]
+RUNS = linear_layout(64, RUN_REGISTERS, RUN_LANES, OWN_SUB_CHUNK)
+WIDE_RUNS = linear_layout(128, [*RUN_REGISTERS, [0, 64]], RUN_LANES, OWN_SUB_CHUNK)
 RUNS_SHARED = gl.constexpr(gl.SwizzledSharedLayout(32, 1, 2, [1, 0]))
 # BLOCK_RIGHT, before the tokens are split into blocks.
 GATE_OPERAND = linear_layout(
-    64, [[1, 0], [8, 0], [0, 8], [0, 16], [0, 32]], [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]], OWN_BLOCK
+    64, [[1, 0], [8, 0], [0, 8], [0, 16], [0, 32]], [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]], OWN_SUB_CHUNK
 )
 # As the gates are read. A warp has all tokens of its channels, so their sum stays inside it.
 RAW_GATES = linear_layout(
@@ -74,18 +74,18 @@ def shuffle(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def load_half(halves: gl.shared_memory_descriptor, half: gl.tensor) -> gl.tensor:
-    return relabel(shuffle(halves.index(half).load(RUNS)), PRODUCT)
+    return relabel(shuffle(halves.index(half).load(RUNS)), ACC)
 
 
 @gluon.jit
-def load_blocks(halves: gl.shared_memory_descriptor, half: gl.tensor) -> gl.tensor:
-    return relabel(load_half(halves, half).reshape(BLOCKS, BLOCK, TILE), BLOCK_PRODUCT)
+def load_sub_chunks(halves: gl.shared_memory_descriptor, half: gl.tensor) -> gl.tensor:
+    return relabel(load_half(halves, half).reshape(SUB_CHUNKS, SUB_CHUNK, TILE), WARP_ACC)
 
 
 @gluon.jit
 def load_wide(halves: gl.shared_memory_descriptor) -> gl.tensor:
     both = gl.join(halves.index(0).load(RUNS), halves.index(1).load(RUNS))
-    return relabel(shuffle(both.permute(0, 2, 1).reshape(TILE, 2 * TILE)), WIDE_PRODUCT)
+    return relabel(shuffle(both.permute(0, 2, 1).reshape(TILE, 2 * TILE)), WIDE_ACC)
 
 
 @gluon.jit
@@ -120,22 +120,22 @@ def level_operands(
 
 @gluon.jit
 def add_block_pairs(pairs: gl.tensor, rows: gl.tensor, columns: gl.tensor) -> gl.tensor:
-    return block_product(rows, columns.permute(0, 2, 1), pairs)
+    return warp_matmul(rows, columns.permute(0, 2, 1), pairs)
 
 
 @gluon.jit
 def add_near_level(pairs: gl.tensor, q: gl.tensor, k: gl.tensor, gate: gl.tensor, LEVEL: gl.constexpr) -> gl.tensor:
     i, j = block_indices()
-    i += gl.zeros((BLOCKS, 1, 1), gl.int32, BLOCK_PRODUCT)
-    rows, keys = level_operands(q, k, block_product(level_span(i, j, LEVEL), gate), i, LEVEL)
+    i += gl.zeros((SUB_CHUNKS, 1, 1), gl.int32, WARP_ACC)
+    rows, keys = level_operands(q, k, warp_matmul(level_span(i, j, LEVEL), gate), i, LEVEL)
     return add_block_pairs(pairs, rows, keys)
 
 
 @gluon.jit
-def inverse_lengths(products: gl.tensor) -> gl.tensor:
+def inverse_lengths(gram: gl.tensor) -> gl.tensor:
     i, j = block_indices()
-    squares = gl.sum(gl.where(i == j, products, 0.0), 2).reshape(TILE)
-    return relabel(gl.rsqrt(squares + NORM_EPS), gl.SliceLayout(1, PRODUCT))
+    squares = gl.sum(gl.where(i == j, gram, 0.0), 2).reshape(TILE)
+    return relabel(gl.rsqrt(squares + NORM_EPS), gl.SliceLayout(1, ACC))
 
 
 @gluon.jit
@@ -143,19 +143,19 @@ def near_pairs(
     queries: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor, gates: gl.shared_memory_descriptor
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """The diagonal blocks [4, 16, 16], and the norms of q and k."""
-    own = gl.zeros((BLOCKS, BLOCK, BLOCK), gl.float32, BLOCK_PRODUCT)
-    q_products, k_products, level0, level1, level2, level3 = own, own, own, own, own, own
+    own = gl.zeros((SUB_CHUNKS, SUB_CHUNK, SUB_CHUNK), gl.float32, WARP_ACC)
+    q_gram, k_gram, level0, level1, level2, level3 = own, own, own, own, own, own
     for half in range(2):  # unrolled, it spills
-        q, k = load_blocks(queries, half), load_blocks(keys, half)
-        gate = gates.index(half).load(GATE_OPERAND).reshape(BLOCKS, BLOCK, TILE)
-        q_products, k_products = add_block_pairs(q_products, q, q), add_block_pairs(k_products, k, k)
+        q, k = load_sub_chunks(queries, half), load_sub_chunks(keys, half)
+        gate = gates.index(half).load(GATE_OPERAND).reshape(SUB_CHUNKS, SUB_CHUNK, TILE)
+        q_gram, k_gram = add_block_pairs(q_gram, q, q), add_block_pairs(k_gram, k, k)
         own = add_block_pairs(own, q, k)
         level0, level1 = add_near_level(level0, q, k, gate, 0), add_near_level(level1, q, k, gate, 1)
         level2, level3 = add_near_level(level2, q, k, gate, 2), add_near_level(level3, q, k, gate, 3)
     i, j = block_indices()
     apart = i ^ j  # its highest bit is the pair's level
     pairs = gl.where(apart < 4, gl.where(apart < 2, level0, level1), gl.where(apart < 8, level2, level3))
-    return gl.where(i == j, own, pairs), inverse_lengths(q_products), inverse_lengths(k_products)
+    return gl.where(i == j, own, pairs), inverse_lengths(q_gram), inverse_lengths(k_gram)
 
 
 @gluon.jit
@@ -166,21 +166,21 @@ def far_pairs(
     LEVEL: gl.constexpr,
 ) -> gl.tensor:
     """One level, and garbage elsewhere. All channels at once, since each fence is a long wait."""
-    i, j = indices(TILE, TILE, WIDE_PRODUCT)
-    exponents = product(level_span(i, j, LEVEL), gates)
+    i, j = indices(TILE, TILE, WIDE_ACC)
+    exponents = matmul(level_span(i, j, LEVEL), gates)
     rows, columns = level_operands(load_wide(queries), load_wide(keys), exponents, i, LEVEL)
     columns = in_shared(columns)
     fence_async_shared()
-    return product(rows, columns.permute((1, 0)))
+    return matmul(rows, columns.permute((1, 0)))
 
 
 @gluon.jit
 def pick_blocks(x: gl.tensor, FLIP: gl.constexpr) -> gl.tensor:
     """[4, 16, 16] from [64, 64]: block [w, w ^ FLIP] for warp w."""
-    block = gl.arange(0, BLOCKS, gl.SliceLayout(1, gl.SliceLayout(2, BLOCK_PRODUCT)))[:, None][:, :, None] ^ FLIP
+    block = gl.arange(0, SUB_CHUNKS, gl.SliceLayout(1, gl.SliceLayout(2, WARP_ACC)))[:, None][:, :, None] ^ FLIP
     for bit in gl.static_range(1, -1, -1):
-        first, second = gl.split(x.reshape(BLOCKS, BLOCK, 2, BLOCK << bit).permute(0, 1, 3, 2))
-        x = gl.where(block >> bit & 1 == 0, relabel(first, BLOCK_PRODUCT), relabel(second, BLOCK_PRODUCT))
+        first, second = gl.split(x.reshape(SUB_CHUNKS, SUB_CHUNK, 2, SUB_CHUNK << bit).permute(0, 1, 3, 2))
+        x = gl.where(block >> bit & 1 == 0, relabel(first, WARP_ACC), relabel(second, WARP_ACC))
     return x
 
 
@@ -250,15 +250,15 @@ def prepare_sm90_kernel(
     K: gl.constexpr,
     SIGMOID_SCALE: gl.constexpr,
 ) -> None:
-    slot, head = gl.program_id(0) // HV, gl.program_id(0) % HV
-    batch, first, count = locate_chunk(slot, cu_seqlens, sequences, length, CHUNK)
+    chunk_index, head = gl.program_id(0) // HV, gl.program_id(0) % HV
+    batch, first, count = locate_chunk(chunk_index, cu_seqlens, sequences, length, CHUNK)
     if count <= 0:
         return
     row = head_major_row(head, batch, first, cu_seqlens, sequences, length)
     queries = start_copy(q, batch, first, count, head // GROUP)
     keys = start_copy(k, batch, first, count, head // GROUP)
     async_copy.commit_group()
-    t = gl.arange(0, TILE, gl.SliceLayout(1, PRODUCT))
+    t = gl.arange(0, TILE, gl.SliceLayout(1, ACC))
     betas = load_beta(token_pointers(beta, batch, first + t, head), t < count, SIGMOID_SCALE)
 
     # The gates.
@@ -282,27 +282,27 @@ def prepare_sm90_kernel(
     shared_write = gl.allocate_shared_memory(gl.float32, (TILE,), PLAIN, write)
     level4 = pick_blocks(far_pairs(queries, keys, shared_gates, 4), 1)
     level5 = far_pairs(queries, keys, shared_gates, 5)
-    i, j = indices(TILE, TILE, PRODUCT)
+    i, j = indices(TILE, TILE, ACC)
     pairs = gl.where(i >> 5 == j >> 5, gl.where(i >> 4 == j >> 4, repeat_blocks(near), repeat_blocks(level4)), level5)
-    scores = pairs * shared_write.load(gl.SliceLayout(0, PRODUCT))[None, :] * (scale * q_norm)[:, None]
-    pairs *= shared_norm.load(gl.SliceLayout(0, PRODUCT))[None, :]
+    scores = pairs * shared_write.load(gl.SliceLayout(0, ACC))[None, :] * (scale * q_norm)[:, None]
+    pairs *= shared_norm.load(gl.SliceLayout(0, ACC))[None, :]
     if record is not None:
         unit_pairs = pairs * gl.where(j <= i, q_norm[:, None], k_norm[:, None])
         store_square(record.pairs, row, count, in_shared(unit_pairs.to(gl.bfloat16)))
         gl.store(record.norms + (row + t) * 2, q_norm, t < count)
         gl.store(record.norms + (row + t) * 2 + 1, k_norm, t < count)
     scores, system = in_shared(lower_triangle(scores.to(gl.bfloat16))), pairs * -write[:, None]
-    near_system, system = pick_blocks(system, 0), share_upper(system)
+    near_system, system = pick_blocks(system, 0), upper_in_shared(system)
 
     # The terms that meet the state, rounded as in the portable kernel. All channels at once would spill.
     key_scale = gl.where(gl.abs(scale) > 1e-6, scale, 1.0)
     read_keys = reinterpret(keys, gl.bfloat16, keys.shape, SHARED)  # they take the place of the raw ones
     for half in range(2):
         place, gate_half = row * K + half * TILE, gate_halves.index(half)
-        to_end = gl.exp2(product(span(i, TILE, j), gate_half))
+        to_end = gl.exp2(matmul(span(i, TILE, j), gate_half))
         key = load_half(keys, half).to(gl.float32)
-        store_runs(terms.writers + place, count, key * to_end * write[:, None], RUNS)
-        from_start = gl.exp2(product(span(i, -1, j), gate_half))
+        store_runs(terms.decayed_keys + place, count, key * to_end * write[:, None], RUNS)
+        from_start = gl.exp2(matmul(span(i, -1, j), gate_half))
         read_keys.index(half).store((key * from_start * (key_scale * k_norm)[:, None]).to(gl.bfloat16))
         query = load_half(queries, half)
         store_runs(terms.queries + place, count, query * from_start * (scale * q_norm)[:, None], RUNS)
@@ -311,12 +311,12 @@ def prepare_sm90_kernel(
     rounded, remainder = high_and_low(solve(near_system, system))
     rounded, remainder = in_shared(rounded), in_shared(remainder)
     fence_async_shared()
-    readers = gl.zeros((TILE, K), gl.float32, WIDE_PRODUCT)
-    readers = warpgroup_mma(rounded.permute((1, 0)), read_keys, readers, use_acc=False, is_async=True)
-    readers = warpgroup_mma(remainder.permute((1, 0)), read_keys, readers, is_async=True)
+    w = gl.zeros((TILE, K), gl.float32, WIDE_ACC)
+    w = warpgroup_mma(rounded.permute((1, 0)), read_keys, w, use_acc=False, is_async=True)
+    w = warpgroup_mma(remainder.permute((1, 0)), read_keys, w, is_async=True)
     store_square(terms.scores, row, count, scores)
-    store_square(terms.inverse, row, count, rounded)
+    store_square(terms.ut_transform, row, count, rounded)
     if record is not None:
         store_square(record.remainder, row, count, remainder)
-    readers, _, _, _ = warpgroup_mma_wait(0, deps=[readers, rounded, remainder, read_keys])
-    store_runs(terms.readers + row * K, count, readers * (-1 / key_scale), WIDE_RUNS)
+    w, _, _, _ = warpgroup_mma_wait(0, deps=[w, rounded, remainder, read_keys])
+    store_runs(terms.w + row * K, count, w * (-1 / key_scale), WIDE_RUNS)

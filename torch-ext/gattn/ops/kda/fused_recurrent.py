@@ -72,7 +72,7 @@ def fused_recurrent_kda(
         dt_bias=dt_bias,
         cu_seqlens=cu_seqlens,
         initial_state=initial_state,
-        slots=ssm_state_indices,
+        state_indices=ssm_state_indices,
         accepted=num_accepted_tokens,
     )
     return recurrent(tensors, options, output_final_state, inplace_final_state)

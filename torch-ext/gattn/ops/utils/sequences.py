@@ -41,7 +41,7 @@ class Sequences(NamedTuple):
         """What kernels take as `cu_seqlens, sequences, length`. They list the two counts in `do_not_specialize`."""
         return self.cu_seqlens, self.total, self.length
 
-    def slots(self, chunk: int) -> int:
+    def max_chunks(self, chunk: int) -> int:
         if self.cu_seqlens is None:
             return self.batch * ((self.length + chunk - 1) // chunk)
         return self.length // chunk + self.total if self.total else 0
@@ -52,7 +52,7 @@ class Sequences(NamedTuple):
             return [range(n * self.length, (n + 1) * self.length) for n in range(self.batch)]
         return [range(*bounds) for bounds in itertools.pairwise(self.cu_seqlens.clamp(0, self.length).tolist())]
 
-    def used_slots(self, chunk: int) -> list[int]:
+    def used_chunk_indices(self, chunk: int) -> list[int]:
         """The slots of a packed batch that hold tokens, in order. It syncs."""
         return [
             tokens.start // chunk + n + index
@@ -78,26 +78,26 @@ def locate_sequence(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Sequence n's batch row, first token, number of tokens and first slot."""
     if cu_seqlens is None:
-        batch, start, count, slot = n, n * 0, length, n * tl.cdiv(length, CHUNK)
+        batch, start, count, chunk_index = n, n * 0, length, n * tl.cdiv(length, CHUNK)
     else:
         start = load_boundary(cu_seqlens, n, length)
         count = tl.maximum(load_boundary(cu_seqlens, n + 1, length) - start, 0)
-        batch, slot = n * 0, start // CHUNK + n
-    return batch, start, count, slot
+        batch, chunk_index = n * 0, start // CHUNK + n
+    return batch, start, count, chunk_index
 
 
 @triton.jit
-def sequence_of_slot(
-    slot: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
+def sequence_of_chunk(
+    chunk_index: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
 ) -> tl.tensor:
     """The last sequence whose first slot is at most `slot`."""
     if cu_seqlens is None:
-        low = slot // tl.cdiv(length, CHUNK)
+        low = chunk_index // tl.cdiv(length, CHUNK)
     else:
-        low, high = slot * 0, sequences
+        low, high = chunk_index * 0, sequences
         while high - low > 1:
             middle = (low + high) // 2
-            reached = load_boundary(cu_seqlens, middle, length) // CHUNK + middle <= slot
+            reached = load_boundary(cu_seqlens, middle, length) // CHUNK + middle <= chunk_index
             low = tl.where(reached, middle, low)
             high = tl.where(reached, high, middle)
     return low
@@ -105,20 +105,20 @@ def sequence_of_slot(
 
 @triton.jit
 def locate_chunk(
-    slot: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
+    chunk_index: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A slot's batch row, first token and number of tokens, which is at most 0 for an unused slot."""
-    n = sequence_of_slot(slot, cu_seqlens, sequences, length, CHUNK)
-    return locate_chunk_in(n, slot, cu_seqlens, length, CHUNK)
+    n = sequence_of_chunk(chunk_index, cu_seqlens, sequences, length, CHUNK)
+    return locate_chunk_in(n, chunk_index, cu_seqlens, length, CHUNK)
 
 
 @triton.jit
 def locate_chunk_in(
-    n: tl.tensor, slot: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
+    n: tl.tensor, chunk_index: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """`locate_chunk`, for a slot that is known to be of sequence n."""
-    batch, start, count, first_slot = locate_sequence(n, cu_seqlens, length, CHUNK)
-    skipped = (slot - first_slot) * CHUNK
+    batch, start, count, first_chunk = locate_sequence(n, cu_seqlens, length, CHUNK)
+    skipped = (chunk_index - first_chunk) * CHUNK
     return batch, start + skipped, tl.where(skipped < 0, 0, tl.minimum(count - skipped, CHUNK))
 
 
