@@ -9,7 +9,7 @@ MEASURES = ("forward_ms", "forward_mib", "training_ms", "training_mib")
 
 
 def projection(row: Row, ranks: int, part: str) -> list[str]:
-    """A rank receives what each other sends, and nothing overlaps that. One GPU would take `ranks` slices alone."""
+    """A rank receives what each other sends, and nothing overlaps that. One GPU would take `ranks` shards alone."""
     alone, linked = row[f"{part}_ms"], row[f"rank_{part}_ms"]
     sent = row["forward_bytes"] + (row["backward_bytes"] if part == "training" else 0)
     received = (ranks - 1) * sent

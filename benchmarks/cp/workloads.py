@@ -12,5 +12,5 @@ def long_case(family: str, length: int) -> Case:
 
 
 def slice_case(family: str, ranks: int) -> Case:
-    """One rank's share of one document."""
+    """One rank's shard of one document."""
     return Case(f"{FAMILIES[family]}, {ranks} ranks", 1, (SHARED_TOKENS // ranks,), SHARED_HEADS, family=family)

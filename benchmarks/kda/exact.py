@@ -1,4 +1,7 @@
-"""KDA and Comba in fp64, by chunks: quick enough to check every token of a case, for finite gates."""
+"""KDA and Comba in fp64, in the WY form: quick enough to check every token of a case, for finite gates.
+
+beta sits where the papers have it: `targets` is their u, `readers` their w, and `writers` the decayed keys.
+"""
 
 import torch
 import torch.nn.functional as F

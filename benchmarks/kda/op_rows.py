@@ -27,7 +27,7 @@ def last_head(x: Tensor, case: Case) -> Tensor:
 
 @cache
 def expected_results(case: Case, gates: str) -> tuple[Tensor, ...]:
-    """`last_head` of the output, and of the gradients when v, rolled by a channel, serves as the output's."""
+    """`last_head` of the output, and of the gradients when v, rolled by a channel, is used as the output's."""
     inputs = delta_inputs(case, gates)
     leaves = [last_head(inputs[name], case).double().requires_grad_() for name in leaf_names(inputs)]
     o, _ = exact_scan(*leaves)

@@ -41,17 +41,17 @@ COMBA_OPTIONS = {
 }
 
 
-# lengths, slots, accepted tokens
+# lengths, state indices, accepted tokens
 POOL_CALLS = {
-    "one slot each": ([1, 1], [4, 2], None),
+    "one index each": ([1, 1], [4, 2], None),
     "padding": ([1, 1], [-1, 3], None),
     "past the pool": ([1, 1], [8, 2**31 - 1], None),
-    "several tokens, one slot": ([3, 0, 2], [5, 1, 0], None),
-    "a slot a token": ([3, 3], [[0, 1, 2], [5, 4, 3]], None),
+    "several tokens, one index": ([3, 0, 2], [5, 1, 0], None),
+    "an index a token": ([3, 3], [[0, 1, 2], [5, 4, 3]], None),
     "speculative": ([3, 2], [[0, 1, 2], [5, 4, 3]], [2, 3]),
     "none or too many accepted": ([2, 2], [[6, 1], [5, 4]], [0, 99]),
     "padded tokens": ([3, 3], [[0, 1, -1], [-1, 4, 3]], [1, 1]),
-    "more tokens than slots": ([3, 1], [[0, 1], [4, 3]], None),
+    "more tokens than indices": ([3, 1], [[0, 1], [4, 3]], None),
 }
 
 

@@ -18,7 +18,7 @@ from helpers.support import DEVICE, gattn
 
 
 def every_other(x):
-    """x as a column of a larger table, whose other column names a real slot."""
+    """x as a column of a larger table, whose other column holds a valid state index."""
     return torch.stack([x, torch.full_like(x, 7)], -1)[..., 0]
 
 
@@ -30,7 +30,7 @@ def check_pool_call(
         op, expected_op, make = gattn.fused_recurrent_comba, oracle.comba, comba_case
     case = make(lengths=lengths, state_v_first=values_first, **{"K": 32, "V": 48} | sizes)
     case = {name: x.to(device) if torch.is_tensor(x) else x for name, x in case.items()}
-    # The pool is a strided part of a larger buffer, so that a stray write would show.
+    # The pool is a strided view of a larger buffer, so that a stray write would show.
     memory = sampler(5)(10, 2, *case["initial_state"].shape[1:]).to(device, dtype)
     expected_memory, expected_o = memory.double(), torch.zeros_like(case["v"], dtype=torch.float64)
     pool, expected_pool, written = memory[1:9, 0], expected_memory[1:9, 0], torch.zeros(10, 2, dtype=torch.bool)

@@ -60,8 +60,8 @@ class Scenario(NamedTuple):
 
 
 def scenarios(ranks):
-    """The slices have 10 tokens, unless a name says otherwise."""
-    # Documents that cross one edge or two, that end at one, that lie inside a slice, and that are empty.
+    """The shards have 10 tokens, unless a name says otherwise."""
+    # Documents that cross one edge or two, that end at one, that lie inside a shard, and that are empty.
     mixed = {2: [3, 0, 12, 5, 0], 4: [0, 4, 22, 1, 3, 0, 10, 0]}[ranks]
     no_states = {"initial_state": None, "output_final_state": False}
     found = {
@@ -78,7 +78,7 @@ def scenarios(ranks):
         found |= {
             "kda, grouped values": Scenario("kda", mixed, {"group": 2, "K": 20, "dtype": torch.float32}),
             "comba, no document crosses": Scenario("comba", [10] * ranks, no_states),
-            "comba, slices that are cut again": Scenario("comba", [7, length * ranks - 9, 2]),
+            "comba, shards that are segmented": Scenario("comba", [7, length * ranks - 9, 2]),
             "comba, compiled": Scenario("comba", [10 * ranks], compiled=True),
             "conv, compiled": Scenario("conv", mixed, compiled=True),
         }

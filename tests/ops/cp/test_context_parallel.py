@@ -30,7 +30,7 @@ from helpers.support import DEVICE, ROOT, gattn
 
 
 def joined(shards):
-    """Tokens are put side by side. States and the parameters' gradients are summed."""
+    """Tokens are concatenated. States and the parameters' gradients are summed."""
     per_token = {"out", *(f"d{name}" for name in TOKEN_INPUTS)}
     return {
         name: torch.cat([shard[name] for shard in shards], 1)
@@ -132,7 +132,7 @@ def test_a_wrong_shard_is_refused_before_any_collective(op, _, make, monkeypatch
             "cp_context": gattn.build_cp_context(boundaries([3, 9]).to("meta"), None, None, boundaries([3, 9]))
         }
         for case, message in [
-            (make(batch=1, length=12) | context, r"this rank's slice, of shape \[1, 3, ...\], got \[1, 12"),
+            (make(batch=1, length=12) | context, r"this rank's shard, of shape \[1, 3, ...\], got \[1, 12"),
             (make(batch=2, length=3) | context, r"of shape \[1, 3, ...\], got \[2, 3"),
             (make(batch=1, length=3) | context, r"initial_state must have shape .* = \[2, "),
             (make(batch=1, length=3) | elsewhere, "cp_context must be built from cu_seqlens on .*, got meta"),

@@ -89,7 +89,7 @@ def test_options(options, logged):
 @on_hopper
 @pytest.mark.parametrize("seed", range(12))
 def test_random_documents(seed):
-    """Their lengths go round the scans' ring of three stages, and end anywhere in a chunk."""
+    """Their lengths wrap around the scans' three pipeline stages, and end anywhere in a chunk."""
     pick = random.Random(seed)
     lengths = [pick.choice([0, pick.randrange(70), pick.randrange(500)]) for _ in range(4)] + [64 * (seed % 8) + 9]
     op, expected_op, make = (

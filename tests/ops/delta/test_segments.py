@@ -1,4 +1,4 @@
-"""Long sequences that are cut to fill the card give what whole ones give."""
+"""Long sequences that are segmented to fill the card give what whole ones give."""
 
 import logging
 import random
@@ -31,7 +31,7 @@ each_family = pytest.mark.parametrize(("op", "expected_op", "make"), FAMILIES.va
 
 @pytest.fixture
 def segmented(caplog):
-    """The test must have cut a sequence."""
+    """The test must have segmented a sequence."""
     gattn.ops.utils.launch.log_once.cache_clear()
     caplog.set_level(logging.INFO, "gattn")
     yield
@@ -84,7 +84,7 @@ def test_layouts(options, short_segments, segmented):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("K", "V"), HEAD_SIZES)
 def test_head_sizes(K, V, dtype, monkeypatch, segmented):
-    monkeypatch.setattr(segments, "SHORTEST_SPAN", 4)  # enough chunks to go round each pipeline
+    monkeypatch.setattr(segments, "SHORTEST_SPAN", 4)  # enough chunks to wrap around each pipeline's stages
     # While a state lasts, a head's dg is nearly one number, which can be small by chance. So its norm is over eight.
     monkeypatch.setattr(segments, "MULTIPROCESSORS", 1000)  # which then still don't fill the card
     case = remembering(comba_case(length=800, heads=8, K=K, V=V, dtype=dtype))

@@ -34,7 +34,7 @@ def test_types(dtype, normalize):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu), torch.float32])
 @pytest.mark.parametrize(("K", "V"), HEAD_SIZES)
 def test_head_sizes(K, V, dtype):
-    # On a GPU, enough chunks to go round the scan's pipeline.
+    # On a GPU, enough chunks to wrap around the scan's pipeline stages.
     case = kda_case(length=300 if DEVICE == "cuda" else 70, heads=1, K=K, V=V, dtype=dtype)
     check_chunk(case)
     if DEVICE == "cuda":

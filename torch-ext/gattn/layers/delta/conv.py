@@ -14,9 +14,13 @@ from ..packing import document_offsets, join_rows, last_documents, with_row_pref
 class causal_conv1d_fn(nn.Module):
     """The convolution over many tokens, never reading across a packed boundary.
 
-    Tokens that the offsets leave uncovered are a padded tail, with one exception. transformers' cache puts its W tokens
-    before the new ones, or pads fewer than W new ones to W, and passes the offsets on as they were. That copy has time
-    as its dense dimension, which the model's own tensor has not.
+    If the input has more tokens than the offsets cover, the extra ones are normally padding at the end. The exception
+    is an input that comes from transformers' cache. The cache prepends its W tokens to the new ones, or left-pads fewer
+    than W new ones to W, while the offsets still count only the new tokens. The layer recognises such an input by two
+    signs together, and then shifts the offsets:
+
+    - It is contiguous in time, which the model's own tensor, a transposed view, is not.
+    - A row has exactly W tokens more than the offsets cover, or exactly W in all.
     """
 
     has_backward = True
@@ -41,7 +45,7 @@ class causal_conv1d_fn(nn.Module):
 
 
 class causal_conv1d_update(nn.Module):
-    """The convolution for a decode step. `conv_state`, [B, D, L], moves on in place."""
+    """The convolution for a decode step. `conv_state`, [B, D, L], is updated in place."""
 
     has_backward = True
     can_torch_compile = True
@@ -58,7 +62,7 @@ class causal_conv1d_update(nn.Module):
 
 
 class causal_conv1d_forward(nn.Module):
-    """The convolution together with its cache, which it leaves holding nothing but each row's last document."""
+    """The convolution and the update of its cache. The cache keeps only tokens of each row's last document."""
 
     has_backward = True
     can_torch_compile = True

@@ -56,7 +56,7 @@ class recurrent_kimi_delta_attention(nn.Module):
         use_qk_l2norm_in_kernel: bool = False,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        # One token a row holds no boundary, and `generate` repeats the prompt's offsets on every step.
+        # A row of one token has no boundary, and `generate` repeats the prompt's offsets on every step.
         offsets = None if query.shape[1] == 1 else document_offsets(kwargs, query.device)
         inputs = (query, key, value, g, beta)
         options = {"output_final_state": output_final_state, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
@@ -68,7 +68,7 @@ class recurrent_kimi_delta_attention(nn.Module):
 def chunked(
     inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor], state: Tensor | None, offsets: Tensor | None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """`chunk_kda` with one state a row, however many documents the rows hold."""
+    """`chunk_kda` with one state for each batch row, however many documents the rows hold."""
     rows, row_length = inputs[0].shape[:2]
     if offsets is None or row_length == 0:
         if state is not None and torch.is_grad_enabled():

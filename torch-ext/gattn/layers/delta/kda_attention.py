@@ -1,7 +1,7 @@
-"""Layers for the whole KDA attention of a model. They read its parts by their names in transformers.
+"""Layers for the whole KDA attention of a model. They read its submodules by their names in transformers.
 
 The stock forward joins q, k and v for one convolution, builds the gate in fp32, and copies the output. These convolve
-each projection where it lies, and leave the gate and beta to KDA's kernels.
+each projection without a copy, and leave the gate and beta to KDA's kernels.
 """
 
 from collections.abc import Callable
@@ -77,7 +77,7 @@ def _forward(module: Any, gates: Gates, x: Tensor, cache: Any, mask: Tensor | No
     if cache is not None and x.shape[1] == 1 and (o := _fused_step(module, gates, x, cache)) is not None:
         return module.o_proj(o)
 
-    # Parts whose weights are read without a call. Under a device_map, only their hooks bring those in.
+    # These are not called, but their weights are read. Under a device_map, only their hooks load those weights.
     moved = [
         submodule for submodule in (module.conv1d, module.forget_gate, module.o_norm) if hasattr(submodule, "_hf_hook")
     ]
@@ -93,7 +93,7 @@ def _forward(module: Any, gates: Gates, x: Tensor, cache: Any, mask: Tensor | No
 
 
 def _fused_step(module: Any, gates: Gates, x: Tensor, cache: Any) -> Tensor | None:
-    """A decode step that calls none of the parts. None, with the cache untouched, if that could be noticed."""
+    """A decode step that calls no submodule. None, with the cache untouched, where skipping a call could be noticed."""
     if torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type):
         return None
     layer, conv1d, forget_gate, norm = module.layer_idx, module.conv1d, module.forget_gate, module.o_norm
@@ -135,7 +135,7 @@ def _projected(projections: Projections, x: Tensor) -> Tensor:
 def _attend(module: Any, gates: Gates, x: Tensor, cache: Any, kwargs: dict[str, Any]) -> Tensor:
     rows, length, _ = x.shape
     shape = (rows, length, module.num_heads, module.head_dim)
-    # One token a row holds no boundary, and `generate` repeats the prompt's offsets on every step.
+    # A row of one token has no boundary, and `generate` repeats the prompt's offsets on every step.
     offsets = None if length == 1 else document_offsets(kwargs, x.device)
     state = None if cache is None else cache.get_recurrent_state(module.layer_idx, state_idx=0)
     q, k, v = _convolved(module, x, cache, offsets, shape)

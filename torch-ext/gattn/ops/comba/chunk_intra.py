@@ -1,6 +1,10 @@
-"""The token-parallel stage of the forward: from a chunk's q, k, p, g and beta to the terms that the scan reads.
+"""Comba's token-parallel (intra-chunk) forward: the terms of the WY form, from a chunk's q, k, p, g and beta.
 
-A head has one gate, so the decays and the norms all scale finished products, and q, k and p enter them unrounded.
+A program takes one chunk and head: q, k and p [64, K], and g and beta [64]. It builds the pairs [64, 64], solves for T,
+and writes the `ChunkTerms` that the scan reads (see `common/workspace.py`).
+
+A head has one gate, so the decays and the norms can scale the results of the matmuls q kᵀ and k pᵀ, the *raw pairs*.
+It needs none of KDA's levels, and q, k and p enter those matmuls unrounded.
 """
 
 import triton
@@ -18,7 +22,7 @@ from .gate import running_sums, split_exponent
 
 
 def new_gates(inputs: DeltaInputs) -> Tensor:
-    """What turns a chunk's raw products into its pairs: their decays times their norms."""
+    """[HV, tokens, 64]: the factors that turn a chunk's raw pairs into its pairs, which are decays times norms."""
     return new_rows(inputs, TILE.value)
 
 
@@ -49,7 +53,7 @@ def add_squares(squares: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def laid_out_as(x: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
-    """x broadcast to a product's shape, and in its layout. Otherwise Triton builds the tile elsewhere and moves it."""
+    """x broadcast to an accumulator's shape and layout. Otherwise Triton builds it in another layout and converts."""
     return tl.where(tl.arange(0, TILE)[:, None] >= 0, x, accumulator)
 
 
@@ -74,10 +78,10 @@ def prepare_comba_kernel(
     KP: tl.constexpr,
     NORMALIZE: tl.constexpr,
 ) -> None:
-    """One chunk and head, in two passes over the channels. L2 serves the second."""
+    """Two passes over the channels. The second hits in the L2 cache."""
     operand: tl.constexpr = terms.queries.dtype.element_ty
     pair_type: tl.constexpr = tl.float16 if q.data.dtype.element_ty == tl.float16 else operand
-    # Unit keys keep the system inside fp16's range. Others take tf32, which has the same precision.
+    # Unit keys keep the triangular solve inside fp16's range. Others take tf32, which has the same precision.
     solve_type: tl.constexpr = tl.float16 if NORMALIZE else tl.float32
     UNROLL: tl.constexpr = 2 if operand == tl.bfloat16 else 1  # more loads in flight, as far as registers allow
     chunk_index, head = tl.program_id(0) // HV, tl.program_id(0) % HV
@@ -141,7 +145,7 @@ def prepare_comba_kernel(
     tl.store(terms.ut_transform + square, rounded, mask=valid)
     if record is not None:
         tl.store(record.remainder + square, ut_transform - rounded, mask=valid)
-    # With a repeated key the readers are small differences of nearly equal rows, and 8 bits of their weights too few.
+    # With a repeated key, w is a small difference of nearly equal rows. bf16's 8 bits are too few for its weights.
     weights = ut_transform * p_factor[:, None]
     high = to_operand(weights, operand)
     low = (weights - high).to(operand)

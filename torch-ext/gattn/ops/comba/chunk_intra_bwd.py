@@ -1,7 +1,9 @@
-"""The token-parallel stage of the backward: from the scan's gradients to those of q, k, v, g, beta and p.
+"""Comba's token-parallel (intra-chunk) backward: from the reverse scan's d_v_new and dS to the inputs' gradients.
 
-pairs   dv, the gradient of each chunk's raw products, and the pairs' shares of dbeta and dg
-keys    dq, dp and dk through the state and those products, back through the norms, and the rest of dbeta and dg
+There are two kernels, and a program of each takes one chunk and head:
+
+    pairs   dv, the gradient of the raw pairs [64, 64] (see `chunk_intra.py`), and the pairs' terms of dbeta and dg
+    keys    dq, dp and dk through the state and the raw pairs, back through the norms, and the rest of dbeta and dg
 """
 
 import torch
@@ -31,7 +33,7 @@ def chunk_gradients(inputs: DeltaInputs, workspace: Workspace, do: Strided, reve
     beta, dv = strided(inputs.beta), inputs.v.new_empty(inputs.v.shape)
     d_raw_pairs, partials = torch.empty_like(record.pairs), new_rows(inputs, 2, torch.float32)  # of dbeta and dg
     shared = (beta, do, strided(dv), record, d_raw_pairs, partials, *inputs.sequences.kernel_arguments)
-    # With 168 registers, three programs share a multiprocessor. That is worth the few spills.
+    # With 168 registers, three programs share an SM. That is worth the few spills.
     launch(pairs_backward_comba_kernel, chunks * heads)(
         terms.ut_transform, d_v_new, gates, inputs.scale, *shared, **sizes, maxnreg=168 if pipelined else 255
     )
@@ -189,7 +191,8 @@ def keys_backward_kernel(
     dq = tl.dot(d_lower, key, dq)
     store_key_gradient(token_pointers(dq_out, batch, tokens, head), dq, query, q_norm, mask, NORMALIZE)
 
-    # So does p, to predict v. Each part spells the valid tokens anew, or their addresses would be kept, and spill.
+    # So does p, to predict v. Each section computes the same valid token indices by a different expression.
+    # Otherwise the compiler would keep their addresses live from one section to the next, and spill.
     tokens = first + tl.minimum(i, count - 1)
     read_key = to_operand(load_tokens(p, batch, tokens, head // GROUP, channels, mask), operand)
     dp = times_state(token_pointers(dv, batch, tokens, head), valid, state, V, VP, KP)

@@ -1,13 +1,13 @@
-"""The running sums of a chunk's gates, one a head, and the way back from the decays to the gates.
+"""Device functions for Comba's scalar gates: their cumulative sums over a chunk, and the backward of the decays.
 
 A query sees its own token's gate, and p does not. With G the *inclusive* sum and G' = G − g the *exclusive* one, and
 j the earlier token:
 
-    q_i · k_j decays by exp(G_i − G_j)      q_i meets the chunk's first state with exp(G_i)
-    p_i · k_j decays by exp(G'_i − G_j)     p_i meets it with exp(G'_i), and k_j the last with exp(G_63 − G_j)
+    q_i · k_j decays by exp(G_i − G_j)      q_i reads the chunk's first state with exp(G_i)
+    p_i · k_j decays by exp(G'_i − G_j)     p_i reads it with exp(G'_i), and k_j writes the last with exp(G_63 − G_j)
 
 A weak gate after a strong one would be lost in an fp32 sum, so the sums are taken in fp64. The gradient needs no such
-care: each gate adds up the exponents that span it, and nothing cancels.
+care: a gate's is the sum over the exponents that include it, and nothing cancels.
 """
 
 import triton
@@ -43,7 +43,7 @@ def pair_decays_backward(d_exponents: tl.tensor, operand: tl.constexpr) -> tl.te
 
 @triton.jit
 def state_decays_backward(d_query: tl.tensor, d_read: tl.tensor, d_write: tl.tensor) -> tl.tensor:
-    """The same from the exponents with which each token's q, p and k meet the state."""
+    """The same from the exponents with which each token's q and p read the state, and its k writes to it."""
     i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     from_start = tl.where(j < i, (d_query + d_read)[:, None], d_query[:, None])
     return tl.sum(tl.where(j <= i, from_start, d_write[:, None]), 0)

@@ -1,6 +1,7 @@
-"""Gluon's layouts for a chunk's tiles on Hopper, and the moves between them that stay inside a thread's registers.
+"""Gluon's register layouts (MMA fragments) for a chunk's tiles on Hopper, with the matmuls and conversions on them.
 
-A program has four warps, and warp w holds the tokens 16 w to 16 w + 15.
+A program is one warpgroup, and warp i holds sub-chunk i: the tokens 16 i to 16 i + 15. [64, ...] tiles go through
+wgmma. [4, 16, ...] tiles go through mma.sync, each warp on its own sub-chunk. Layouts change within registers.
 """
 
 from triton.experimental import gluon
@@ -11,14 +12,14 @@ from ..utils.sharing_sm90 import ROWS, SHARED
 from .solve import SUB_CHUNK, SUB_CHUNKS
 from .workspace import TILE
 
-# [64, 64] tiles: a wgmma's result, and its left operand.
+# [64, 64] tiles: a wgmma's accumulator, and its left (A) operand in registers.
 ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 LEFT = gl.constexpr(gl.DotOperandLayout(0, ACC.value, 2))
 # The same for [64, 128], and its whole rows for global memory.
 WIDE_ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 WIDE_LEFT = gl.constexpr(gl.DotOperandLayout(0, WIDE_ACC.value, 2))
 WIDE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
-# [4, 16, ...] tiles, for products that each warp makes on its own.
+# [4, 16, ...] tiles, for the mma.sync matmuls that each warp does on its own.
 WARP_ACC = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))
 WARP_LEFT = gl.constexpr(gl.DotOperandLayout(0, WARP_ACC.value, 2))
 WARP_RIGHT = gl.constexpr(gl.DotOperandLayout(1, WARP_ACC.value, 2))
@@ -35,7 +36,7 @@ def indices(ROW_COUNT: gl.constexpr, COLUMN_COUNT: gl.constexpr, LAYOUT: gl.cons
 
 @gluon.jit
 def block_indices() -> tuple[gl.tensor, gl.tensor]:
-    """[1, 16, 1] and [1, 1, 16]."""
+    """The rows [1, 16, 1] and the columns [1, 1, 16] of each warp's 16 × 16 block."""
     i, j = indices(SUB_CHUNK, SUB_CHUNK, gl.SliceLayout(0, WARP_ACC))
     return i[None, :, :], j[None, :, :]
 
@@ -48,7 +49,7 @@ def relabel(x: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def in_shared(x: gl.tensor) -> gl.shared_memory_descriptor:
-    """A wgmma may read it after the next `fence_async_shared`. Triton adds the barriers."""
+    """x in shared memory. A wgmma may read it after the next `fence_async_shared`. Triton adds the thread barriers."""
     return gl.allocate_shared_memory(x.dtype, x.shape, SHARED, x)
 
 
@@ -69,7 +70,7 @@ def warp_matmul(left: gl.tensor, right: gl.tensor, total: gl.tensor = None) -> g
 
 @gluon.jit
 def as_right(x: gl.tensor) -> gl.tensor:
-    """A 16-bit `block_product` result as the next one's right operand. The instruction transposes each 8 × 8 part."""
+    """A 16-bit `warp_matmul` result as the next one's right (B) operand. movmatrix transposes each 8 × 8 block."""
     moved = gl.inline_asm_elementwise("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "=r,r", [x], x.dtype, True, 2)
     return moved.reshape(SUB_CHUNKS, 2, 8, 2, 8).permute(0, 1, 4, 3, 2).reshape(SUB_CHUNKS, SUB_CHUNK, SUB_CHUNK)
 
@@ -83,14 +84,14 @@ def repeat_blocks(blocks: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def kept_where(mask: gl.tensor, x: gl.tensor) -> gl.tensor:
-    """16-bit x or zero, for a mask that is the same in both columns of a register. `where` would take them apart."""
+    """where(mask, x, 0) for a 16-bit x, without unpacking it. The two columns in a register must have the same mask."""
     return gl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r,r", [x, gl.where(mask, -1, 0)], x.dtype, True, 2)
 
 
 @gluon.jit
 def span(token: gl.tensor, anchor: gl.tensor, column: gl.tensor) -> gl.tensor:
-    """In fp16, 1 for the columns after the earlier of a token and an anchor, up to the later. −1 is before them all."""
-    # Two columns at a time. Whole numbers compare as the fp16 numbers with the same bits do, and −1 as a NaN.
+    """An fp16 0/1 matrix: 1 where min(token, anchor) < column ≤ max(token, anchor). The anchor may be −1."""
+    # Two columns at a time. Small integers, read as fp16 bits, keep their order. −1 is a NaN, and compares false.
     return gl.inline_asm_elementwise(
         """{ .reg .b32 token, anchor, columns;
         prmt.b32 token, $1, $1, 0x1010;
@@ -127,7 +128,7 @@ def lower_triangle(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def high_and_low(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """fp32 x in bf16, and what that rounding left. Triton would take the slow conversion of single numbers."""
+    """fp32 x as a bf16 value and a bf16 remainder, two at a time. Triton would use the slower scalar conversion."""
     return gl.inline_asm_elementwise(
         """{ .reg .b32 a, b;
         cvt.rn.bf16x2.f32 $0, $3, $2;

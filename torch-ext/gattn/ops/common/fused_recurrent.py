@@ -1,4 +1,8 @@
-"""The kernel that runs a delta rule one token after another, with the state in registers."""
+"""The fused recurrent (decode) kernel of the delta rules: one token after another in fp32, with no matmul.
+
+A program takes one sequence, one head and a tile of 32 value channels, and holds that [K, 32] tile of the state in
+registers. With `state_indices`, it reads and writes the state in place in a pool [states, HV, K, V].
+"""
 
 from typing import Any, NamedTuple
 
@@ -79,7 +83,7 @@ def plan_steps(
         num_warps=max(1, key_block // 64),  # 64 elements of the state for each thread
         outputs=[(inputs.v.shape, inputs.v.dtype), final_state],
         constants=tuple(constants[name] for name in steps_kernel.arg_names[-len(constants) :]),
-        zero_first_output=sequences.cu_seqlens is not None,  # it may leave tokens uncovered
+        zero_first_output=sequences.cu_seqlens is not None,  # tokens outside all sequences are not written
     )
     A_log, dt_bias, _ = inputs.gate_arguments
     return plan, StepTensors(
@@ -128,7 +132,7 @@ def steps_kernel(
     accepted_stride: tl.tensor,
     scale: tl.tensor,
     lower_bound: tl.tensor,
-    indices_per_row: tl.tensor,  # None unless each token has its own slot
+    indices_per_row: tl.tensor,  # None unless each token has its own state index
     pool_size: tl.tensor,
     length: tl.tensor,
     HV: tl.constexpr,

@@ -1,4 +1,4 @@
-"""What the kernels compute from raw inputs: the log decay g, beta, and the norms."""
+"""Device functions for the fused options: the log decay g, beta and the L2 norms, from raw inputs."""
 
 import triton
 import triton.language as tl
@@ -16,7 +16,7 @@ LOG1P_DEGREE = tl.constexpr(len(LOG1P_RATIO.value) - 1)
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
-    """By a polynomial, since 1 + small would round away the weak gates that long memories rest on."""
+    """By a polynomial: log(1 + small) would round the weakest gates to zero, and long memories depend on them."""
     small, ratio = tl.exp2(tl.abs(x) * -LOG2_E), LOG1P_RATIO[0]
     for power in tl.static_range(1, LOG1P_DEGREE + 1):
         ratio = ratio * small + LOG1P_RATIO[power]
@@ -84,7 +84,7 @@ def load_beta(pointers: tl.tensor, mask: tl.tensor, SIGMOID_SCALE: tl.constexpr)
 
 @triton.jit
 def finite_log2(log_gate: tl.tensor) -> tl.tensor:
-    """The gate in base 2. The bound decays to 0 as −inf does, but fits fp16, and a span's zero times it is zero."""
+    """The log gate in base 2, clamped at −1024. That decays to 0 as −inf does, but fits fp16, and 0 times it is 0."""
     return tl.maximum(log_gate * LOG2_E, -1024.0, propagate_nan=tl.PropagateNan.ALL)
 
 

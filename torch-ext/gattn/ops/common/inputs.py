@@ -30,7 +30,7 @@ class DeltaInputs(NamedTuple):
     cu_seqlens: Tensor | None  # [N + 1]
     scale: float
     lower_bound: float | None
-    beta_sigmoid_scale: float | None  # beta stands for this times sigmoid(beta)
+    beta_sigmoid_scale: float | None  # if given, beta is a logit, and its value is this times sigmoid(beta)
     normalize: bool  # whether q, k and p are scaled to unit length
     values_first: bool  # whether states are [N, HV, V, K]
 

@@ -55,7 +55,7 @@ def finish_inputs(
 
 
 def steps(step: Step, tokens: Tokens, sequence: range, state: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The output [B, HV, V] and the state after each token of a span."""
+    """The output [B, HV, V] and the state after each token of a sequence."""
     for token in map(Tokens, *(x[:, sequence.start : sequence.stop].unbind(1) for x in tokens)):
         state = step(state, token)
         yield (token.q[..., None] * state).sum(2), state
@@ -66,7 +66,7 @@ def recurrence(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The outputs, the final states, and the state before every `keep_every` tokens of a sequence.
 
-    Each span is a sequence in every row of the batch, so there is either one span or one row.
+    Each range of tokens is a sequence in every row of the batch, so there is either one range or one row.
     """
     batch, length, heads, key_size = tokens.k.shape
     zero_state = tokens.v.new_zeros(batch, heads, key_size, tokens.v.shape[3])

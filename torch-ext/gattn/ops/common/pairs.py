@@ -1,4 +1,9 @@
-"""The part of a chunk's backward that no decay enters: from the scan's gradients to those of v, the pairs and beta."""
+"""The WY form's backward for one chunk and head, as far as no decay enters it. KDA's and Comba's kernels both call it.
+
+    dv = Tᵀ d_v_new;    d_scores = do v_newᵀ;    dM = −dv v_newᵀ
+
+The last two give the lower and the upper triangle of the gradient of the pairs [64, 64] (see `ChunkRecord`).
+"""
 
 import triton
 import triton.language as tl
@@ -6,8 +11,8 @@ import triton.language as tl
 from ..utils.tiles import Strided, load_tokens, to_operand, token_pointers
 from .workspace import TILE, ChunkRecord, load_rows
 
-# dbeta = dv · e / beta has no large terms that cancel, even when keys repeat, but needs a beta this far from zero.
-# A smaller one sums its uses instead: the pairs and the write to the state.
+# dbeta = dv · v_new / beta has no large terms that cancel, even when keys repeat, but needs a beta this far from zero.
+# For a smaller beta, dbeta is summed over the places where beta is used: the pairs, and the update of the state.
 DIVISIBLE_BETA = tl.constexpr(1 / 16)
 
 
@@ -27,7 +32,7 @@ def pair_gradients(
     V: tl.constexpr,
     VP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Write dv. Return the gradient of the pairs, without the earlier token's beta, and dv · e."""
+    """Write dv. Return the gradient of the pairs, without the earlier token's beta, and dv · v_new."""
     operand: tl.constexpr = d_v_new.dtype.element_ty
     i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     rounded = load_rows(ut_transform, row, i < count, TILE)
@@ -48,7 +53,7 @@ def pair_gradients(
 
 @triton.jit
 def beta_gradient(uses: tl.tensor, dv_dot_v_new: tl.tensor, betas: tl.tensor) -> tl.tensor:
-    """From `uses`, the pairs times their gradient. A small beta's still lacks its write to the state."""
+    """`uses` is pairs ⊙ d_pairs. For a small beta, the caller must still add the term from the state's update."""
     i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     summed = tl.sum(tl.where(j <= i, uses, 0.0), 0) + tl.sum(tl.where(j > i, uses, 0.0), 1)
     divisible = tl.abs(betas) >= DIVISIBLE_BETA

@@ -1,11 +1,13 @@
-"""The scan that carries the state from chunk to chunk, and its reverse for the gradients.
+"""The chunk scan of the WY form, which carries the state from chunk to chunk, and the reverse scan for its gradient.
 
-A family's token-parallel stage turns each chunk into `ChunkTerms`. With e the error of each token's prediction of its
-value, what is left is
+A family's token-parallel stage turns each chunk into `ChunkTerms` (see `workspace.py`). What is left is serial:
 
-    e = inverseᵀ v + readers S;    o = queries S + scores e;    S ← decay ⊙ S + writersᵀ e
+    v_new = T v + w S;    o = queries S + scores v_new;    S ← decay ⊙ S + decayed_keysᵀ v_new
 
-The kernels work on the transpose of every line. The state and e are then always the left operand of a product, which
+A program takes one sequence or segment, one head and a tile of BV value channels. It holds Sᵀ [BV, KP] in registers,
+and loops over the chunks.
+
+The kernels compute the transpose of each equation. S and v_new are then always the left operand of a matmul, which
 the tensor cores take from registers, so nothing on the serial path goes through shared memory.
 """
 
@@ -31,10 +33,11 @@ from .workspace import TILE, ChunkTerms, Workspace, load_rows, new_rows, operand
 class ScanShape(NamedTuple):
     value_block: int  # with the warps, such that the state stays in registers
     warps: int
-    stages: tuple[tuple[int, int], ...]  # for `Card.first_fitting`: the chunks in flight
+    stages: tuple[tuple[int, int], ...]  # for `Card.first_fitting`: KiB of shared memory, and pipeline stages
 
 
 # By the terms' bytes per element, and KP. Fewer than 64 value channels take `mma.sync`, which is the faster in tf32.
+# A stage holds one chunk. Three fill Hopper's shared memory, and with two the scan takes about 1.4 times as long.
 SHAPES = {
     (2, 64): ScanShape(64, 4, ((163, 3), (99, 2))),
     (2, 128): ScanShape(64, 4, ((163, 3), (99, 2))),
@@ -46,7 +49,7 @@ SHAPES = {
 
 
 class Segmentation(NamedTuple):
-    """What lets a scan walk segments side by side."""
+    """What a scan needs to run the segments of a sequence in parallel."""
 
     segments: Segments
     states: StridedState  # by row: the state that each segment starts from, or in reverse its last state's gradient
@@ -126,7 +129,7 @@ def scan(
     segmentation: Segmentation | None,
     chunk: int,
 ) -> None:
-    """Write o and, where they are given, the final states and the record's errors and states."""
+    """Write o and, where they are given, the final states and the record's v_new and states."""
     sequences, record, v = inputs.sequences, workspace.record, strided(inputs.v)
     kernel, config = SCAN.choose(inputs, v)
     launch(kernel, count_segments(sequences, segmentation) * scan_programs(inputs))(
@@ -151,7 +154,7 @@ def scan_backward(
     d_initial_state: Tensor | None,
     segmentation: Segmentation | None,
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of e and of each chunk's last state, laid out as the record. Writes `d_initial_state` if given."""
+    """The gradients of v_new and of each chunk's last state, laid out as in the record, and any `d_initial_state`."""
     sequences, (chunks, heads, key_columns) = inputs.sequences, terms.decay.shape
     d_v_new = new_rows(inputs, padded_values(inputs.v.shape[3]))
     d_states = d_v_new.new_empty(chunks, heads, d_v_new.shape[2], key_columns)
@@ -189,10 +192,11 @@ def scan_segment(
     STAGES: tl.constexpr,
     SUM_APART: tl.constexpr = False,
 ) -> tl.tensor:
-    """Carry Sᵀ [values, KP] over a segment. Channels from V on have the value 0. Any result may be None.
+    """Carry Sᵀ [values, KP] over a segment. Channels from V on have the value 0. o, v_new and states may each be None.
 
-    Tensor cores cut off what a product has below the last bits of its sum. With SUM_APART a chunk's writes are summed
-    before they meet the state, which takes a second tile of registers.
+    An MMA truncates each addend to about the precision of the largest, so tiny updates to a large accumulator are lost.
+    With SUM_APART, a chunk's update is summed in an accumulator of its own and then added to the state in fp32, which
+    takes a second tile of registers. The interpreter shows the loss only with the tests' `truncating_dot`.
     """
     operand: tl.constexpr = terms.queries.dtype.element_ty
     KP: tl.constexpr = state.shape[1]
@@ -246,7 +250,7 @@ def scan_segment_backward(
     VP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """de = scoresᵀ do + writers dS;    dS ← decay ⊙ dS + queriesᵀ do + readersᵀ de"""
+    """d_v_new = scoresᵀ do + decayed_keys dS;    dS ← decay ⊙ dS + queriesᵀ do + wᵀ d_v_new"""
     operand: tl.constexpr = terms.queries.dtype.element_ty
     KP: tl.constexpr = d_state.shape[1]
     t, keys = tl.arange(0, TILE)[:, None], tl.arange(0, KP)[None, :]

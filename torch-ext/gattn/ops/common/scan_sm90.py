@@ -1,7 +1,17 @@
-"""The two scans of `scan.py` for Hopper, in Gluon.
+"""The chunk scan and the reverse scan of `scan.py` for Hopper: warp-specialized Gluon kernels, for bf16 and K = 128.
 
-Four warps only move chunks between global memory and a ring of stages in shared memory. The other four carry the state,
-and round one product's result while the next product runs. They leave their results in tiles that they are done with.
+A program takes one sequence or segment, one head and 64 value channels. Its two warpgroups share a circular buffer of
+three stages in shared memory. A stage holds one chunk, and has a full and an empty mbarrier.
+
+- The producer loads chunks with cp.async, and stores their results to global memory.
+- The consumer holds Sᵀ [64, 128] in wgmma accumulators, and rounds one wgmma's result while the next one runs. It hands
+  results to the producer by writing them over tiles of the stage that it has finished reading:
+
+      forward    o over v, v_new over ut_transform, and the chunk's first state over w
+      reverse    d_v_new over scores, and the gradient of the chunk's last state over decayed_keys
+
+Step s uses stage s % STAGES, in phase s // STAGES % 2 of its barriers. Once the sequences and heads fill the GPU, both
+kernels are bound by memory bandwidth.
 """
 
 from typing import NamedTuple
@@ -31,10 +41,12 @@ PRODUCER_REGISTERS = gl.constexpr(232)
 
 
 class Pipeline(NamedTuple):
+    """The circular buffer. Each field's first dimension is the stage."""
+
     terms: ChunkTerms
     tokens: Buffer  # v, or the output's gradient
-    full: Buffer  # a barrier for each stage
-    empty: Buffer
+    full: Buffer  # each of the producer's 128 threads arrives once its copies into the stage have landed
+    empty: Buffer  # one consumer thread arrives once the consumer has read the inputs and written the results
 
 
 class WorkTile(NamedTuple):
@@ -60,7 +72,7 @@ def new_pipeline() -> Pipeline:
 
 @gluon.jit
 def locate(work: WorkTile, chunk: gl.tensor, CHUNK: gl.constexpr, HV: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """A chunk's first row in the workspace, first token, number of tokens, and tile among those kept by slot."""
+    """A chunk's first row in the workspace, first token, number of tokens, and index in [chunks, HV] tensors."""
     # The bound never applies. Without it Triton 3.9's LLVM gives each address a loop counter, and they spill.
     skipped = gl.minimum(chunk * CHUNK, work.segment.count)
     tile = (work.segment.first_chunk + chunk).to(gl.int64) * HV + work.head
@@ -77,7 +89,7 @@ def copy_rows(tile: gl.shared_memory_descriptor, pointer: gl.tensor, row: gl.ten
 def copy_triangle(
     tile: gl.shared_memory_descriptor, pointer: gl.tensor, row: gl.tensor, count: gl.tensor, LOWER: gl.constexpr
 ) -> None:
-    """The blocks that are all zeros are not read."""
+    """The 16 × 16 blocks outside the triangle are zero-filled, and not read."""
     i, j = indices(TILE, TILE, ROWS)
     needed = j < (i // SUB_CHUNK + 1) * SUB_CHUNK if LOWER else j >= i // SUB_CHUNK * SUB_CHUNK
     async_load(tile, pointer + row * TILE + (i * TILE + j), (i < count) & needed)
@@ -108,6 +120,7 @@ def fill_stage(
     copy_triangle(pipeline.terms.scores.index(stage), terms.scores, row, count, True)
     if not REVERSE:
         copy_triangle(pipeline.terms.ut_transform.index(stage), terms.ut_transform, row, count, False)
+    # This thread arrives when its copies above have landed, which orders them before the consumer's reads.
     async_copy.mbarrier_arrive(pipeline.full.index(stage), increment_count=False)
 
 
@@ -126,20 +139,21 @@ def producer(
     V: gl.constexpr,
     VP: gl.constexpr,
 ) -> None:
-    """Take the results out of each stage that comes back, refill it, and store them. Any result may be None."""
+    """For each chunk: read the results out of its stage, refill the stage, and store them. Any result may be None."""
     chunks = gl.cdiv(work.segment.count, CHUNK)
     for step in range(gl.minimum(chunks, STAGES)):
         fill_stage(pipeline, step, work, chunks - 1 - step if REVERSE else step, terms, x, REVERSE, CHUNK, HV, V)
     i, j = indices(TILE, TILE, ROWS)
     for step in range(chunks):
         stage, chunk = step % STAGES, chunks - 1 - step if REVERSE else step
+        # Orders the consumer's writes of results before the loads below, and its reads of the stage before the refill.
         mbarrier.wait(pipeline.empty.index(stage), step // STAGES % 2)
         if o is not None:
             out = pipeline.tokens.index(stage).load(ROWS)
         if v_new is not None:
             v_new_tile = (pipeline.terms.scores if REVERSE else pipeline.terms.ut_transform).index(stage).load(ROWS)
             state = (pipeline.terms.decayed_keys if REVERSE else pipeline.terms.w).index(stage).load(WIDE_ROWS)
-        tl.debug_barrier()
+        tl.debug_barrier()  # every producer warp has read the results before any overwrites them with the refill
         if step + STAGES < chunks:
             fill_stage(
                 pipeline, stage, work, chunk - STAGES if REVERSE else chunk + STAGES, terms, x, REVERSE, CHUNK, HV, V
@@ -159,6 +173,7 @@ def producer(
 @gluon.jit
 def wait_for_stage(pipeline: Pipeline, step: gl.tensor) -> tuple[ChunkTerms, gl.shared_memory_descriptor]:
     stage, terms = step % STAGES, pipeline.terms
+    # Orders the producer's copies into the stage before the consumer's wgmmas and loads that read it.
     mbarrier.wait(pipeline.full.index(stage), step // STAGES % 2)
     tiles = ChunkTerms(
         terms.queries.index(stage),
@@ -183,7 +198,7 @@ def start_wgmma(left: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tenso
 
 @gluon.jit
 def state_place(work: WorkTile, V: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The keys, the values and the mask of the program's share of Sᵀ."""
+    """The keys, the values and the mask of the program's tile of Sᵀ."""
     values, keys = indices(TILE, KP, WIDE_ACC)
     values += work.first_value
     return keys, values, (values < V) & (keys < KP)
@@ -209,17 +224,21 @@ def forward_consumer(
         v_new_tile = warpgroup_mma(entering, transposed(terms.w), v_new_tile, is_async=True)
         out = start_wgmma(entering, transposed(terms.queries))
         state *= terms.decay.load(gl.SliceLayout(0, WIDE_ACC))[None, :]
+        # v_new's two wgmmas finish before it is rounded. The output's first may still run.
         v_new_tile = warpgroup_mma_wait(1, deps=[v_new_tile]).to(gl.bfloat16)
         narrow_v_new, wide_v_new = relabel(v_new_tile, LEFT), relabel(v_new_tile, WIDE_LEFT)
         out = warpgroup_mma(narrow_v_new, transposed(terms.scores), out, is_async=True)
         next_state = warpgroup_mma(wide_v_new, terms.decayed_keys, state, is_async=True)
-        tl.debug_barrier()  # every warp has its errors
+        tl.debug_barrier()  # every warp's wgmmas have read v, ut_transform and w before any warp overwrites them
         if RECORDED:
             terms.w.store(entering)
             transposed(terms.ut_transform).store(v_new_tile)
+        # The output's wgmmas finish before it is stored, and before their operand registers are reused.
         out, _, _ = warpgroup_mma_wait(1, deps=[out, entering, narrow_v_new])
         transposed(value).store(out.to(gl.bfloat16))
+        # The state's wgmma finishes before the next step reads the state, and before decayed_keys is released.
         state, _ = warpgroup_mma_wait(0, deps=[next_state, wide_v_new])
+        # Orders every consumer warp's reads and writes of the stage before the producer drains and refills it.
         arrive_together(pipeline.empty.index(step % STAGES))
     if final_state is not None:
         pointers = state_pointers(final_state, work.segment.n, work.head, keys, values)
@@ -244,13 +263,16 @@ def backward_consumer(
         d_v_new_tile = warpgroup_mma(leaving, transposed(terms.decayed_keys), d_v_new_tile, is_async=True)
         d_state *= terms.decay.load(gl.SliceLayout(0, WIDE_ACC))[None, :]
         earlier = warpgroup_mma(transposed(d_out), terms.queries, d_state, is_async=True)
+        # d_v_new's two wgmmas finish before it is rounded. The state gradient's first may still run.
         d_v_new_tile, leaving = warpgroup_mma_wait(1, deps=[d_v_new_tile, leaving])
         d_v_new_tile = relabel(d_v_new_tile.to(gl.bfloat16), WIDE_LEFT)
         earlier = warpgroup_mma(d_v_new_tile, terms.w, earlier, is_async=True)
-        tl.debug_barrier()  # every warp has its errors' gradient
+        tl.debug_barrier()  # every warp's wgmmas have read scores and decayed_keys before any warp overwrites them
         terms.decayed_keys.store(leaving)
         transposed(terms.scores).store(d_v_new_tile)
+        # The last two wgmmas finish before the next step reads dS, and before do, queries and w are released.
         d_state, _ = warpgroup_mma_wait(0, deps=[earlier, d_v_new_tile])
+        # Orders every consumer warp's reads and writes of the stage before the producer drains and refills it.
         arrive_together(pipeline.empty.index(step % STAGES))
     if d_initial_state is not None:
         pointers = state_pointers(d_initial_state, work.segment.n, work.head, keys, values)

@@ -1,9 +1,12 @@
-"""Cutting long sequences into *segments*, which the scan can walk side by side.
+"""*Segments*: the parts of a long sequence that the scan runs in parallel, when the heads alone don't fill the GPU.
 
-The host picks the cut from the shapes alone. Whether a packed sequence is long enough for it is decided on the device.
-Segments are numbered by slot as chunks are. Those of a *summarised* sequence also have a *row* in the tensors that hold
-summaries and boundary states: a packed one from row 2 (start // span) + min(n, ends) on. That overlaps no other
-sequence, and the rows do not grow in number with the short documents between the long ones.
+The host picks the segment length from the shapes alone. Whether a packed sequence is long enough to be segmented is
+decided on the device. Segments are indexed as chunks are (see `utils/sequences.py`).
+
+A sequence is *summarised* if `summary.py` computes its segments' transitions and offsets. Each such segment has a *row*
+in the tensors that hold summaries and boundary states. Packed sequence n's rows begin at
+2 (start // segment length) + min(n, ends). They overlap no other sequence's, and short documents between the long ones
+add no rows.
 """
 
 from typing import NamedTuple
@@ -16,13 +19,13 @@ from ..utils.card import H100
 from ..utils.sequences import Sequences, locate_sequence, sequence_of_chunk
 from .workspace import CHUNK
 
-# In chunks. Below it, merging one more summary costs more than the shorter walk saves.
+# The least segment length, in chunks. Below it, merging one more summary costs more than the shorter scan saves.
 SHORTEST_SPAN = 16
-# The merge is serial, so with one or two heads it would outlast the scan.
+# The merge is serial, so with one or two heads and no limit it would outlast the scan.
 MAX_SEGMENTS = 32
-# The cut decides the shapes of an op's results, which the compiler must know without asking a card.
+# The segment length decides the shapes of an op's results, which the compiler must know without asking a card.
 MULTIPROCESSORS = H100.multiprocessors
-# Summarising a segment and then scanning it takes about as long as scanning this many.
+# Summarising a segment and then scanning it takes about as long as scanning this many segments.
 BREAK_EVEN = 3
 # For `Segments.ends`.
 EVERY_SEQUENCE = 2**30
@@ -30,8 +33,8 @@ EVERY_SEQUENCE = 2**30
 
 class Segments(NamedTuple):
     length: int  # tokens in a segment: whole chunks
-    longest: int  # a longer sequence is cut, and summarised
-    ends: int  # so many of the first and of the last sequences are summarised even if they are not cut
+    longest: int  # a sequence of more tokens is segmented, and summarised
+    ends: int  # this many sequences at each end of the batch are summarised even if they are not segmented
 
     def rows(self, sequences: Sequences) -> int:
         if sequences.cu_seqlens is None:
@@ -40,7 +43,7 @@ class Segments(NamedTuple):
 
 
 def plan_segments(sequences: Sequences, programs: int, ends: int) -> Segments | None:
-    """The cut that fills the card, if the scan has so many `programs` for a sequence. None if nothing is summarised."""
+    """Segments that fill the card, given the scan's `programs` for one sequence. None if nothing is summarised."""
     count = torch.sym_max(MULTIPROCESSORS // (programs * torch.sym_max(sequences.batch, 1)), 1)
     count = torch.sym_min(count, MAX_SEGMENTS)
     tokens = CHUNK * torch.sym_max((sequences.length + CHUNK * count - 1) // (CHUNK * count), SHORTEST_SPAN)
@@ -56,9 +59,9 @@ class Segment(NamedTuple):
     batch: tl.tensor
     start: tl.tensor
     count: tl.tensor  # of its tokens
-    first_chunk: tl.tensor  # of its chunks
+    first_chunk: tl.tensor  # the index of its first chunk
     before: tl.tensor  # how many of the sequence's segments come before it
-    after: tl.tensor  # and after it. One of the two is negative in an unused slot
+    after: tl.tensor  # and after it. One of the two is negative at an unused segment index
     summarised: tl.tensor
     row: tl.tensor
 
@@ -85,7 +88,7 @@ def locate_segment(
     length: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> Segment:
-    """Without `segments`, each sequence is one."""
+    """The segment with the given index. Without `segments`, each sequence is one segment."""
     if segments is None:
         batch, start, count, first_chunk = locate_sequence(index, cu_seqlens, length, CHUNK)
         segment = Segment(index, batch, start, count, first_chunk, index * 0, index * 0, index < 0, index)

@@ -1,8 +1,11 @@
-"""The inverse of I − U for a strictly upper triangular U, by block substitution.
+"""The UT transform's triangular solve: (I − U)⁻¹ for a strictly upper triangular U [64, 64], by block substitution.
 
-Halving a chunk again and again parts each pair of tokens at exactly one *level*: the highest bit in which their
-numbers differ. If T inverts the diagonal blocks of 2^level tokens, then T + T U_level T inverts those of twice that
-size. Unlike a Neumann series this stays accurate when keys repeat.
+With U = −Mᵀ the result is Tᵀ (see `workspace.py`). These are device functions, for one chunk and head.
+
+Halving a chunk again and again separates each pair of tokens at exactly one *level*: the highest bit in which their
+indices differ. Let U_level be U's entries for the pairs of one level. If X inverts the diagonal blocks of 2^level
+tokens, then X + X U_level X inverts those of twice that size. Unlike a Neumann series this stays accurate when keys
+repeat.
 """
 
 import triton
@@ -11,7 +14,7 @@ import triton.language as tl
 from ..utils.tiles import ones_where, to_operand
 from .workspace import TILE
 
-# Levels 0 to 3 are *near*: they stay inside blocks of 16 tokens, and take tiles of that size.
+# Levels 0 to 3 are *near*: they stay inside a sub-chunk of 16 tokens, and run on tiles of that size.
 NEAR_LEVELS = tl.constexpr(4)
 SUB_CHUNK = tl.constexpr(16)
 SUB_CHUNKS = tl.constexpr(TILE.value // SUB_CHUNK.value)

@@ -29,7 +29,7 @@ def load_start(
     values: tl.tensor,
     mask: tl.tensor,
 ) -> tl.tensor:
-    """What a walk starts from: the caller's state for its sequence, or the merge's for its segment."""
+    """The state that a scan starts from: the caller's for its sequence, or the merge's for its segment."""
     if merged is None:
         tile = load_state(given, segment.n, head, keys, values, mask)
     else:

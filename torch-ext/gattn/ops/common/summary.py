@@ -1,7 +1,9 @@
-"""The summaries of segments, made by the scan's own walks.
+"""Each segment's *summary*: the affine map S_out = transition [K, K] S_in + offset [K, V], from the scan's own loops.
 
 From the state [0 | I] with the values [v | 0], the scan ends in [offset | transition]. The gradient of a segment's
 first state is transitionᵀ (that of its last) plus a *reverse offset*, which the reverse scan makes from zero.
+
+A program takes one segment, one head and a tile of BV columns.
 """
 
 import torch
@@ -36,7 +38,7 @@ def summarise(inputs: DeltaInputs, terms: ChunkTerms, segments: Segments, chunk:
         segments,
         *sequences.kernel_arguments,
         CHUNK=chunk,
-        **config | {"STAGES": min(config["STAGES"], 2)},  # so that two programs share a multiprocessor
+        **config | {"STAGES": min(config["STAGES"], 2)},  # so that two programs share an SM
     )
     return transitions, offsets
 
@@ -79,7 +81,7 @@ def summary_kernel(
     keys, columns = tl.arange(0, KP)[None, :], column_tile * BV + tl.arange(0, BV)
     values, sources = columns[:, None], columns[:, None] - VP
     state = ones_where(sources == keys, tl.float32)
-    # The writes to a transition's ones are tiny and all of one sign, so what is cut off them would add up.
+    # The updates to a transition's diagonal are tiny and all of one sign, so the MMA's truncation errors would add up.
     state = scan_segment(
         state, terms, v, None, None, None, segment, row, head, columns, CHUNK, HV, V, VP, STAGES, SUM_APART=True
     )

@@ -1,4 +1,18 @@
-"""The tensors that a chunked call's kernels hand to each other."""
+"""The tensors that a chunked call's kernels hand to each other: the terms of the delta rule's WY (UT transform) form.
+
+A token's *read key* r predicts its value from the state: it is k in KDA, and p in Comba. Take a chunk of 64 tokens,
+one in each row, and the state S [K, V] that enters it. With M[i, j] = beta_j r_i · k_j for j < i, decayed from j to i:
+
+    T = (I + M)⁻¹;    w = −T (r, decayed from the chunk's start);    v_new = T v + w S
+    o = queries S + scores v_new;    S ← decay ⊙ S + decayed_keysᵀ v_new
+
+The DeltaNet and KDA papers, whose terms are primed here, differ in three ways:
+
+- beta. They put it on the rows of M, and multiply r and v by it. Here it is on the columns, and in `scores` and
+  `decayed_keys`. So T' = diag(beta) T and v_new' = diag(beta) v_new: a row of v_new is a token's prediction error.
+- Sign. They subtract w' S, so w' = −diag(beta) w. Their u' = diag(beta) T v is never stored here.
+- Transpose. `ut_transform` holds Tᵀ, which is upper triangular.
+"""
 
 from typing import NamedTuple
 
@@ -10,38 +24,35 @@ from torch import Tensor
 from ..utils.tiles import Buffer, power_of_two
 from .inputs import DeltaInputs
 
-# Tokens in a chunk, and the channels that the chunk kernels take at a time. Narrower heads are padded to it: with
-# tiles of 32 columns, the ptxas in Triton 3.6 gave wrong results and illegal accesses on Hopper.
+# Tokens in a chunk, and channels in a tile of the chunk kernels. Narrower heads are padded to it: under Triton 3.6,
+# wgmmas on tiles of 32 columns can give wrong results and illegal accesses on Hopper.
 CHUNK = 64
 TILE = tl.constexpr(CHUNK)
 
 
 class ChunkTerms(NamedTuple):
-    """What the scan reads, head-major so that a chunk is one block of memory. Channels are padded with zeros.
-
-    A token's *read key* is what predicts its value from the state: k in KDA, and p in Comba.
-    """
+    """What the scan reads, head-major so that a chunk is contiguous in memory. Channels are padded with zeros."""
 
     queries: Buffer  # [HV, tokens, KP]: scaled, and decayed from the chunk's start
-    w: Buffer  # [HV, tokens, KP]: −inverseᵀ (read keys decayed from the chunk's start)
+    w: Buffer  # [HV, tokens, KP]: −T (read keys decayed from the chunk's start)
     decayed_keys: Buffer  # [HV, tokens, KP]: beta · keys, decayed to the chunk's end
     scores: Buffer  # [HV, tokens, 64]: each query against the beta · keys of its chunk, up to its own
-    ut_transform: Buffer  # [HV, tokens, 64]: (I + Mᵀ)⁻¹, where M holds each read key against the beta · keys before it
-    decay: Buffer  # [slots, HV, KP], fp32: over the whole chunk
+    ut_transform: Buffer  # [HV, tokens, 64]: Tᵀ = (I + Mᵀ)⁻¹
+    decay: Buffer  # [chunks, HV, KP], fp32: over the whole chunk
 
 
 class ChunkRecord(NamedTuple):
     """What only the backward reads.
 
     A chunk's *pairs* are one 64 × 64 tile. Entry [i, j] is q_i · k_j for j ≤ i and k_i · (read key)_j for j > i, each
-    decayed from the earlier token to the later. The lower triangle gives the scores, and the upper one M.
+    decayed from the earlier token to the later. The lower triangle gives the scores, and the upper one Mᵀ.
     """
 
     pairs: Buffer  # [HV, tokens, 64], after the norms, without scale or beta
-    remainder: Buffer  # [HV, tokens, 64]: what rounding left of the inverse
+    remainder: Buffer  # [HV, tokens, 64]: Tᵀ − ut_transform, which is what rounding lost
     norms: Buffer  # [HV, tokens, the family's `norm_columns`], fp32: the factors that normalise the keys, or 1
     v_new: Buffer  # [HV, tokens, VP]
-    states: Buffer  # [slots, HV, VP, KP]: the state that enters each chunk
+    states: Buffer  # [chunks, HV, VP, KP]: the state that enters each chunk
 
 
 class Workspace(NamedTuple):
@@ -56,15 +67,16 @@ def padded_keys(size: int) -> int:
 
 
 def padded_values(size: int) -> int:
-    """VP. Value channels are cut into tiles."""
+    """VP. Value channels are padded to whole tiles."""
     return -(-size // CHUNK) * CHUNK
 
 
 def operand_type(inputs: DeltaInputs) -> torch.dtype:
-    """The type in which the kernels multiply and hand on their results. fp32 stands for tf32.
+    """The type of the matmuls' operands, and of the workspace. fp32 stands for tf32.
 
-    bf16 is much the faster. But it is coarser than fp16 inputs, while fp16 itself lacks the range for states and
-    gradients, and with few channels keys overlap so much that its rounding builds up past the promised error.
+    bf16 is much faster, but only bf16 inputs with K ≥ 64 get it. It is coarser than fp16 inputs, and fp16 itself lacks
+    the range for states and gradients. With few channels, keys overlap so much that bf16's rounding errors would add up
+    to more than the promised bound.
     """
     return torch.bfloat16 if inputs.q.dtype == torch.bfloat16 and inputs.q.shape[3] >= 64 else torch.float32
 

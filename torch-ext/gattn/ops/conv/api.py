@@ -58,7 +58,7 @@ def causal_conv1d(
     """y[t] = activation(bias + Σ_w weight[:, w] x[t − (W − 1) + w]) + residual[t], inside each sequence.
 
     Args:
-        x: [B, T, D]. D may be cut into heads, as [B, T, H, D / H].
+        x: [B, T, D]. D may be grouped into heads, as [B, T, H, D / H].
         weight: [D, W], with W from 1 to 16. Required.
         bias: [D].
         residual: of x's shape.
@@ -99,7 +99,7 @@ def causal_conv1d(
 
 
 def local_initial_state(x: Tensor, initial_state: Tensor | None, width: int, shard: Shard) -> Tensor:
-    """The W tokens before each document of a rank's slice, in fp32, with those that lie on earlier ranks."""
+    """The W tokens before each document of a rank's shard, in fp32, with those that lie on earlier ranks."""
     count = shard.stop - shard.first
     before = x.new_zeros(count, x.shape[2], width) if initial_state is None else shard.local_initial(initial_state)
     before = before.float()

@@ -1,6 +1,9 @@
-"""The convolution's kernels. A program walks a run of tokens with the last W − 1 in registers, so each is read once.
+"""The forward and backward kernels of the causal depthwise convolution, for x [B, T, D] and a filter [D, W].
 
-A *window* is a tuple of rows, oldest first. Tokens are loaded a group at a time, ahead of their use, because the
+A program takes a tile of BT tokens of one sequence and BD channels. It loops over the tokens with the last W − 1 in
+registers, so it loads each once. In the backward it also writes its partial sums of the filter's and bias's gradients.
+
+A *window* is a tuple of rows, oldest first. Tokens are loaded a *group* at a time, ahead of their use, because the
 compiler moves no load above a store.
 """
 
@@ -14,10 +17,10 @@ from ..utils.sequences import Sequences, locate_chunk_in, locate_sequence, seque
 from ..utils.sums import add_up
 from ..utils.tiles import Strided, dense, load_tokens, sigmoid, strided, token_pointers
 
-# The forward's run is one group. Short is fastest, but with packed input a program first searches for its sequence.
+# The forward's tile is one group. Short tiles are fastest, but a packed one must pay for the search for its sequence.
 DENSE_BT, PACKED_BT = 8, 16
 FORWARD = {"BD": 512, "num_warps": 4}
-# With the three tokens that a filter of four walks past its end, a run is whole groups.
+# With W = 4 the loop runs 3 tokens past its tile, and 125 + 3 is a whole number of groups.
 BACKWARD = {"BT": 125, "BD": 512, "STAGES": 4, "num_warps": 4}
 
 
@@ -90,7 +93,7 @@ def convolve_backward(
             W=width,
             SILU=silu,
             GROUP=min(32 // width, 4),  # a wide filter leaves fewer registers
-            maxnreg=128 if width <= 4 else None,  # four programs on a multiprocessor
+            maxnreg=128 if width <= 4 else None,  # four programs on an SM
             **BACKWARD,
         )
         sequences.zero_gaps(*(d for d in (dx, d_residual) if d is not None))
@@ -113,7 +116,7 @@ def load_filter(
 
 @triton.jit
 def within(channels: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    """channels < D, as a constant where every block is whole."""
+    """channels < D, as a constant where D is a whole number of tiles."""
     return channels < D if D % channels.numel.value else tl.full(channels.shape, True, tl.int1)
 
 
@@ -236,7 +239,7 @@ def convolve_backward_kernel(
     BD: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """dx[t] needs the outputs up to t + W − 1, so it trails the walk by that much, and the walk runs past its end."""
+    """dx[t] needs dy up to t + W − 1, so dx trails the loop by W − 1 tokens, and the loop runs past its tile."""
     channel_tiles: tl.constexpr = (D + BD - 1) // BD
     token_tile, channels = tl.program_id(0) // channel_tiles, tl.program_id(0) % channel_tiles * BD + tl.arange(0, BD)
     n = sequence_of_chunk(token_tile, cu_seqlens, sequences, length, BT)

@@ -1,4 +1,7 @@
-"""The convolution for decoding, which moves a cache of earlier tokens on in place."""
+"""The causal convolution for decoding, which updates a cache [N, D, L] of earlier tokens in place: op and kernel.
+
+A program takes one sequence and a tile of channels. It loops over the new tokens, and then shifts them into the cache.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -38,7 +41,7 @@ def causal_conv1d_update(
     """`causal_conv1d` for the next few tokens of N sequences, with no backward.
 
     Args:
-        x: [N, D] or [1, N, D] for one token of each, or [N, T, D]. D may be cut into heads, as [N, T, H, D / H].
+        x: [N, D] or [1, N, D] for one token of each, or [N, T, D]. D may be grouped into heads, as [N, T, H, D / H].
         cache: [N, D, L], each sequence's last L tokens, oldest first, with L from W − 1 to 64. Updated in place.
         residual, weight, bias, activation: as for `causal_conv1d`. The weight is required.
 
@@ -169,5 +172,5 @@ def update_kernel(
             out += tl.load(residual + place, mask=valid, other=0.0).to(tl.float32)
         tl.store(y + place, out, mask=valid)
 
-    tl.debug_barrier()  # every thread has read the old cache
+    tl.debug_barrier()  # orders every thread's loads of the old cache before the store that overwrites it
     tl.store(cache_rows + columns.to(tl.int64) * cache_strides[2], moved, mask=in_cache)

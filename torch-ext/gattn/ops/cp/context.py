@@ -1,4 +1,4 @@
-"""One rank's share of a packed batch that is cut into equal contiguous slices."""
+"""One rank's *shard* of a packed batch. The ranks' shards are contiguous and of equal length."""
 
 import bisect
 import itertools
@@ -22,7 +22,7 @@ class CPContext:
     """What `build_cp_context` returns. `group`, `cu_seqlens` and `cu_seqlens_cpu` are for callers too."""
 
     group: "ProcessGroup"
-    cu_seqlens: Tensor  # int32: the boundaries of the documents that have tokens here, counted from the slice's start
+    cu_seqlens: Tensor  # int32: the boundaries of the documents that have tokens here, counted from the shard's start
     cu_seqlens_cpu: Tensor
     _bounds: Tensor  # the same with the empty documents that lie here, so that the local ones are consecutive
     _first_document: int
@@ -41,7 +41,7 @@ def build_cp_context(
     use_tf32x3_affine_chain: bool = True,
     layout: str = "contiguous",
 ) -> CPContext:
-    """The `cp_context` for this rank's slice of one packed batch. It runs no collective.
+    """The `cp_context` for this rank's shard of one packed batch. It runs no collective.
 
     Of T = cu_seqlens[-1] tokens over P ranks, rank r holds those from r T / P to (r + 1) T / P.
 
@@ -65,7 +65,7 @@ def build_cp_context(
     if remainder:
         raise ValueError(f"cu_seqlens must end at a multiple of the group's {ranks} ranks, got {bounds[-1]}")
 
-    # The documents that reach into the slice or start in it. Empty ones at the batch's end go to the last rank.
+    # The documents that reach into the shard or start in it. Empty ones at the batch's end go to the last rank.
     start, end = rank * length, (rank + 1) * length
     first = bisect.bisect_left(bounds, start)
     first -= bounds[first] > start
@@ -109,7 +109,7 @@ class Shard:
             raise TypeError(f"cp_context must come from gattn.build_cp_context, got {type(context).__name__}")
         if x.shape[:2] != (1, context._length):
             raise ValueError(
-                f"with cp_context, {name} must be this rank's slice, of shape [1, {context._length}, ...], "
+                f"with cp_context, {name} must be this rank's shard, of shape [1, {context._length}, ...], "
                 f"got {list(x.shape)}"
             )
         if context._bounds.device != x.device:

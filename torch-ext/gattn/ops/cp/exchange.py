@@ -1,8 +1,8 @@
-"""What ranks send to each other: one all-gather in each direction, whatever the length of their slices.
+"""What ranks send to each other: one all-gather in each direction, whatever the length of their shards.
 
-Only a rank's first document can have begun on an earlier rank, and only its last can go on to a later one. So forward,
-each rank sends the summary of its part of the last, and backward that of the first. All ranks take part, with zeros if
-their document stops at their own edge.
+Only a rank's first document can have begun on an earlier rank, and only its last can go on to a later one. So in the
+forward each rank sends the summary of its tokens of the last document, and in the backward that of the first. Every
+rank joins the all-gather, with zeros if that document does not cross its shard's edge.
 """
 
 from typing import Any, NamedTuple
@@ -20,15 +20,15 @@ from .merge import merged_states
 
 
 class Link(NamedTuple):
-    """How a rank's slice joins the others."""
+    """How a rank's shard joins the others."""
 
     group: str | None  # its name, or None without context parallelism
-    ranks_before: int  # earlier ranks that hold a part of the first document
-    ranks_after: int  # later ranks that hold a part of the last
+    ranks_before: int  # earlier ranks that hold tokens of the first document
+    ranks_after: int  # later ranks that hold tokens of the last
 
     @property
     def ranks_crossed(self) -> int:
-        """The later ranks that the last document runs right through. The backward needs their transitions."""
+        """The later ranks that the last document enters and also leaves. The backward needs their transitions."""
         return torch.sym_max(self.ranks_after - 1, 0)
 
 
@@ -39,13 +39,13 @@ def gather_sharing(link: Link, x: Tensor) -> Tensor:
     """x from the `ranks_before`, this rank and the `ranks_after`, in that order."""
     group = process_group_named(link.group)
     gathered, rank = x.new_empty(group.size(), *x.shape), group.rank()
-    if not PRECOMPILING.get():  # not every rank need be precompiling
+    if not PRECOMPILING.get():  # the other ranks may not be precompiling, and would not join
         dist.all_gather(list(gathered), x.contiguous(), group)
     return gathered[rank - link.ranks_before : rank + 1 + link.ranks_after]
 
 
 def pass_state(link: Link, summary: Tensor) -> tuple[Tensor | None, Tensor]:
-    """The state that the first document arrives with, if it does, and the transitions of the `ranks_crossed`.
+    """The first document's incoming state, or None if it starts here, and the transitions of the `ranks_crossed`.
 
     `summary` is the last document's [transition | offset], of shape [1, HV, K, K + V]. If that document starts here,
     its offset includes the initial state, and its transition is not read.
@@ -60,7 +60,7 @@ def pass_state(link: Link, summary: Tensor) -> tuple[Tensor | None, Tensor]:
 
 
 def pass_gradient(link: Link, crossed: Tensor, offset: Tensor) -> Tensor | None:
-    """The gradient of the state that the last document leaves with, if it does.
+    """The gradient of the last document's outgoing state, or None if it ends here.
 
     `offset` [1, HV, K, V] is the first document's reverse offset, with its final state's gradient if it ends here.
     """
@@ -69,10 +69,10 @@ def pass_gradient(link: Link, crossed: Tensor, offset: Tensor) -> Tensor | None:
 
 
 def exchange_windows(window: Tensor, length: int, reverse: bool, link: Link) -> Tensor:
-    """The W tokens before the slice, [1, D, W], from the W tokens at the end of each rank's last document.
+    """The convolution's halo: the W tokens before the shard, [1, D, W], from each rank's last W of its last document.
 
-    Slices of `length` tokens may be shorter than W. A rank's window then has zeros for what only earlier ranks know,
-    and the receiver adds theirs, shifted. `reverse` is the transpose of all this.
+    Shards of `length` tokens may be shorter than W. A rank's window then has zeros for the tokens on earlier ranks, and
+    the receiver adds those ranks' windows, shifted. `reverse` is the transpose of all this, for the backward.
     """
     width = window.shape[2]
     shared, total = gather_sharing(link, window), window.new_zeros(window.shape)

@@ -1,4 +1,8 @@
-"""Chaining summaries into the states between them, in full fp32: the interface, the op and the kernel."""
+"""The merge: a serial scan over summaries, s ← transition s + offset, in full fp32. Its interface, op and kernel.
+
+It gives the state at each boundary between segments or shards. A program takes one sequence, one head and a tile of 16
+columns of the state [K, V], and loops over that sequence's summaries.
+"""
 
 import torch
 import triton
@@ -13,7 +17,7 @@ from ..utils.op import Op
 from ..utils.sequences import Sequences
 from ..utils.tiles import StridedState, side, state_pointers, strided_state
 
-# The state's columns are independent, and a chain is serial: narrow blocks give the card more of them to run at once.
+# The state's columns are independent, and a chain is serial: narrow tiles give the card more programs to run at once.
 COLUMN_BLOCK = 16
 INNER_BLOCK = 32
 
@@ -21,7 +25,7 @@ INNER_BLOCK = 32
 def merge_summaries(
     transitions: Tensor, offsets: Tensor, initial_state: Tensor | None = None, *, reverse: bool = False
 ) -> Tensor:
-    """The states at all boundaries of P consecutive runs of tokens, from their summaries. It has no backward.
+    """The states at all boundaries of P consecutive segments, from their summaries. It has no backward.
 
         forward:  s[0] = initial_state,   s[i + 1] = transitions[i] s[i] + offsets[i]
         reverse:  s[P] = initial_state,   s[i] = transitions[i]ᵀ s[i + 1] + offsets[i]
@@ -131,7 +135,7 @@ def merge_kernel(
     BK: tl.constexpr,
     BV: tl.constexpr,
 ) -> None:
-    """A 256 × 256 transition fits no tile, so a product takes the state back from `passed`, BK rows at a time."""
+    """A 256 × 256 transition fits no tile, so the matmul loops over K, reloading BK rows of the state from `passed`."""
     value_tiles: tl.constexpr = (V + BV - 1) // BV
     program, value_tile = tl.program_id(0) // value_tiles, tl.program_id(0) % value_tiles
     chain, head = program // HV, program % HV
@@ -149,7 +153,7 @@ def merge_kernel(
     for step in range(steps):
         row = first_row + tl.cast(steps - 1 - step if REVERSE else step, tl.int64) * row_stride
         tl.store(state_pointers(passed, row, head, keys, values), state, mask=in_state)
-        tl.debug_barrier()  # other threads now read it
+        tl.debug_barrier()  # orders that store before the loads of `passed` below, which other threads do
         state = load_state(offsets, row, head, keys, values, in_state)
         for offset in range(0, K, BK):
             inner = offset + tl.arange(0, BK)

@@ -1,1 +1,1 @@
-"""What makes ops of a delta rule's stages: checks, the order of the launches, registration and autograd."""
+"""What turns a delta rule's kernels into ops: checks, the order of the launches, registration and autograd."""

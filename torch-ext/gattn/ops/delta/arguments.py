@@ -19,7 +19,7 @@ def checked_tokens(
     cu_seqlens: Tensor | None,
     scale: float | None,
 ) -> DeltaInputs:
-    """The inputs with every option off. `keys` has k and, by name, q (but for a summary) and any p."""
+    """The inputs with every option off. `keys` holds, by name: k, q unless this is a summary, and any p."""
     lead, tensors = "q" if "q" in keys else "k", {**keys, "v": v}
     check_tensor(lead, keys[lead], None)
     device = keys[lead].device

@@ -1,4 +1,4 @@
-"""A family's chunked form as an op with autograd."""
+"""A family's chunked (WY) form as an op with autograd."""
 
 from collections.abc import Hashable
 from functools import partial

@@ -1,4 +1,4 @@
-"""From the summaries of segments to what a scan needs to walk them side by side, on one rank or several."""
+"""Segmented scans, on one rank or several: summarise the segments, then merge the summaries into their start states."""
 
 from typing import NamedTuple
 
@@ -24,11 +24,11 @@ class Transitions(NamedTuple):
 
 
 class Chains(NamedTuple):
-    """Each summarised sequence's segments, in the direction of the scan. States are keys first."""
+    """For each summarised sequence, the chain of its segments' summaries in the scan's direction. States are [K, V]."""
 
     transitions: Tensor
     offsets: Tensor | None
-    passed: Tensor  # gets the state before each step
+    passed: Tensor  # receives the state before each segment
     sequences: Sequences
     segments: Segments
     reverse: bool = False
@@ -116,12 +116,12 @@ def segment_backward(
 def summarise_sequences(inputs: DeltaInputs, terms: ChunkTerms) -> tuple[Tensor, Tensor]:
     """The transition and the offset of each whole sequence."""
     sequences, every = inputs.sequences, range(inputs.sequences.total)
-    if sequences.length == 0:  # a dense batch then has no slots
+    if sequences.length == 0:  # a dense batch then has no chunks
         return identities(inputs.new_transitions(len(every))).contiguous(), new_offsets(inputs, len(every)).zero_()
     segments = plan_segments(sequences, scan_programs(inputs), ends=EVERY_SEQUENCE)
     assert segments is not None
     transitions, offsets = summarise(inputs, terms, segments, CHUNK)
-    if sequences.length < segments.length:  # nothing is cut, and row n is sequence n's
+    if sequences.length < segments.length:  # nothing is segmented, and row n is sequence n's
         return transitions, offsets
     chains = Chains(transitions, offsets, torch.empty_like(offsets), sequences, segments)
     whole_transitions, whole_offsets = inputs.new_transitions(len(every)), new_offsets(inputs, len(every))

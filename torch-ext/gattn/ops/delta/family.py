@@ -10,7 +10,7 @@ from ..common.naive import Step
 from ..common.workspace import CHUNK, Workspace, new_workspace
 from ..utils.tiles import Strided
 
-# It returns the gradients of the errors and of the states. The family calls it, so that it can free them early.
+# It returns the gradients of v_new and of the states. The family calls it, so that it can free them early.
 ReverseScan = Callable[[], tuple[Tensor, Tensor]]
 
 
@@ -20,7 +20,7 @@ class Family(NamedTuple):
     step: Step  # the PyTorch reference, for one token
     new_gates: Callable[[DeltaInputs], Tensor]  # for the workspace
     norm_columns: int  # of the record's `norms`
-    prepare: Callable[[DeltaInputs, Workspace, int], None]  # writes the workspace, but for what the scan writes
+    prepare: Callable[[DeltaInputs, Workspace, int], None]  # the token-parallel stage: it writes the WY terms
     chunk_gradients: Callable[[DeltaInputs, Workspace, Strided, ReverseScan], list[Tensor]]  # of the inputs' `leaves`
 
     def new_workspace(self, inputs: DeltaInputs, recorded: bool, chunk: int = CHUNK) -> Workspace:

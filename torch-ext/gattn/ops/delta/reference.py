@@ -1,4 +1,4 @@
-"""The PyTorch reference's gradients, and its part in context parallelism: what `stages` does, for CPU tensors."""
+"""The PyTorch reference's gradients, and its context parallelism: what `stages` does, for CPU tensors."""
 
 from typing import Any
 

@@ -1,7 +1,10 @@
-"""The order of a chunked call's launches. The stages in brackets run only where a sequence is cut (see `cut.py`).
+"""The order of a chunked call's launches. The stages in brackets run only for segments or shards (see `cut.py`).
 
 forward     the family's prepare  →  [summary  →  merge]  →  scan
 backward    [summary_backward  →  merge]  →  scan_backward  →  the family's chunk_gradients
+
+`prepare` and `chunk_gradients` are *token-parallel* (fla's "intra"): each chunk is independent. The scans are serial
+over the chunks. The workspace goes from `prepare` to `scan` through global memory, which only fusing them would save.
 """
 
 import torch
@@ -28,12 +31,12 @@ def run_forward(
 ) -> tuple[Tensor, Tensor, Transitions]:
     name = f"chunk_{family.name}"
     if workspace.terms.queries.dtype == torch.float32:
-        log_path(name, "its products in tf32, because the faster bf16 needs bf16 inputs and K of 64 or more")
+        log_path(name, "its matmuls in tf32, because the faster bf16 needs bf16 inputs and K of 64 or more")
     o, final_state = inputs.v.new_empty(inputs.v.shape), inputs.new_final_state(output_final_state)
     family.prepare(inputs, workspace, chunk)
     segmentation, transitions = segment_forward(inputs, workspace.terms, initial_state, link, chunk)
     if segmentation is not None and link.group is None:
-        log_path(name, "the segments of long sequences side by side, because the heads alone don't fill the card")
+        log_path(name, "the segments of long sequences in parallel, because the heads alone don't fill the card")
     scan(inputs, workspace, o, initial_state, final_state if output_final_state else None, segmentation, chunk)
     inputs.sequences.zero_gaps(o)
     return o, final_state, transitions

@@ -68,9 +68,9 @@ def chunk_kda(
             sequence, as [B, chunks, HV, K, V] in q's type. It has no backward, and syncs if the input is packed.
         state_v_first: all states are [..., V, K]. `transpose_state_layout` is its old name.
         cu_seqlens: [N + 1] boundaries of the sequences packed into one row. Tokens outside them give zeros.
-        cp_context: from `build_cp_context`. The tokens are then this rank's slice, and the context replaces
+        cp_context: from `build_cp_context`. The tokens are then this rank's shard, and the context replaces
             `cu_seqlens`. States have a row for each sequence of the whole batch. Only the rank with a sequence's last
-            token returns its final state, and only that with its first gets the initial state's gradient.
+            token returns its final state, and only the rank with its first gets the initial state's gradient.
         safe_gate, disable_recompute, cu_seqlens_cpu, use_graph, max_num_seqs: fla's tuning hints, ignored.
 
     Returns:

@@ -1,4 +1,11 @@
-"""The token-parallel stage of the forward: from a chunk's q, k, g and beta to the terms that the scan reads."""
+"""KDA's token-parallel (intra-chunk) forward: the terms of the WY form, from a chunk's q, k, g and beta.
+
+A program takes one chunk and head: q, k and g [64, K], and beta [64]. It builds the pairs [64, 64] level by level (see
+`levels.py`), solves for T, and writes the `ChunkTerms` that the scan reads (see `common/workspace.py`).
+
+Like the backward's, this kernel is bound by latency, not bandwidth: it uses all 255 registers, so an SM holds only
+eight warps.
+"""
 
 from typing import Any
 
@@ -21,7 +28,7 @@ from .levels import decayed, level_span
 
 
 def new_gates(inputs: DeltaInputs) -> Tensor:
-    """As `finite_log2` has them."""
+    """[HV, tokens, KP]: the log gates in base 2, as `finite_log2` returns them."""
     return new_rows(inputs, padded_keys(inputs.q.shape[3]), torch.float16)
 
 
@@ -32,7 +39,7 @@ def unmet_hopper_need(inputs: DeltaInputs, q: Strided, k: Strided) -> str | None
 def configure_hopper(inputs: DeltaInputs, q: Strided, k: Strided) -> tuple[Any, dict[str, int]]:
     from .chunk_intra_sm90 import prepare_sm90_kernel
 
-    return prepare_sm90_kernel, {"maxnreg": 168}  # so that three programs share a multiprocessor
+    return prepare_sm90_kernel, {"maxnreg": 168}  # so that three programs share an SM. With 128 it spills
 
 
 def configure_portable(inputs: DeltaInputs, q: Strided, k: Strided) -> tuple[Any, dict[str, int]]:
@@ -68,7 +75,7 @@ def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int) -> None:
 
 @triton.jit
 def add_near_pairs(pairs: tl.tensor, q: tl.tensor, k: tl.tensor, gate: tl.tensor) -> tl.tensor:
-    """Add some channels' share of the diagonal blocks. Tiles are [4, 16, ...], so that each warp has its own block."""
+    """Add a tile of channels to the pairs' diagonal blocks. Tiles are [4, 16, ...]: a sub-chunk for each warp."""
     i, j = tl.arange(0, SUB_CHUNK)[None, :, None], tl.arange(0, SUB_CHUNK)[None, None, :]
     pairs = tl.where(i == j, tl.dot(q, k.trans(0, 2, 1), pairs), pairs)
     for level in tl.static_range(NEAR_LEVELS):
@@ -82,7 +89,7 @@ def add_near_pairs(pairs: tl.tensor, q: tl.tensor, k: tl.tensor, gate: tl.tensor
 
 @triton.jit
 def add_far_pairs(pairs: tl.tensor, q: tl.tensor, k: tl.tensor, gate: tl.tensor, LEVEL: tl.constexpr) -> tl.tensor:
-    """Add some channels' share of one level, and garbage elsewhere. One product fills both triangles."""
+    """Add a tile of channels to one level's pairs; other entries get garbage. One matmul fills both triangles."""
     i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     decay = tl.exp2(tl.dot(ones_where(level_span(i, j, LEVEL), tl.float16), gate))
     rows = tl.where(i & (1 << LEVEL) != 0, q, k)
@@ -120,10 +127,10 @@ def prepare_kernel(
     NORMALIZE: tl.constexpr,
     SIGMOID_SCALE: tl.constexpr,
 ) -> None:
-    """One chunk and head, in three passes over the channels: as one pass it spills, and L2 serves the later two."""
+    """Three passes over the channels, since a single pass would spill. The later two hit in the L2 cache."""
     operand: tl.constexpr = terms.queries.dtype.element_ty
     pair_type: tl.constexpr = tl.float16 if q.data.dtype.element_ty == tl.float16 else operand  # decays only shrink it
-    # Unit keys keep the system inside fp16's range. Others take tf32, which has the same precision.
+    # Unit keys keep the triangular solve inside fp16's range. Others take tf32, which has the same precision.
     solve_type: tl.constexpr = tl.float16 if NORMALIZE else tl.float32
     chunk_index, head = tl.program_id(0) // HV, tl.program_id(0) % HV
     batch, first, count = locate_chunk(chunk_index, cu_seqlens, sequences, length, CHUNK)
@@ -159,7 +166,7 @@ def prepare_kernel(
             k_gram = tl.dot(key, key.trans(0, 2, 1), k_gram)
         near = add_near_pairs(near, query, key, gate.reshape(SUB_CHUNKS, SUB_CHUNK, TILE))
     q_norm, k_norm = inverse_lengths(diagonal(q_gram), NORMALIZE), inverse_lengths(diagonal(k_gram), NORMALIZE)
-    tl.debug_barrier()  # other threads now read the gates
+    tl.debug_barrier()  # orders the stores of `gates` before the next two passes, where other threads load them
 
     # The far pairs, the scores and the solve.
     level4, level5 = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
@@ -185,13 +192,13 @@ def prepare_kernel(
     ut_transform = solve(near, pairs * -write[:, None], solve_type)
     rounded = to_operand(ut_transform, operand)
     tl.store(terms.ut_transform + square, rounded, mask=valid)
-    # With a repeated key the inverse takes small differences of nearly equal rows, and 8 bits of it are too few.
+    # With a repeated key, T takes small differences of nearly equal rows. bf16's 8 bits are too few for that.
     remainder = (ut_transform - rounded.to(solve_type)).to(operand)
     if record is not None:
         tl.store(record.remainder + square, remainder, mask=valid)
 
-    # The terms that meet the state. Keys are rounded at the queries' scale, so that where q = k both round alike and
-    # their shares of the state's gradient still cancel.
+    # The queries, w and the decayed keys. The keys in w are rounded at the queries' scale, so that where q = k both
+    # round alike, and their terms in the state's gradient still cancel.
     key_scale = tl.where(tl.abs(scale) > 1e-6, scale, 1.0)
     start_span, end_span = ones_where(j <= i, tl.float16), ones_where(j > i, tl.float16)
     for offset in range(0, KP, TILE):

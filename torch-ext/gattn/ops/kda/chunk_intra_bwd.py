@@ -1,12 +1,16 @@
-"""The token-parallel stage of the backward: from the scan's gradients to those of q, k, v, g and beta.
+"""KDA's token-parallel (intra-chunk) backward: from the reverse scan's d_v_new and dS to dq, dk, dv, dg and dbeta.
 
-Three kernels, because one would spill most of its registers:
+There are three kernels, each with one head for a program. `levels.py` explains the levels.
 
-    pairs   dv, the gradient of each chunk's pairs (see `ChunkRecord`), and their share of beta's
-    far     dq, dk and dg through the state and through levels 4 and 5, on 64 tokens × 64 channels
-    near    adds levels 0 to 3, on 16 tokens × all channels, and goes back through the norms and the gates
+    pairs   a chunk: dv, the gradient of the pairs (see `ChunkRecord`), and their term of dbeta
+    far     a chunk and 64 key channels: dq, dk and dg through the state, and through levels 4 and 5
+    near    a sub-chunk and all channels: adds levels 0 to 3, then goes back through the norms and the gates
 
-Until the last step dq and dk are those of the raw q and k with their norms held fixed.
+Until the last step, dq and dk are those of the raw q and k with their norms held fixed.
+
+These kernels are the same on every card, and take two thirds of a training step's time on Hopper. They are bound by
+latency, not bandwidth: they use all 255 registers, so an SM holds only eight warps. Fusing them would spill, and `far`
+already spills a little.
 """
 
 from typing import Any, NamedTuple
@@ -134,7 +138,7 @@ def near_backward(inputs: DeltaInputs, gates: Tensor, record: ChunkRecord, parti
     chunks, heads, _, key_columns = record.states.shape
     sub_chunks, dq, dk = chunks * SUB_CHUNKS.value, new_key_gradient(inputs), new_key_gradient(inputs)
     dg, d_beta = (x.new_empty(x.shape) for x in (inputs.g, inputs.beta))
-    parameters = (inputs.A_log, inputs.dt_bias)  # each block writes its own sums for them: no atomics
+    parameters = (inputs.A_log, inputs.dt_bias)  # each sub-chunk writes its own sums for them: no atomics
     sums = [None if x is None else x.new_zeros(sub_chunks, len(x), dtype=torch.float32) for x in parameters]
     launch(near_backward_kernel, sub_chunks * heads)(
         strided(inputs.q),
@@ -299,7 +303,7 @@ def far_backward_kernel(
     betas = load_beta(token_pointers(beta, batch, first + i, head), valid, SIGMOID_SCALE)
     q_norm, k_norm = load_norms(record.norms, row + i, valid)
 
-    # The chunk meets the state in four ways: queries and keys read it, keys write to it, and it decays.
+    # Four gradients come through the state: queries read it, keys read it, keys write to it, and it decays.
     d_query = tl.zeros((TILE, TILE), tl.float32)
     d_read, d_write, d_decay = d_query, d_query, tl.zeros((TILE,), tl.float32)
     for offset in range(0, VP, TILE):
@@ -311,6 +315,7 @@ def far_backward_kernel(
         state, d_state = tl.load(record.states + in_state), tl.load(d_states + in_state)
         d_query = tl.dot(d_out, state, d_query)
         d_read = tl.dot(d_value, state, d_read)
+        # The threads also read the states' tiles. Without `opaque`, this wgmma would race with the next step's loads.
         d_write = opaque(tl.dot(v_new_tile, d_state, d_write))
         d_decay += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 0)
     d_decay *= tl.load(decay + tile.to(tl.int64) * KP + key_tile * TILE + t)
@@ -325,7 +330,7 @@ def far_backward_kernel(
     dg = tl.dot(load_span(operand_spans, TO_END).T, d_to_end, tl.broadcast_to(d_decay[None, :], (TILE, TILE)))
     dg = tl.dot(load_span(operand_spans, FROM_START).T, d_from_start, dg)
 
-    # What LLVM would hoist out of the loop only spills.
+    # No loop-invariant code motion: the values that LLVM would hoist out of the loop would spill.
     for level in tl.range(NEAR_LEVELS, 6, num_stages=1, disable_licm=True):
         d_pairs = load_rows(partials.pairs, row, valid, TILE)
         gate_span, operand_span = load_span(gate_spans, level), load_span(operand_spans, level)

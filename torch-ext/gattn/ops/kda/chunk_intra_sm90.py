@@ -1,8 +1,14 @@
-"""`chunk_intra.prepare_kernel` for Hopper, in Gluon, for K = 128.
+"""KDA's token-parallel forward (`chunk_intra.py`) for Hopper, in Gluon: the terms of the WY form, for bf16 and K = 128.
 
-A product leaves each thread with two neighbouring columns, and global memory wants it to have eight. But no product
-here depends on the order of the channels. So they are *shuffled* once, in name only, and tiles then go between global
+A program is one warpgroup, and takes one chunk and head. It is bound by its instruction count and their latency, so it
+loads q, k and g [64, 128] into shared memory once, and keeps changes of layout inside a thread's registers.
+
+An MMA fragment gives each thread two adjacent columns, while a 16-byte global access needs eight. But no matmul here
+depends on the order of the channels. So `shuffle` renumbers them, which moves no data, and tiles then go between global
 memory and the tensor cores without passing from one thread to another.
+
+Registers are at their limit: with a few more live values, ptxas spills or waits after every wgmma. Read the SASS after
+any change.
 """
 
 from triton.experimental import gluon
@@ -39,7 +45,7 @@ from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED, async_load, reinterpret
 from ..utils.tiles import LOG2_E, Strided, token_pointers
 
 Bases = list[list[int]]
-AHEAD = gl.constexpr(96)  # a program prefetches for the one this many later
+AHEAD = gl.constexpr(96)  # a program prefetches the inputs of the program about this many after it
 
 
 def linear_layout(columns: int, registers: Bases, lanes: Bases, warps: Bases) -> gl.constexpr:
@@ -47,17 +53,17 @@ def linear_layout(columns: int, registers: Bases, lanes: Bases, warps: Bases) ->
     return gl.constexpr(gl.DistributedLinearLayout(registers, lanes, warps, [], [TILE.value, columns]))
 
 
-# What `shuffle` turns into PRODUCT and WIDE_PRODUCT: each thread has runs of eight channels.
+# What `shuffle` turns into ACC and WIDE_ACC: each thread has runs of eight adjacent channels, 16 bytes.
 RUN_REGISTERS, RUN_LANES = [[0, 1], [0, 2], [0, 4], [8, 0], [0, 32]], [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
 OWN_SUB_CHUNK = [[16, 0], [32, 0]]
 RUNS = linear_layout(64, RUN_REGISTERS, RUN_LANES, OWN_SUB_CHUNK)
 WIDE_RUNS = linear_layout(128, [*RUN_REGISTERS, [0, 64]], RUN_LANES, OWN_SUB_CHUNK)
 RUNS_SHARED = gl.constexpr(gl.SwizzledSharedLayout(32, 1, 2, [1, 0]))
-# BLOCK_RIGHT, before the tokens are split into blocks.
+# WARP_RIGHT, before the tokens are reshaped into sub-chunks.
 GATE_OPERAND = linear_layout(
     64, [[1, 0], [8, 0], [0, 8], [0, 16], [0, 32]], [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]], OWN_SUB_CHUNK
 )
-# As the gates are read. A warp has all tokens of its channels, so their sum stays inside it.
+# The layout in which g is loaded. A warp has all tokens of its channels, so their sum stays inside it.
 RAW_GATES = linear_layout(
     128,
     [[0, 1], [0, 2], [2, 0], [8, 0], [16, 0], [32, 0]],
@@ -68,7 +74,7 @@ RAW_GATES = linear_layout(
 
 @gluon.jit
 def shuffle(x: gl.tensor) -> gl.tensor:
-    """Swap two digits of each channel's number. It is its own inverse."""
+    """Swap bits 1–2 of each channel's index with bits 3–4. It is its own inverse."""
     return x.reshape(TILE, x.shape[1] // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(x.shape)
 
 
@@ -142,7 +148,7 @@ def inverse_lengths(gram: gl.tensor) -> gl.tensor:
 def near_pairs(
     queries: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor, gates: gl.shared_memory_descriptor
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The diagonal blocks [4, 16, 16], and the norms of q and k."""
+    """The pairs' diagonal blocks [4, 16, 16], and the norms of q and k."""
     own = gl.zeros((SUB_CHUNKS, SUB_CHUNK, SUB_CHUNK), gl.float32, WARP_ACC)
     q_gram, k_gram, level0, level1, level2, level3 = own, own, own, own, own, own
     for half in range(2):  # unrolled, it spills
@@ -165,12 +171,12 @@ def far_pairs(
     gates: gl.shared_memory_descriptor,
     LEVEL: gl.constexpr,
 ) -> gl.tensor:
-    """One level, and garbage elsewhere. All channels at once, since each fence is a long wait."""
+    """One level's pairs; other entries are garbage. It takes all channels at once, since each fence is a long wait."""
     i, j = indices(TILE, TILE, WIDE_ACC)
     exponents = matmul(level_span(i, j, LEVEL), gates)
     rows, columns = level_operands(load_wide(queries), load_wide(keys), exponents, i, LEVEL)
     columns = in_shared(columns)
-    fence_async_shared()
+    fence_async_shared()  # orders the store of `columns` before the wgmma that reads it
     return matmul(rows, columns.permute((1, 0)))
 
 
@@ -188,7 +194,7 @@ def pick_blocks(x: gl.tensor, FLIP: gl.constexpr) -> gl.tensor:
 def start_copy(
     x: Strided, batch: gl.tensor, first: gl.tensor, count: gl.tensor, head: gl.tensor
 ) -> gl.shared_memory_descriptor:
-    """The two halves of the channels, [2, 64, 64]. Two copies would get a barrier between them."""
+    """cp.async of both halves of the channels, [2, 64, 64]. As two copies, Triton would put a barrier between them."""
     tile = gl.allocate_shared_memory(gl.bfloat16, (2 * TILE, TILE), RUNS_SHARED)
     i, j = indices(2 * TILE, TILE, ROWS)
     pointers = token_pointers(x, batch, first + i % TILE, head) + (i // TILE * TILE + j)
@@ -218,7 +224,7 @@ def prefetch_chunk(
     length: gl.tensor,
     GROUP: gl.constexpr,
 ) -> None:
-    """`first` may lie beyond its row."""
+    """`first` may lie beyond the end of its batch row."""
     if cu_seqlens is None:
         batch, first = gl.minimum(batch + first // length, sequences - 1), first % length
     i, half = indices(TILE, 2, gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0]))
@@ -272,8 +278,8 @@ def prepare_sm90_kernel(
         gl.store(gates + row * K + (i * K + channels), gate, i < count)
     shared_gates = in_shared(shuffle(gate))
     gate_halves = reinterpret(shared_gates, gl.float16, (2, TILE, TILE), SHARED)
-    fence_async_shared()
-    async_copy.wait_group(0)
+    fence_async_shared()  # orders the store of `shared_gates` before the wgmmas that read it
+    async_copy.wait_group(0)  # the copies of q and k land before `near_pairs` loads them. Triton adds the barrier
 
     # The pairs and the scores.
     near, q_norm, k_norm = near_pairs(queries, keys, gate_halves)
@@ -294,7 +300,7 @@ def prepare_sm90_kernel(
     scores, system = in_shared(lower_triangle(scores.to(gl.bfloat16))), pairs * -write[:, None]
     near_system, system = pick_blocks(system, 0), upper_in_shared(system)
 
-    # The terms that meet the state, rounded as in the portable kernel. All channels at once would spill.
+    # The queries, decayed keys and read keys, rounded as in the portable kernel. All channels at once would spill.
     key_scale = gl.where(gl.abs(scale) > 1e-6, scale, 1.0)
     read_keys = reinterpret(keys, gl.bfloat16, keys.shape, SHARED)  # they take the place of the raw ones
     for half in range(2):
@@ -310,7 +316,7 @@ def prepare_sm90_kernel(
 
     rounded, remainder = high_and_low(solve(near_system, system))
     rounded, remainder = in_shared(rounded), in_shared(remainder)
-    fence_async_shared()
+    fence_async_shared()  # orders the stores of `rounded`, `remainder` and `read_keys` before w's wgmmas read them
     w = gl.zeros((TILE, K), gl.float32, WIDE_ACC)
     w = warpgroup_mma(rounded.permute((1, 0)), read_keys, w, use_acc=False, is_async=True)
     w = warpgroup_mma(remainder.permute((1, 0)), read_keys, w, is_async=True)
@@ -318,5 +324,6 @@ def prepare_sm90_kernel(
     store_square(terms.ut_transform, row, count, rounded)
     if record is not None:
         store_square(record.remainder, row, count, remainder)
+    # Both wgmmas finish before w is read. `deps` keeps their operands' shared memory from being reused until then.
     w, _, _, _ = warpgroup_mma_wait(0, deps=[w, rounded, remainder, read_keys])
     store_runs(terms.w + row * K, count, w * (-1 / key_scale), WIDE_RUNS)

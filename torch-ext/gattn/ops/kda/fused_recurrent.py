@@ -50,12 +50,12 @@ def fused_recurrent_kda(
 
     Args:
         ssm_state_indices: makes `initial_state` a pool of any number of states, updated in place. With shape [N],
-            sequence n reads and writes one slot. With [N, tokens], the state after its token t goes to slot [n, t].
-            A slot outside the pool is padding: it touches no state and its output is zero. So is the whole output
-            of a sequence that would read such a slot.
-        num_accepted_tokens: [N], for speculative decoding. Sequence n starts from slot [n, accepted − 1] rather than
+            sequence n reads and writes the state at index [n]. With [N, tokens], the state after its token t goes to
+            index [n, t]. An index outside the pool is padding: no state is touched, and its token's output is zero.
+            A sequence that would start from such an index gives zeros for all its tokens.
+        num_accepted_tokens: [N], for speculative decoding. Sequence n starts from index [n, accepted − 1] rather than
             [n, 0]. Counts are clamped to the row.
-        inplace_final_state: write the final states over `initial_state`. A pool always is.
+        inplace_final_state: write the final states over `initial_state`. A pool is always updated in place.
 
     Returns:
         o [B, T, HV, V] in q's type, and the fp32 final states or None. In place, `initial_state` itself.

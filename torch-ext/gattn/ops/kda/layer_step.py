@@ -1,4 +1,7 @@
-"""A KDA attention's whole decode step, up to its output projection, in two launches.
+"""A KDA layer's fused decode step, up to its output projection, for up to 16 sequences of one token each.
+
+    project_token   all input projections as one matmul: a program takes x [N, hidden] and 16 rows of the weights
+    attend_token    the convolution, the gates, the delta rule and the gated norm: a program takes a token and a head
 
 An eager step is bound by the host. Op by op it takes a dozen launches, and each costs more than its kernel.
 """
@@ -16,7 +19,7 @@ from ..common.gate import log_gate
 from ..utils.plans import Plan, planned
 from ..utils.tiles import power_of_two, sigmoid
 
-# The side of a product's result: the most tokens, and the rows of a weight that one program takes.
+# The side of the matmul's output tile: the most tokens in a call, and the rows of a weight that one program takes.
 SIDE = tl.constexpr(16)
 HEAD_SIZES = (16, 32, 64, 128)  # one program holds a head's whole state, since the norm needs all its outputs
 
@@ -53,7 +56,7 @@ def layer_step(
 ) -> Tensor | None:
     """The gated norm's output [N, 1, D] for x [N, 1, hidden], or None if the call must go op by op.
 
-    The convolution's `window` [N, 3 D, W] and the `state` [N, H, K, K] move on in place. `silu` is for the norm's gate.
+    The convolution's `window` [N, 3 D, W] and the `state` [N, H, K, K] are updated in place. `silu` is for the norm.
     """
     if (plans := plan_step((x, window, state, *weights), lower_bound, silu, eps)) is None:
         return None
@@ -66,7 +69,7 @@ def layer_step(
 
 @planned("A KDA layer's decode step")
 def plan_step(tensors: Any, lower_bound: float | None, silu: bool, eps: float) -> tuple[Plan, Plan] | None:
-    """The ops have the errors for whatever is refused here."""
+    """None for an unsupported call. It then goes op by op, and the ops raise any error."""
     x, window, state, *fields = tensors
     weights = LayerWeights(*fields)
     if state.ndim != 4 or window.ndim != 3 or not (lower_bound is None or -math.inf < lower_bound <= 0):
@@ -116,7 +119,7 @@ def project_token_kernel(
     H: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """x times the six weights, as if they were stacked. Only the last may end inside a program's rows."""
+    """x times the six weights, as if they were stacked. All but the last have a multiple of 16 rows."""
     STEP: tl.constexpr = 128
     first = tl.program_id(0) * SIDE
     weight, skipped = query, 0
@@ -146,7 +149,7 @@ def convolve_token(
     new = tl.load(projected + channels[:, None]).to(window.dtype.element_ty)
     moved = tl.where(w == W - 1, new, tl.load(window + place + 1, mask=w < W - 1, other=0.0))
     out = tl.sum(moved.to(tl.float32) * tl.load(taps + place, mask=w < W, other=0.0).to(tl.float32), 1)
-    tl.debug_barrier()  # every thread has read the old window
+    tl.debug_barrier()  # orders every thread's loads of the old window before the store that overwrites it
     tl.store(window + place, moved, mask=w < W)
     return out * sigmoid(out)
 

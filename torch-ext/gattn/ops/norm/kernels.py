@@ -1,4 +1,8 @@
-"""The gated norm's kernels. Each reads its rows once, and the backward computes the norms again."""
+"""The forward and backward kernels of the gated RMS norm, for x and g as rows [count, D].
+
+A forward program takes a tile of BR whole rows. The backward is a persistent kernel: a program loops over tiles, and
+keeps partial sums of the weight's and bias's gradients. Each reads its rows once, and the backward recomputes the RMS.
+"""
 
 import torch
 import triton
@@ -12,7 +16,7 @@ from ..utils.sums import add_up
 from ..utils.tiles import LOG2_E, dense, power_of_two, sigmoid
 
 TILE_ELEMENTS = 1024
-# The backward's elements in a tile, warps on a multiprocessor and registers of a thread. The models' call, in 16 bits
+# The backward's elements in a tile, warps on an SM and registers of a thread. The models' call, in 16 bits
 # with a weight alone, is lean enough for larger tiles.
 BACKWARD, LEAN_BACKWARD = (TILE_ELEMENTS, 32, None), (2048, 24, 80)
 # The stride from one row to the next and, if the rows come in groups, the groups' size and stride.
@@ -20,7 +24,7 @@ RowPlaces = tuple[int, int | None, int | None] | None
 
 
 def as_rows(x: Tensor | None) -> tuple[Tensor | None, RowPlaces]:
-    """The heads of a fused projection's slice are groups of rows, and are not copied."""
+    """x and where its rows lie. A view into a fused projection is not copied: a token's heads are a group of rows."""
     if x is None:
         return None, None
     if not x.is_contiguous() and x.ndim > 1 and x.stride(-1) == 1:

@@ -1,7 +1,10 @@
-"""Where each sequence and each chunk lies, for dense and packed batches alike, with no host sync.
+"""Where each sequence and each chunk lies, for dense and packed (varlen) batches alike, with no host sync.
 
-Chunks are numbered by *slot*. Packed sequence n takes the slots from `start // chunk + n` on. That needs no prefix
-sum, never overlaps the next sequence, and leaves at most one slot a sequence unused.
+A *chunk index* numbers the chunks of the whole batch. Packed sequence n has the indices from `start // chunk + n` on.
+That needs no prefix sum and no table of chunks, never overlaps the next sequence, and leaves at most one index unused
+for each sequence. So a grid depends only on shapes. A program finds its sequence by a binary search in `cu_seqlens`.
+
+The chunk size is an argument, so segments and the convolution's tiles of tokens are indexed by the same functions.
 
 Boundaries are clamped to the tensor, so bad values in `cu_seqlens` cannot address memory outside it.
 """
@@ -18,7 +21,7 @@ from .tiles import dense
 
 
 class Sequences(NamedTuple):
-    """The sequences of a [batch, length, ...] tensor: its rows, or the pieces that `cu_seqlens` cuts from one row."""
+    """The sequences of a [batch, length, ...] tensor: its rows, or those that `cu_seqlens` packs into one row."""
 
     batch: int
     length: int
@@ -42,6 +45,7 @@ class Sequences(NamedTuple):
         return self.cu_seqlens, self.total, self.length
 
     def max_chunks(self, chunk: int) -> int:
+        """The number of chunk indices, with the unused ones."""
         if self.cu_seqlens is None:
             return self.batch * ((self.length + chunk - 1) // chunk)
         return self.length // chunk + self.total if self.total else 0
@@ -53,7 +57,7 @@ class Sequences(NamedTuple):
         return [range(*bounds) for bounds in itertools.pairwise(self.cu_seqlens.clamp(0, self.length).tolist())]
 
     def used_chunk_indices(self, chunk: int) -> list[int]:
-        """The slots of a packed batch that hold tokens, in order. It syncs."""
+        """The chunk indices of a packed batch that hold tokens, in order. It syncs."""
         return [
             tokens.start // chunk + n + index
             for n, tokens in enumerate(self.ranges())
@@ -76,7 +80,7 @@ def load_boundary(cu_seqlens: tl.tensor, n: tl.tensor, length: tl.tensor) -> tl.
 def locate_sequence(
     n: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Sequence n's batch row, first token, number of tokens and first slot."""
+    """Sequence n's batch row, first token, number of tokens and first chunk index."""
     if cu_seqlens is None:
         batch, start, count, chunk_index = n, n * 0, length, n * tl.cdiv(length, CHUNK)
     else:
@@ -90,7 +94,7 @@ def locate_sequence(
 def sequence_of_chunk(
     chunk_index: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
 ) -> tl.tensor:
-    """The last sequence whose first slot is at most `slot`."""
+    """The last sequence whose first chunk index is at most `chunk_index`."""
     if cu_seqlens is None:
         low = chunk_index // tl.cdiv(length, CHUNK)
     else:
@@ -107,7 +111,7 @@ def sequence_of_chunk(
 def locate_chunk(
     chunk_index: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A slot's batch row, first token and number of tokens, which is at most 0 for an unused slot."""
+    """A chunk's batch row, first token and number of tokens, which is at most 0 for an unused index."""
     n = sequence_of_chunk(chunk_index, cu_seqlens, sequences, length, CHUNK)
     return locate_chunk_in(n, chunk_index, cu_seqlens, length, CHUNK)
 
@@ -116,7 +120,7 @@ def locate_chunk(
 def locate_chunk_in(
     n: tl.tensor, chunk_index: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`locate_chunk`, for a slot that is known to be of sequence n."""
+    """`locate_chunk`, for a chunk that is known to belong to sequence n."""
     batch, start, count, first_chunk = locate_sequence(n, cu_seqlens, length, CHUNK)
     skipped = (chunk_index - first_chunk) * CHUNK
     return batch, start + skipped, tl.where(skipped < 0, 0, tl.minimum(count - skipped, CHUNK))
