@@ -1,11 +1,13 @@
-"""The scan that carries the state from chunk to chunk, and its reverse for the gradients.
+"""The chunk scan of the WY form, which carries the state from chunk to chunk, and the reverse scan for its gradient.
 
-A family's token-parallel stage turns each chunk into `ChunkTerms`. With e the error of each token's prediction of its
-value, what is left is
+A family's token-parallel stage turns each chunk into `ChunkTerms` (see `workspace.py`). What is left is serial:
 
-    e = inverseᵀ v + readers S;    o = queries S + scores e;    S ← decay ⊙ S + writersᵀ e
+    v_new = T v + w S;    o = queries S + scores v_new;    S ← decay ⊙ S + decayed_keysᵀ v_new
 
-The kernels work on the transpose of every line. The state and e are then always the left operand of a product, which
+A program takes one sequence or segment, one head and a tile of BV value channels. It holds Sᵀ [BV, KP] in registers,
+and loops over the chunks.
+
+The kernels compute the transpose of each equation. S and v_new are then always the left operand of a matmul, which
 the tensor cores take from registers, so nothing on the serial path goes through shared memory.
 """
 
@@ -31,10 +33,11 @@ from .workspace import TILE, ChunkTerms, Workspace, load_rows, new_rows, operand
 class ScanShape(NamedTuple):
     value_block: int  # with the warps, such that the state stays in registers
     warps: int
-    stages: tuple[tuple[int, int], ...]  # for `Card.first_fitting`: the chunks in flight
+    stages: tuple[tuple[int, int], ...]  # for `Card.first_fitting`: KiB of shared memory, and pipeline stages
 
 
 # By the terms' bytes per element, and KP. Fewer than 64 value channels take `mma.sync`, which is the faster in tf32.
+# A stage holds one chunk. Three fill Hopper's shared memory, and with two the scan takes about 1.4 times as long.
 SHAPES = {
     (2, 64): ScanShape(64, 4, ((163, 3), (99, 2))),
     (2, 128): ScanShape(64, 4, ((163, 3), (99, 2))),
@@ -45,8 +48,8 @@ SHAPES = {
 }
 
 
-class Cut(NamedTuple):
-    """What lets a scan walk segments side by side."""
+class Segmentation(NamedTuple):
+    """What a scan needs to run the segments of a sequence in parallel."""
 
     segments: Segments
     states: StridedState  # by row: the state that each segment starts from, or in reverse its last state's gradient
@@ -113,8 +116,8 @@ REVERSE_SCAN = Stage(
 )
 
 
-def count_walks(sequences: Sequences, cut: Cut | None) -> int:
-    return sequences.total if cut is None else sequences.slots(cut.segments.span)
+def count_segments(sequences: Sequences, segmentation: Segmentation | None) -> int:
+    return sequences.total if segmentation is None else sequences.max_chunks(segmentation.segments.length)
 
 
 def scan(
@@ -123,20 +126,20 @@ def scan(
     o: Tensor,
     initial_state: Tensor | None,
     final_state: Tensor | None,
-    cut: Cut | None,
+    segmentation: Segmentation | None,
     chunk: int,
 ) -> None:
-    """Write o and, where they are given, the final states and the record's errors and states."""
+    """Write o and, where they are given, the final states and the record's v_new and states."""
     sequences, record, v = inputs.sequences, workspace.record, strided(inputs.v)
     kernel, config = SCAN.choose(inputs, v)
-    launch(kernel, count_walks(sequences, cut) * scan_programs(inputs))(
+    launch(kernel, count_segments(sequences, segmentation) * scan_programs(inputs))(
         workspace.terms,
         v,
         strided(o),
         inputs.strided_state(initial_state),
         inputs.strided_state(final_state),
-        *((None, None) if record is None else (record.errors, record.states)),
-        *(cut or (None, None)),
+        *((None, None) if record is None else (record.v_new, record.states)),
+        *(segmentation or (None, None)),
         *sequences.kernel_arguments,
         CHUNK=chunk,
         **config,
@@ -149,34 +152,34 @@ def scan_backward(
     do: Strided,
     d_final_state: Tensor | None,
     d_initial_state: Tensor | None,
-    cut: Cut | None,
+    segmentation: Segmentation | None,
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of e and of each chunk's last state, laid out as the record. Writes `d_initial_state` if given."""
-    sequences, (slots, heads, key_columns) = inputs.sequences, terms.decay.shape
-    d_errors = new_rows(inputs, padded_values(inputs.v.shape[3]))
-    d_states = d_errors.new_empty(slots, heads, d_errors.shape[2], key_columns)
+    """The gradients of v_new and of each chunk's last state, laid out as in the record, and any `d_initial_state`."""
+    sequences, (chunks, heads, key_columns) = inputs.sequences, terms.decay.shape
+    d_v_new = new_rows(inputs, padded_values(inputs.v.shape[3]))
+    d_states = d_v_new.new_empty(chunks, heads, d_v_new.shape[2], key_columns)
     kernel, config = REVERSE_SCAN.choose(inputs, do)
-    launch(kernel, count_walks(sequences, cut) * scan_programs(inputs))(
+    launch(kernel, count_segments(sequences, segmentation) * scan_programs(inputs))(
         terms,
         do,
         inputs.strided_state(d_final_state),
         inputs.strided_state(d_initial_state),
-        d_errors,
+        d_v_new,
         d_states,
-        *(cut or (None, None)),
+        *(segmentation or (None, None)),
         *sequences.kernel_arguments,
         **config,
     )
-    return d_errors, d_states
+    return d_v_new, d_states
 
 
 @triton.jit
-def walk(
+def scan_segment(
     state: tl.tensor,
     terms: ChunkTerms,
     v: Strided,
     o: Strided,
-    errors: tl.tensor,
+    v_new: tl.tensor,
     states: tl.tensor,
     segment: Segment,
     first_row: tl.tensor,
@@ -189,17 +192,18 @@ def walk(
     STAGES: tl.constexpr,
     SUM_APART: tl.constexpr = False,
 ) -> tl.tensor:
-    """Carry Sᵀ [values, KP] over a segment. Channels from V on have the value 0. Any result may be None.
+    """Carry Sᵀ [values, KP] over a segment. Channels from V on have the value 0. o, v_new and states may each be None.
 
-    Tensor cores cut off what a product has below the last bits of its sum. With SUM_APART a chunk's writes are summed
-    before they meet the state, which takes a second tile of registers.
+    An MMA truncates each addend to about the precision of the largest, so tiny updates to a large accumulator are lost.
+    With SUM_APART, a chunk's update is summed in an accumulator of its own and then added to the state in fp32, which
+    takes a second tile of registers. The interpreter shows the loss only with the tests' `truncating_dot`.
     """
     operand: tl.constexpr = terms.queries.dtype.element_ty
     KP: tl.constexpr = state.shape[1]
     t, keys = tl.arange(0, TILE)[:, None], tl.arange(0, KP)[None, :]
     for chunk in tl.range(0, tl.cdiv(segment.count, CHUNK), num_stages=STAGES):
         row, tokens = first_row + chunk * CHUNK, segment.start + chunk * CHUNK + t
-        tile = (segment.first_slot + chunk).to(tl.int64) * HV + head
+        tile = (segment.first_chunk + chunk).to(tl.int64) * HV + head
         valid = t < tl.minimum(segment.count - chunk * CHUNK, CHUNK)
         in_values = valid & (values < V)[None, :]
 
@@ -207,20 +211,23 @@ def walk(
         if states is not None:
             tl.store(states + tile * (VP * KP) + (values[:, None] * KP + keys), entering)
         value = to_operand(load_tokens(v, segment.batch, tokens, head, values[None, :], in_values), operand)
-        error = tl.dot(value.T, load_rows(terms.inverse, row, valid, TILE))
-        error = tl.dot(entering, load_rows(terms.readers, row, valid, KP).T, error)
+        v_new_tile = tl.dot(value.T, load_rows(terms.ut_transform, row, valid, TILE))
+        v_new_tile = tl.dot(entering, load_rows(terms.w, row, valid, KP).T, v_new_tile)
         if o is not None:
             out = tl.dot(entering, load_rows(terms.queries, row, valid, KP).T)
         decay = tl.load(terms.decay + tile * KP + tl.arange(0, KP))[None, :]
         if not SUM_APART:
             state *= decay
-        error = to_operand(error, operand)
+        v_new_tile = to_operand(v_new_tile, operand)
         if o is not None:
-            out = tl.dot(error, load_rows(terms.scores, row, valid, TILE).T, out)
-        writers = load_rows(terms.writers, row, valid, KP)
-        state = tl.fma(state, decay, tl.dot(error, writers)) if SUM_APART else tl.dot(error, writers, state)
-        if errors is not None:
-            tl.store(errors + row * VP + (t * VP + values[None, :]), error.T, mask=valid)
+            out = tl.dot(v_new_tile, load_rows(terms.scores, row, valid, TILE).T, out)
+        decayed_keys = load_rows(terms.decayed_keys, row, valid, KP)
+        if SUM_APART:
+            state = tl.fma(state, decay, tl.dot(v_new_tile, decayed_keys))
+        else:
+            state = tl.dot(v_new_tile, decayed_keys, state)
+        if v_new is not None:
+            tl.store(v_new + row * VP + (t * VP + values[None, :]), v_new_tile.T, mask=valid)
         if o is not None:
             out = out.to(o.data.dtype.element_ty).T
             tl.store(token_pointers(o, segment.batch, tokens, head) + values[None, :], out, mask=in_values)
@@ -228,11 +235,11 @@ def walk(
 
 
 @triton.jit
-def walk_back(
+def scan_segment_backward(
     d_state: tl.tensor,
     terms: ChunkTerms,
     do: Strided,
-    d_errors: tl.tensor,
+    d_v_new: tl.tensor,
     d_states: tl.tensor,
     segment: Segment,
     first_row: tl.tensor,
@@ -243,7 +250,7 @@ def walk_back(
     VP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """de = scoresᵀ do + writers dS;    dS ← decay ⊙ dS + queriesᵀ do + readersᵀ de"""
+    """d_v_new = scoresᵀ do + decayed_keys dS;    dS ← decay ⊙ dS + queriesᵀ do + wᵀ d_v_new"""
     operand: tl.constexpr = terms.queries.dtype.element_ty
     KP: tl.constexpr = d_state.shape[1]
     t, keys = tl.arange(0, TILE)[:, None], tl.arange(0, KP)[None, :]
@@ -251,7 +258,7 @@ def walk_back(
     for step in tl.range(0, chunks, num_stages=STAGES):
         chunk = chunks - 1 - step
         row, tokens = first_row + chunk * TILE, segment.start + chunk * TILE + t
-        tile = (segment.first_slot + chunk).to(tl.int64) * HV + head
+        tile = (segment.first_chunk + chunk).to(tl.int64) * HV + head
         valid = t < segment.count - chunk * TILE
         in_values = valid & (values < V)[None, :]
 
@@ -259,14 +266,14 @@ def walk_back(
         if d_states is not None:
             tl.store(d_states + tile * (VP * KP) + (values[:, None] * KP + keys), leaving)
         d_out = to_operand(load_tokens(do, segment.batch, tokens, head, values[None, :], in_values), operand).T
-        d_error = tl.dot(d_out, load_rows(terms.scores, row, valid, TILE))
-        d_error = tl.dot(leaving, load_rows(terms.writers, row, valid, KP).T, d_error)
+        d_v_new_tile = tl.dot(d_out, load_rows(terms.scores, row, valid, TILE))
+        d_v_new_tile = tl.dot(leaving, load_rows(terms.decayed_keys, row, valid, KP).T, d_v_new_tile)
         d_state *= tl.load(terms.decay + tile * KP + tl.arange(0, KP))[None, :]
-        d_error = to_operand(d_error, operand)
+        d_v_new_tile = to_operand(d_v_new_tile, operand)
         d_state = tl.dot(d_out, load_rows(terms.queries, row, valid, KP), d_state)
-        d_state = tl.dot(d_error, load_rows(terms.readers, row, valid, KP), d_state)
-        if d_errors is not None:
-            tl.store(d_errors + row * VP + (t * VP + values[None, :]), d_error.T, mask=valid)
+        d_state = tl.dot(d_v_new_tile, load_rows(terms.w, row, valid, KP), d_state)
+        if d_v_new is not None:
+            tl.store(d_v_new + row * VP + (t * VP + values[None, :]), d_v_new_tile.T, mask=valid)
     return d_state
 
 
@@ -277,7 +284,7 @@ def scan_kernel(
     o: Strided,
     initial_state: StridedState,
     final_state: StridedState,
-    errors: tl.tensor,
+    v_new: tl.tensor,
     states: tl.tensor,
     segments: Segments,
     merged: StridedState,
@@ -293,15 +300,15 @@ def scan_kernel(
     BV: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    program, part = tl.program_id(0) // (VP // BV), tl.program_id(0) % (VP // BV)
+    program, value_tile = tl.program_id(0) // (VP // BV), tl.program_id(0) % (VP // BV)
     segment, head = locate_segment(program // HV, segments, cu_seqlens, sequences, length, CHUNK), program % HV
     if (segment.before < 0) | (segment.after < 0):
         return
     row = head_major_row(head, segment.batch, segment.start, cu_seqlens, sequences, length)
-    keys, values = tl.arange(0, KP)[None, :], part * BV + tl.arange(0, BV)
+    keys, values = tl.arange(0, KP)[None, :], value_tile * BV + tl.arange(0, BV)
     in_state = (values < V)[:, None] & (keys < K)
     state = load_start(initial_state, merged, segment, head, keys, values[:, None], in_state)
-    state = walk(state, terms, v, o, errors, states, segment, row, head, values, CHUNK, HV, V, VP, STAGES)
+    state = scan_segment(state, terms, v, o, v_new, states, segment, row, head, values, CHUNK, HV, V, VP, STAGES)
     if final_state is not None:
         pointers = state_pointers(final_state, segment.n, head, keys, values[:, None])
         tl.store(pointers, state, mask=in_state & (segment.after == 0))
@@ -313,7 +320,7 @@ def scan_backward_kernel(
     do: Strided,
     d_final_state: StridedState,
     d_initial_state: StridedState,
-    d_errors: tl.tensor,
+    d_v_new: tl.tensor,
     d_states: tl.tensor,
     segments: Segments,
     merged: StridedState,
@@ -328,15 +335,17 @@ def scan_backward_kernel(
     BV: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    program, part = tl.program_id(0) // (VP // BV), tl.program_id(0) % (VP // BV)
+    program, value_tile = tl.program_id(0) // (VP // BV), tl.program_id(0) % (VP // BV)
     segment, head = locate_segment(program // HV, segments, cu_seqlens, sequences, length, TILE), program % HV
     if (segment.before < 0) | (segment.after < 0):
         return
     row = head_major_row(head, segment.batch, segment.start, cu_seqlens, sequences, length)
-    keys, values = tl.arange(0, KP)[None, :], part * BV + tl.arange(0, BV)
+    keys, values = tl.arange(0, KP)[None, :], value_tile * BV + tl.arange(0, BV)
     in_state = (values < V)[:, None] & (keys < K)
     d_state = load_start(d_final_state, merged, segment, head, keys, values[:, None], in_state)
-    d_state = walk_back(d_state, terms, do, d_errors, d_states, segment, row, head, values, HV, V, VP, STAGES)
+    d_state = scan_segment_backward(
+        d_state, terms, do, d_v_new, d_states, segment, row, head, values, HV, V, VP, STAGES
+    )
     if d_initial_state is not None:
         pointers = state_pointers(d_initial_state, segment.n, head, keys, values[:, None])
         tl.store(pointers, d_state, mask=in_state & (segment.before == 0))

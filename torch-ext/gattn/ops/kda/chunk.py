@@ -68,9 +68,9 @@ def chunk_kda(
             sequence, as [B, chunks, HV, K, V] in q's type. It has no backward, and syncs if the input is packed.
         state_v_first: all states are [..., V, K]. `transpose_state_layout` is its old name.
         cu_seqlens: [N + 1] boundaries of the sequences packed into one row. Tokens outside them give zeros.
-        cp_context: from `build_cp_context`. The tokens are then this rank's slice, and the context replaces
+        cp_context: from `build_cp_context`. The tokens are then this rank's shard, and the context replaces
             `cu_seqlens`. States have a row for each sequence of the whole batch. Only the rank with a sequence's last
-            token returns its final state, and only that with its first gets the initial state's gradient.
+            token returns its final state, and only the rank with its first gets the initial state's gradient.
         safe_gate, disable_recompute, cu_seqlens_cpu, use_graph, max_num_seqs: fla's tuning hints, ignored.
 
     Returns:
@@ -137,7 +137,9 @@ def states_with_kernels(
     assert workspace.record is not None
     o, final_state, _ = run_forward(KDA, inputs, workspace, initial_state, output_final_state, link, chunk)
     states = workspace.record.states[:, :, : inputs.v.shape[3], : inputs.q.shape[3]]
-    states = inputs.keys_first((states if sequences.cu_seqlens is None else states[sequences.used_slots(chunk)]).mT)
+    states = inputs.keys_first(
+        (states if sequences.cu_seqlens is None else states[sequences.used_chunk_indices(chunk)]).mT
+    )
     chunks = -(-sequences.length // chunk) if sequences.cu_seqlens is None else len(states)
     return o, final_state, o.new_empty(states.shape).copy_(states).unflatten(0, (sequences.batch, chunks))
 
