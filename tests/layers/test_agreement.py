@@ -113,7 +113,7 @@ def test_the_probe_accepts_each_model_at_its_real_size(name, unseen, probes, cap
     assert [f"agree with the installed {name}" in message for message in caplog.messages] == [True] * len(probes)
 
 
-PICKS_SHARED_LATE = {
+TOPK_SHARED_LATE = {
     "num_hidden_layers": 4,
     "layer_types": ["indexed_attention", "linear_attention", "indexed_attention", "indexed_attention"],
     "indexer_types": ["full", "full", "full", "shared"],
@@ -127,7 +127,7 @@ PICKS_SHARED_LATE = {
         *((name, {}) for name in CONFIGS),
         ("bailing_hybrid", {"kda_safe_gate": False}),
         ("glm5_next", {"linear_lower_bound": None, "index_kpool_always_select_tail": False, "hc_mult": 2}),
-        ("glm5_next", PICKS_SHARED_LATE),
+        ("glm5_next", TOPK_SHARED_LATE),
         ("deepseek_v4", {"layer_types": ["sliding_attention"] * 2, "return_dict": False}),
         ("deepseek_v32", {"attention_bias": True, "attention_dropout": 0.1, "dtype": torch.bfloat16}),
         ("mistral_large4", {"kv_source_layers": [0, 0], "no_rope_layers": [1, 1]}),
@@ -162,13 +162,13 @@ EQUIVALENT = {
         "deepseek_v32",
         ("DeepseekV32Attention", *before(V32_OUTPUT, "if batch_size > 9000:\n    raise ValueError(batch_size)")),
     ),
-    "a part that gattn calls": ("hy_v4", ("HYV4RMSNorm", "return self.weight *", "return (1 + self.weight) *")),
+    "a submodule that gattn calls": ("hy_v4", ("HYV4RMSNorm", "return self.weight *", "return (1 + self.weight) *")),
 }
 
 
 @each(EQUIVALENT)
 @torch.no_grad()
-def test_a_release_that_agrees_is_served(case, edited_model, probes):
+def test_a_release_that_agrees_is_supported(case, edited_model, probes):
     model, ids = edited_model(*case), tokens(1, 4)
     expected = model(ids).logits
     assert gattn.kernelize(model) and probes
@@ -186,7 +186,7 @@ CHANGED = {
         ("KimiLinearDeltaAttention", "beta = torch.sigmoid", "beta = 1.01 * torch.sigmoid"),
         r"KimiLinearDeltaAttention has changed \(in KimiLinearDeltaAttention.forward\): in a padded batch",
     ),
-    "a part that gattn does not call": (
+    "a submodule that gattn does not call": (
         "kimi_linear",
         ("KimiLinearForgetGate", "torch.exp(A_log)", "torch.exp(-A_log)"),
         r"KimiLinearDeltaAttention has changed \(in KimiLinearForgetGate.forward\)",
@@ -312,7 +312,7 @@ def test_a_release_that_differs_is_refused_by_class_and_nothing_changes(case, ed
     assert snapshot(model) == stock
 
 
-def test_other_models_and_other_families_are_still_served(edited_model, probes):
+def test_other_models_and_other_families_are_still_supported(edited_model, probes):
     model = edited_model(*CHANGED["a hyper-connection"][:2])
     assert gattn.kernelize(tiny_model("hy_v4")) and not probes
     assert gattn.kernelize(model, families=["dsa"]) and probes == ["dsa"]
@@ -332,7 +332,7 @@ def test_a_new_weight_shows_though_it_starts_as_zero(edited_model):
         gattn.kernelize(edited_model(name, edit, ("DeepseekV32Attention", *weight)))
 
 
-@pytest.mark.parametrize("whole", [True, False], ids=["model", "part with no config"])
+@pytest.mark.parametrize("whole", [True, False], ids=["model", "submodule with no config"])
 @pytest.mark.parametrize("gain", [1.0, 1.5])
 def test_a_new_option_counts_as_this_model_sets_it(gain, whole, edited_model):
     option = before("self.layer_idx = layer_idx", "self.gain = getattr(config, 'gain', 1.0)")
@@ -392,7 +392,7 @@ def sharded(model):
     }
 )
 @process_group()
-def test_wrappers_and_parts(case, unseen, probes):
+def test_wrappers_and_submodules(case, unseen, probes):
     assert gattn.kernelize(case(tiny_model("hy_v4"))) and "hc" in probes
 
 

@@ -106,7 +106,7 @@ def test_attention_and_mlp_get_the_stock_arguments(name):
 
 
 @torch.no_grad()
-def test_glm5_next_passes_picks_to_a_layer_that_shares_them():
+def test_glm5_next_passes_topk_indices_to_a_layer_that_shares_them():
     sharing = {"layer_types": ["indexed_attention"] * 2, "indexer_types": ["full", "shared"]}
     stock, model = stock_and_kernelized("glm5_next", layers=2, **sharing)
     assert error(model(tokens(1, 2)).logits, stock(tokens(1, 2)).logits) < TOLERANCE

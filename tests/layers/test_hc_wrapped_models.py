@@ -277,7 +277,7 @@ def map_by_hand(module, layer, monkeypatch):
 
 @pytest.mark.parametrize(("part", "expected_calls"), [("connections", {"hc_pre": 2}), ("decoder", {"hc_post": 2})])
 @pytest.mark.parametrize("name", ["deepseek_v4", "hy_v4"])
-def test_one_layer_alone_by_a_plain_route(name, part, expected_calls, monkeypatch, calls):
+def test_one_layer_alone_through_a_kernels_mapping(name, part, expected_calls, monkeypatch, calls):
     stock, model = hc_model(name), hc_model(name)
     decoder, connection, _ = LAYERS[name]
     layer = first_layer(model)

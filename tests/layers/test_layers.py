@@ -203,7 +203,7 @@ def use_kernel_config(model, hooks):
 
 @pytest.mark.parametrize("name", KDA_MODELS)
 @torch.no_grad()
-def test_kernel_config_of_repositories_serves_both_modes(name, monkeypatch):
+def test_kernel_config_of_repositories_supports_both_modes(name, monkeypatch):
     model, ids = use_kernel_config(tiny_model(name), HOOKS).train(), tokens(1, 7)
     calls = count_op_calls(monkeypatch)
     prompt = model(ids[:, :-1], use_cache=True)

@@ -98,12 +98,12 @@ def test_cached_generation_with_left_padding(name, monkeypatch):
 
 @every_model
 @torch.no_grad()
-def test_a_prompt_fed_in_pieces(name):
+def test_a_prompt_fed_in_several_calls(name):
     """The first piece is shorter than the convolution, and the last continues from a decode step."""
     stock, model = stock_and_kernelized(name)
     ids = tokens(1, 12)
     cache = DynamicCache(config=model.config)
-    logits = torch.cat([model(piece, cache=cache).logits for piece in ids.split([2, 1, 9], dim=1)], dim=1)
+    logits = torch.cat([model(new_ids, cache=cache).logits for new_ids in ids.split([2, 1, 9], dim=1)], dim=1)
     assert error(logits, stock(ids).logits) < TOLERANCE
 
 
@@ -135,8 +135,8 @@ def test_gradients_through_cached_steps():
     stock, model = stock_and_kernelized()
     ids = tokens(1, 9)
     cache = DynamicCache(config=model.config)
-    pieces = [model.train()(piece, cache=cache).logits for piece in ids.split([5, 1, 3], dim=1)]
-    next_token_loss(torch.cat(pieces, dim=1), ids).backward()
+    outputs = [model.train()(new_ids, cache=cache).logits for new_ids in ids.split([5, 1, 3], dim=1)]
+    next_token_loss(torch.cat(outputs, dim=1), ids).backward()
     next_token_loss(stock(ids).logits, ids).backward()
     assert_same_gradients(gradients(model), gradients(stock))
 
@@ -261,7 +261,7 @@ def test_each_form_of_the_gate(name, settings):
 @pytest.mark.parametrize("way", ["hook", "patch", "class patch"])
 @pytest.mark.parametrize("part", ["forget_gate", "o_norm"])
 @torch.no_grad()
-def test_a_part_that_other_code_changes_is_still_called(part, way, monkeypatch):
+def test_a_submodule_that_other_code_changes_is_still_called(part, way, monkeypatch):
     stock, model = stock_and_kernelized()
     ids = tokens(1, 9)
     before = stock(ids).logits

@@ -40,7 +40,7 @@ for name in CONFIGS:
 
 def pytest_generate_tests(metafunc):
     options = metafunc.config.option
-    for name, releases in {"served": options.transformers, "refused": options.refused_transformers}.items():
+    for name, releases in {"supported": options.transformers, "refused": options.refused_transformers}.items():
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, releases)
 
@@ -53,9 +53,11 @@ def test_the_installed_release_is_recorded():
 
 
 @pytest.mark.early
-def test_the_models_under_another_release(served, tmp_path):
-    place = {"cwd": ROOT / "tests", "env": install(served, tmp_path)}
-    assert run(sys.executable, "-c", "import transformers; print(transformers.__version__)", **place).strip() == served
+def test_the_models_under_another_release(supported, tmp_path):
+    place = {"cwd": ROOT / "tests", "env": install(supported, tmp_path)}
+    assert (
+        run(sys.executable, "-c", "import transformers; print(transformers.__version__)", **place).strip() == supported
+    )
     run(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-m", "not thorough", *MODEL_TESTS, **place)
 
 

@@ -116,7 +116,7 @@ def test_its_dsa_is_the_oracle(name):
     torch.testing.assert_close(getattr(plain, case.op)(**exact), getattr(oracle, case.op)(**exact), rtol=0, atol=1e-10)
 
 
-def test_its_paged_indexer_picks_the_oracles_best():
+def test_its_paged_indexer_selects_the_oracles_best():
     from dsa import plain
 
     _, _, exact = small_dsa_case("Decode Q64 paged, indexer_topk fp8")
@@ -126,11 +126,11 @@ def test_its_paged_indexer_picks_the_oracles_best():
     assert torch.equal(chosen.sort(descending=True).values, logits.topk(topk).values)
 
 
-def test_dsa_picks_are_distinct_and_before_the_window():
+def test_dsa_topk_indices_are_distinct_and_before_the_window():
     _, inputs, _ = small_dsa_case("Attention V4")
-    picks = inputs["indices"].sort().values
-    assert (picks.diff() > 0).all() and (picks >= 0).all() and (picks < inputs["starts"][:, None]).all()
-    assert not torch.equal(picks, inputs["indices"])
+    ascending = inputs["indices"].sort().values
+    assert (ascending.diff() > 0).all() and (ascending >= 0).all() and (ascending < inputs["starts"][:, None]).all()
+    assert not torch.equal(ascending, inputs["indices"])
     assert inputs["starts"].tolist() == list(range(81, 121)) and inputs["ends"].tolist() == list(range(89, 129))
 
 
@@ -273,7 +273,7 @@ def test_the_overview_takes_the_fastest_peer_that_ran():
         ("dsa", "Indexer fp8 H64", "ms", 1.29),  # 2.06 TFLOP, at twice the rate
     ],
 )
-def test_the_floor_is_the_longer_of_the_copies_and_the_products(family, case, measure, floor):
+def test_the_floor_is_the_longer_of_the_copies_and_the_matmuls(family, case, measure, floor):
     (found,) = overview_of(family, {case: {"gattn": {measure: 1.0}}})
     assert found.floor == pytest.approx(floor, rel=5e-3)
 

@@ -98,10 +98,10 @@ def both_orders_of_comba(names):
 
 
 @around("docs/dsa.md", "`indexer_logits`")
-def fp8_picks(names):
-    picks_in_bf16 = names.indices[-1]
+def fp8_topk_indices(names):
+    indices_in_bf16 = names.indices[-1]
     yield
-    assert torch.isin(names.indices[-1], picks_in_bf16).float().mean() > 0.9  # half, by chance
+    assert torch.isin(names.indices[-1], indices_in_bf16).float().mean() > 0.9  # half, by chance
 
 
 @around("docs/context-parallelism.md", "Across GPUs")
@@ -148,7 +148,7 @@ def packed_batch(names):
 
 
 @around("docs/transformers.md", "Plain routes")
-def plain_routes(names):
+def kernels_mappings(names):
     names.model = tiny_model()
     yield
     names.calls.clear()

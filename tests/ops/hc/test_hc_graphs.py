@@ -40,7 +40,7 @@ def test_the_head_with_out_passes_opcheck_and_compiles():
 
 
 @each("post_pre", "head", on_gpu=["pre", "post"])
-def test_one_graph_serves_every_token_count(form):
+def test_one_graph_supports_every_token_count(form):
     torch.compiler.reset()
     compiled = torch.compile(form, fullgraph=True, dynamic=True, backend=BACKEND)
     with torch._dynamo.config.patch(error_on_recompile=True):

@@ -149,8 +149,8 @@ def dsa_cases(draw: Inputs) -> Iterator[Case]:
     yield Case(dsa.sparse_attention, "fp32, keys of 64", small)
     if draw.has_fp8:
         yield Case(dsa.quantize_fp8, "", {"x": draw.normal(5, 64, 128)})
-        parts = draw.normal(300, 512, dtype=fp8), draw.normal_fp32(300, 4).sigmoid(), draw.normal(300, 64)
-        cache = torch.cat([part.view(torch.uint8) for part in parts], 1)
+        fields = draw.normal(300, 512, dtype=fp8), draw.normal_fp32(300, 4).sigmoid(), draw.normal(300, 64)
+        cache = torch.cat([field.view(torch.uint8) for field in fields], 1)
         yield Case(dsa.sparse_attention, "fp8 cache", attention_arguments(draw, 2, 64) | {"kv": cache} | values)
 
     indexer = {"index_q": draw.normal(3, 64, 128), "index_k": draw.normal(300, 128)}

@@ -13,7 +13,7 @@ from .cases import Arguments, Case
 
 # The promised relative errors of outputs and of gradients. Indices must be equal.
 BOUNDS_16_BIT, BOUNDS_FP32 = (6e-3, 1e-2), (2e-3, 2e-3)
-HALVES = (torch.bfloat16, torch.float16)
+DTYPES_16_BIT = (torch.bfloat16, torch.float16)
 
 
 @dataclass
@@ -36,7 +36,9 @@ def check_case(case: Case, device: torch.device) -> Outcome:
         PATHS_TAKEN.set(outcome.paths)
         outputs, gradients = results(case.op, case, lambda x: x.to(device, copy=True))
         FORCES_REFERENCE.set(True)
-        expected = results(case.reference or case.op, case, lambda x: x.float() if x.dtype in HALVES else x.clone())
+        expected = results(
+            case.reference or case.op, case, lambda x: x.float() if x.dtype in DTYPES_16_BIT else x.clone()
+        )
         outcome.output_error = max(relative_error(*pair) for pair in zip(outputs, expected[0], strict=True))
         outcome.gradient_error = max(map(relative_error, gradients, expected[1]), default=None)
     except Exception as error:

@@ -51,4 +51,4 @@ def _is_from(function: Any, package: str) -> bool:
 
 
 def _chained(hook: Any) -> list[Any]:
-    return [hook, *(inner for part in getattr(hook, "hooks", ()) for inner in _chained(part))]
+    return [hook, *(inner for appended in getattr(hook, "hooks", ()) for inner in _chained(appended))]

@@ -10,7 +10,7 @@ from .delta.conv import causal_conv1d_fn, causal_conv1d_forward, causal_conv1d_u
 from .delta.kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
 from .delta.kda_attention import BailingHybridDeltaAttention, Glm5NextTextLinearAttention, KimiLinearDeltaAttention
 from .dsa import compressed, indexers, latent, window
-from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyperConnection, has_servable_streams
+from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyperConnection, has_supported_streams
 from .hc.decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
 from .packing import add_document_offsets
 from .swaps import AddPreHook, ReplaceForward, ReplaceHooks, SetAttribute, Swap
@@ -48,20 +48,20 @@ KDA = ReplaceHooks(
     }
 )
 PACKING = AddPreHook(add_document_offsets)
-hc = partial(ReplaceForward, serves=has_servable_streams)
-indexer = partial(ReplaceForward, serves=indexers.has_servable_heads)
-mla = partial(ReplaceForward, serves=latent.can_absorb)
+hc = partial(ReplaceForward, supports=has_supported_streams)
+indexer = partial(ReplaceForward, supports=indexers.has_servable_heads)
+mla = partial(ReplaceForward, supports=latent.can_absorb)
 
 # DeepSeek V4's parts agree on forms of their own, so some are swapped only if those that they call are.
 V4_COMPRESSOR = ReplaceForward(compressed.DeepseekV4Compressor)
 
 
-def serves_v4_attention(attention: Any) -> bool:
+def supports_v4_attention(attention: Any) -> bool:
     compressor = attention.compressor
     return compressed.has_servable_keys(attention) and (compressor is None or V4_COMPRESSOR.fits(compressor))
 
 
-def serves_v4_generation(causal_lm: Any) -> bool:
+def supports_v4_generation(causal_lm: Any) -> bool:
     return V4_MODEL.fits(causal_lm.model)
 
 
@@ -69,9 +69,9 @@ def has_indexer(attention: Any) -> bool:
     return getattr(attention, "indexer", None) is not None
 
 
-V4_ATTENTION = ReplaceForward(compressed.DeepseekV4Attention, serves_v4_attention)
+V4_ATTENTION = ReplaceForward(compressed.DeepseekV4Attention, supports_v4_attention)
 V4_MODEL = ReplaceForward(window.DeepseekV4Model)
-V4_GENERATE = SetAttribute("create_masks_for_generate", window.MasksForGenerate(), serves_v4_generation)
+V4_GENERATE = SetAttribute("create_masks_for_generate", window.MasksForGenerate(), supports_v4_generation)
 
 RULES = (
     Rule("kda", "kimi_linear", "KimiLinearDeltaAttention", KDA),

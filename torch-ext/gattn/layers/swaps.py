@@ -127,7 +127,7 @@ class ReplaceForward:
     """Replace the forward of a module whose class has no hook, and which `kernels.kernelize` therefore leaves be."""
 
     layer: Layer
-    serves: Callable[[nn.Module], bool] = lambda module: True
+    supports: Callable[[nn.Module], bool] = lambda module: True
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -142,7 +142,7 @@ class ReplaceForward:
             function = getattr(function, "__wrapped__", None)
         bound = getattr(getattr(module, forward_slot(module)), "__func__", None)
         mapped = bound is not None and hasattr(module, "kernel_layer_name")  # by the `kernels` library
-        return (mapped or bound in (type(module).forward, self.layer.forward)) and self.serves(module)
+        return (mapped or bound in (type(module).forward, self.layer.forward)) and self.supports(module)
 
     def prepare(self, module: nn.Module) -> Callable[[], None]:
         # A stand-in takes the hook, since the real class is shared with every other model.
@@ -150,25 +150,25 @@ class ReplaceForward:
         forward = MethodType(vars(stand_in)["forward"].__func__, module)
 
         def apply() -> None:
-            state, slot = vars(module), forward_slot(module)
-            state.setdefault("_gattn_displaced_forward", state.get(slot))
-            state[slot] = forward
+            state, attribute = vars(module), forward_slot(module)
+            state.setdefault("_gattn_displaced_forward", state.get(attribute))
+            state[attribute] = forward
             state[REPLICATE_METHOD] = MethodType(_replicate_for_data_parallel, module)
 
         return apply
 
     @staticmethod
     def undo(module: nn.Module) -> None:
-        state, slot = vars(module), forward_slot(module)
+        state, attribute = vars(module), forward_slot(module)
         if "_gattn_displaced_forward" not in state:
             return
         del state[REPLICATE_METHOD]
         if (displaced := state.pop("_gattn_displaced_forward")) is not None:
-            state[slot] = displaced
-        elif slot == "forward":
-            state.pop(slot, None)
+            state[attribute] = displaced
+        elif attribute == "forward":
+            state.pop(attribute, None)
         else:
-            state[slot] = MethodType(type(module).forward, module)
+            state[attribute] = MethodType(type(module).forward, module)
 
 
 def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
@@ -216,13 +216,13 @@ class AddPreHook:
 class SetAttribute:
     name: str
     value: Any
-    serves: Callable[[nn.Module], bool] = lambda module: True
+    supports: Callable[[nn.Module], bool] = lambda module: True
     layers = ()
 
     def fits(self, module: nn.Module) -> bool:
         """A value that someone else gave it is not ours to drop."""
         is_ours = self.name in vars(module).get("_gattn_attributes", ())
-        return (is_ours or not hasattr(module, self.name)) and self.serves(module)
+        return (is_ours or not hasattr(module, self.name)) and self.supports(module)
 
     def prepare(self, module: nn.Module) -> Callable[[], None]:
         names = {*vars(module).get("_gattn_attributes", ()), self.name}

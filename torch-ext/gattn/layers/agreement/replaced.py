@@ -20,7 +20,7 @@ SHARED_MODULES = (
     "integrations.sdpa_attention",
 )
 # The submodules whose weights or settings a layer reads, without calling them.
-BYPASSED_PARTS = ("forget_gate", "o_norm", "input_norm", "scorer")
+BYPASSED_SUBMODULES = ("forget_gate", "o_norm", "input_norm", "scorer")
 MODEL_CODE, LIBRARY_CODE = "transformers.models.", ("transformers.", "kernels.", "torch.")
 
 
@@ -44,7 +44,9 @@ def replaced_functions(module: nn.Module, rule: Rule) -> list[FunctionType]:
     """Those forwards and hooks, the forwards of bypassed parts, and the model's helpers that any of them names."""
     roots = [(stock, type(module)) for stock, _ in replaced_pairs(module, rule)]
     if isinstance(rule.swap, ReplaceForward):
-        roots += [(type(part).forward, type(part)) for name, part in module.named_children() if name in BYPASSED_PARTS]
+        roots += [
+            (type(child).forward, type(child)) for name, child in module.named_children() if name in BYPASSED_SUBMODULES
+        ]
     found: dict[FunctionType, None] = {}
 
     def follow(function: FunctionType | None, owner: type) -> None:

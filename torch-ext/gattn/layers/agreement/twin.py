@@ -121,8 +121,8 @@ def _keep_one_layer_of_each_kind(config: Any, overrides: list[dict[str, Any]]) -
         first_of_kind.setdefault(repr(kind), layer)
     needed = set(first_of_kind.values())
     # A layer that shares picks needs the last one before it that made them.
-    pickers = [layer for layer, kind in enumerate(lists.get("indexer_types", ())) if kind != "shared"]
-    needed |= {max((picker for picker in pickers if picker <= layer), default=layer) for layer in needed}
+    indexer_layers = [layer for layer, kind in enumerate(lists.get("indexer_types", ())) if kind != "shared"]
+    needed |= {max((earlier for earlier in indexer_layers if earlier <= layer), default=layer) for layer in needed}
     kept = sorted(needed | {sources[layer] for layer in needed})
 
     config.num_hidden_layers = len(kept)

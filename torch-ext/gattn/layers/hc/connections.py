@@ -36,8 +36,10 @@ class Residual:
 ConnectionInput = Tensor | tuple[Tensor, Mix]
 
 
-def has_servable_streams(module: nn.Module) -> bool:
-    return all(FEWEST_STREAMS <= getattr(part, "hc_mult", FEWEST_STREAMS) <= MOST_STREAMS for part in module.modules())
+def has_supported_streams(module: nn.Module) -> bool:
+    return all(
+        FEWEST_STREAMS <= getattr(child, "hc_mult", FEWEST_STREAMS) <= MOST_STREAMS for child in module.modules()
+    )
 
 
 class ManifoldHyperConnection(nn.Module):

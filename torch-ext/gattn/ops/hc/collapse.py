@@ -8,7 +8,7 @@ from torch import Tensor
 from ..utils.launch import launch
 from ..utils.tiles import dense, power_of_two
 from .arguments import Options, Weights
-from .gates import balanced, comb_cells, load_affine, normalised, sum_splits
+from .gates import comb_cells, comb_from_logits, load_affine, normalised, sum_splits
 from .streams import FEW_TOKENS, Streams, fold_rows, load_streams
 
 
@@ -25,12 +25,12 @@ def collapse(
     """From the sums that `project` gave, fill the last four."""
     (tokens, n, width), (_, splits, columns) = x.data.shape, partial_sums.shape
     if tokens <= FEW_TOKENS:
-        block_tokens, block_splits, block, warps = 1, min(4096 // columns, 128), 1024, 4
+        block_tokens, block_splits, block_columns, warps = 1, min(4096 // columns, 128), 1024, 4
     elif splits > 8:
-        block_tokens, block_splits, block, warps = 4, 8, (2048 if n <= 4 else 1024), 2
+        block_tokens, block_splits, block_columns, warps = 4, 8, (2048 if n <= 4 else 1024), 2
     else:
-        block_tokens, block_splits, block, warps = min(512 // columns, 16), 4, 1024, 2
-    launch(collapse_kernel, -(-tokens // block_tokens) + tokens * -(-width // block))(
+        block_tokens, block_splits, block_columns, warps = min(512 // columns, 16), 4, 1024, 2
+    launch(collapse_kernel, -(-tokens // block_tokens) + tokens * -(-width // block_columns))(
         x,
         partial_sums,
         dense(weights.scale),
@@ -48,7 +48,7 @@ def collapse(
         MIXES=columns,
         BT=block_tokens,
         BN=power_of_two(n),
-        BD=block,
+        BD=block_columns,
         BS=block_splits,
         SPACING=max(block_tokens // 4, 1),
         num_warps=warps,
@@ -82,7 +82,7 @@ def collapse_kernel(
 
     No program waits for those, so Sinkhorn's arithmetic hides behind the others' memory traffic.
     """
-    parts: tl.constexpr = (D + BD - 1) // BD
+    column_tiles: tl.constexpr = (D + BD - 1) // BD
     program, gate_programs = tl.program_id(0), tl.cdiv(T, BT)
     rows = tl.arange(0, MIXES)[None, :]
     written = rows < (R + 4) // 4 * 4  # up to the norm's column, in whole vectors
@@ -98,15 +98,15 @@ def collapse_kernel(
             gates = settings.post_scale * tl.sigmoid(z * scales + bases) + settings.post_eps
             tl.store(post + tokens * N + rows - N, gates, mask=mask & (rows >= N) & (rows < 2 * N))
         if comb is not None:
-            cells, real = comb_cells(N, BN)
-            cell_scale, cell_bases = load_affine(scale, base, 2 * N + cells, real, N)
-            z_cells = sum_splits(sums, 2 * N + cells, mask & real, splits, MIXES, BS) * inverse_norm
-            result = balanced(z_cells * cell_scale + cell_bases, real, settings, N, BN)
-            tl.store(comb + tokens * (N * N) + cells, result, mask=mask & real)
+            cells, valid = comb_cells(N, BN)
+            cell_scale, cell_bases = load_affine(scale, base, 2 * N + cells, valid, N)
+            z_cells = sum_splits(sums, 2 * N + cells, mask & valid, splits, MIXES, BS) * inverse_norm
+            result = comb_from_logits(z_cells * cell_scale + cell_bases, valid, settings, N, BN)
+            tl.store(comb + tokens * (N * N) + cells, result, mask=mask & valid)
     else:
         # From the last token down: what the first pass touched last is still in the L2 cache.
-        piece = T * parts - 1 - (program - tl.minimum(tl.cdiv(program, SPACING), gate_programs))
-        token, columns = (piece // parts).to(tl.int64), piece % parts * BD + tl.arange(0, BD)
+        tile = T * column_tiles - 1 - (program - tl.minimum(tl.cdiv(program, SPACING), gate_programs))
+        token, columns = (tile // column_tiles).to(tl.int64), tile % column_tiles * BD + tl.arange(0, BD)
         values = ()
         for i in tl.static_range(N):
             values += (load_streams(x, token, i, columns, True, D),)

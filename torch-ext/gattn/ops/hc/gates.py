@@ -29,8 +29,8 @@ def sum_splits(
         sums = tl.zeros((1, BS, columns.shape[1]), tl.float32)
         for start in tl.range(0, splits, BS):
             split = start + tl.arange(0, BS)[None, :, None]
-            places = (rows + columns)[:, None, :] + split * MIXES
-            sums += tl.load(places, mask=mask[:, None, :] & (split < splits), other=0.0)
+            pointers = (rows + columns)[:, None, :] + split * MIXES
+            sums += tl.load(pointers, mask=mask[:, None, :] & (split < splits), other=0.0)
         total = tl.sum(sums, 1)
     else:
         total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
@@ -68,11 +68,13 @@ def as_matrices(x: tl.tensor, BN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def balanced(logits: tl.tensor, real: tl.tensor, settings: Options, N: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
+def comb_from_logits(
+    logits: tl.tensor, valid: tl.tensor, settings: Options, N: tl.constexpr, BN: tl.constexpr
+) -> tl.tensor:
     """comb from its logits, both in flat tiles."""
-    real = as_matrices(real, BN)
-    softmax = row_softmax(as_matrices(logits, BN), real)
-    return tl.reshape(sinkhorn(softmax, real, settings.eps, settings.sinkhorn_iters, None, N), logits.shape)
+    valid = as_matrices(valid, BN)
+    softmax = row_softmax(as_matrices(logits, BN), valid)
+    return tl.reshape(sinkhorn(softmax, valid, settings.eps, settings.sinkhorn_iters, None, N), logits.shape)
 
 
 def gates_backward(
@@ -88,13 +90,13 @@ def gates_backward(
 
     dx[i] = (d_projection @ fn)[i] + factors[i] d_collapsed + factors[n] x[i], and d_fn = d_projectionᵀ @ x.
     """
-    (tokens, n, width), rows, parts = x.data.shape, len(weights.fn), len(weights.scale)
+    (tokens, n, width), rows, gate_count = x.data.shape, len(weights.fn), len(weights.scale)
     block_tokens = 32 if n <= 4 else 8
     programs = -(-tokens // block_tokens)
     # bf16 streams get gradients of bf16's accuracy, for a third of the products.
     terms = 1 if x.data.dtype == torch.bfloat16 else 2
     d_projection = mixes.new_empty((tokens, terms, max(power_of_two(rows), 16)), dtype=torch.bfloat16)
-    factors, d_affine = mixes.new_empty(tokens, n + 1), mixes.new_empty(rows + parts, programs)
+    factors, d_affine = mixes.new_empty(tokens, n + 1), mixes.new_empty(rows + gate_count, programs)
     steps = 2 * options.sinkhorn_iters
     history = None if d_comb is None else mixes.new_empty(programs, steps, block_tokens, power_of_two(n))
     launch(gates_backward_kernel, programs)(
@@ -120,14 +122,14 @@ def gates_backward(
         BR=d_projection.shape[2],
         num_warps=4,
     )
-    d_base, d_scale = d_affine.sum(1).split([rows, parts])
+    d_base, d_scale = d_affine.sum(1).split([rows, gate_count])
     return d_projection, factors, d_scale.to(weights.scale.dtype, copy=True), d_base.to(weights.base.dtype, copy=True)
 
 
 @triton.jit
-def store_terms(places: tl.tensor, x: tl.tensor, mask: tl.tensor, TERMS: tl.constexpr, BR: tl.constexpr) -> None:
+def store_terms(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor, TERMS: tl.constexpr, BR: tl.constexpr) -> None:
     for term in tl.static_range(TERMS):
-        tl.store(places + term * BR, halves(x)[term], mask=mask)
+        tl.store(pointers + term * BR, halves(x)[term], mask=mask)
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -170,28 +172,28 @@ def gates_backward_kernel(
     d_logits = d_gates * tl.sigmoid(logits) * tl.sigmoid(-logits)  # 1 − sigmoid would cancel
     store_terms(d_rows + rows, d_logits * scales * inverse_norm, mask & (gated | (rows >= R)), TERMS, BR)
     tl.store(d_affine + rows * programs + program, tl.sum(d_logits, 0, keep_dims=True), mask=gated)
-    for part in tl.static_range(1 if d_post is None else 2):
-        tl.store(d_affine + (R + part) * programs + program, tl.sum(tl.where(rows // N == part, d_logits * z, 0.0)))
+    for gate in tl.static_range(1 if d_post is None else 2):
+        tl.store(d_affine + (R + gate) * programs + program, tl.sum(tl.where(rows // N == gate, d_logits * z, 0.0)))
     along_z = tl.sum(d_logits * scales * z, 1, keep_dims=True)
 
     if d_comb is not None:
-        cells, real = comb_cells(N, BN)
-        z_cells = tl.load(mixes + tokens * MIXES + 2 * N + cells, mask=mask & real, other=0.0)
-        cell_scale, cell_bases = load_affine(scale, base, 2 * N + cells, real, N)
-        d_cells = tl.load(d_comb + tokens * (N * N) + cells, mask=mask & real, other=0.0)
+        cells, valid = comb_cells(N, BN)
+        z_cells = tl.load(mixes + tokens * MIXES + 2 * N + cells, mask=mask & valid, other=0.0)
+        cell_scale, cell_bases = load_affine(scale, base, 2 * N + cells, valid, N)
+        d_cells = tl.load(d_comb + tokens * (N * N) + cells, mask=mask & valid, other=0.0)
         first_step = program * 2 * settings.sinkhorn_iters * BT + tl.arange(0, BT)[:, None]
         d_cells = sinkhorn_backward(
             as_matrices(z_cells * cell_scale + cell_bases, BN),
             as_matrices(d_cells, BN),
-            as_matrices(real, BN),
+            as_matrices(valid, BN),
             settings.eps,
             settings.sinkhorn_iters,
             history + first_step * BN + tl.arange(0, BN)[None, :],
             N,
         )
-        d_cells = tl.where(mask & real, tl.reshape(d_cells, (BT, BN * BN)), 0.0)
-        store_terms(d_rows + 2 * N + cells, d_cells * cell_scale * inverse_norm, mask & real, TERMS, BR)
-        tl.store(d_affine + (2 * N + cells) * programs + program, tl.sum(d_cells, 0, keep_dims=True), mask=real)
+        d_cells = tl.where(mask & valid, tl.reshape(d_cells, (BT, BN * BN)), 0.0)
+        store_terms(d_rows + 2 * N + cells, d_cells * cell_scale * inverse_norm, mask & valid, TERMS, BR)
+        tl.store(d_affine + (2 * N + cells) * programs + program, tl.sum(d_cells, 0, keep_dims=True), mask=valid)
         tl.store(d_affine + (R + 2) * programs + program, tl.sum(d_cells * z_cells))
         along_z += tl.sum(d_cells * cell_scale * z_cells, 1, keep_dims=True)
 

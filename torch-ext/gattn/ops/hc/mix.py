@@ -15,9 +15,9 @@ from .streams import FEW_TOKENS, Streams, fold_rows, load_streams, streams_of
 def mix(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
     out, streams = x.new_empty(x.shape), streams_of(x)
     tokens, n, width = streams.data.shape
-    block, warps = (256, 4) if tokens <= FEW_TOKENS else (512, 2)
-    launch(mix_kernel, tokens * -(-width // block))(
-        streams_of(y.unsqueeze(-2)), streams, dense(post), dense(comb), out, n, width, block, num_warps=warps
+    block_columns, warps = (256, 4) if tokens <= FEW_TOKENS else (512, 2)
+    launch(mix_kernel, tokens * -(-width // block_columns))(
+        streams_of(y.unsqueeze(-2)), streams, dense(post), dense(comb), out, n, width, block_columns, num_warps=warps
     )
     return out
 
@@ -67,9 +67,9 @@ def mix_kernel(
     D: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
-    parts: tl.constexpr = (D + BD - 1) // BD
-    token = (tl.program_id(0) // parts).to(tl.int64)
-    columns = tl.program_id(0) % parts * BD + tl.arange(0, BD)
+    column_tiles: tl.constexpr = (D + BD - 1) // BD
+    token = (tl.program_id(0) // column_tiles).to(tl.int64)
+    columns = tl.program_id(0) % column_tiles * BD + tl.arange(0, BD)
     sources = load_sources(y, x, token, columns, True, N, D)
     factors = load_factors(post, comb, token, True, N)
     for i in tl.static_range(N):
@@ -86,7 +86,7 @@ def mix_backward(d_out: Tensor, y: Tensor, x: Tensor, post: Tensor, comb: Tensor
     gradients = [None if z is None else z.new_empty(z.shape) for z in computed_gradients(y, x, post, comb)]
     d_streams = streams_of(d_out)
     tokens, n, width = d_streams.data.shape
-    block, warps = (1024, 4) if n <= 4 else (512, 2)
+    block_columns, warps = (1024, 4) if n <= 4 else (512, 2)
     launch(mix_backward_kernel, tokens)(
         d_streams,
         streams_of(y.unsqueeze(-2)),
@@ -97,7 +97,7 @@ def mix_backward(d_out: Tensor, y: Tensor, x: Tensor, post: Tensor, comb: Tensor
         N=n,
         D=width,
         BN=power_of_two(n),
-        BD=block,
+        BD=block_columns,
         THREADS=32 * warps,
         num_warps=warps,
     )

@@ -30,7 +30,7 @@ from .streams import (
 
 # Up to here the new streams stay in the L2 cache, and a second kernel finds them there.
 CACHED_TOKENS = 1024
-ASSEMBLY = tl.constexpr(not INTERPRETED)
+INLINE_PTX = tl.constexpr(not INTERPRETED)
 
 
 def mix_and_project(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,24 +44,28 @@ def mix_and_project(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn:
 
     few, hopper = tokens <= FEW_TOKENS, current_card().mma == "wgmma"
     if few:
-        block_tokens, warps, stages, resident = 16, 4, 1, 4
+        block_tokens, warps, stages, programs_per_sm = 16, 4, 1, 4
     elif hopper:
-        block_tokens, warps, stages, resident = 128, 8, 4, 1
+        block_tokens, warps, stages, programs_per_sm = 128, 8, 4, 1
     else:
-        block_tokens, warps, stages, resident = 64, 4, 3, 2
-    tiles, strips = -(-tokens // block_tokens), -(-width // 32)
+        block_tokens, warps, stages, programs_per_sm = 64, 4, 3, 2
+    token_tiles, column_tiles = -(-tokens // block_tokens), -(-width // 32)
     # The splits come in fours, for the prefetch.
-    runs = count_splits(
-        tiles * 4, -(-strips // 4), slots=resident * current_card().multiprocessors, overhead=2, most=32 if few else 8
+    split_groups = count_splits(
+        token_tiles * 4,
+        -(-column_tiles // 4),
+        wave_size=programs_per_sm * current_card().multiprocessors,
+        overhead=2,
+        most=32 if few else 8,
     )
-    splits = min(4 * runs, strips)
+    splits = min(4 * split_groups, column_tiles)
     sizes = {"N": n, "D": width, "R": len(fn), "BR": columns}
     operands = None
     if not few:  # worth a launch once many tiles read each operand
-        operands = fn.new_empty((strips, n, 2 * columns, 32), dtype=torch.bfloat16)
-        launch(fn_operands_kernel, strips * n)(fn.contiguous(), operands, **sizes)
+        operands = fn.new_empty((column_tiles, n, 2 * columns, 32), dtype=torch.bfloat16)
+        launch(fn_operands_kernel, column_tiles * n)(fn.contiguous(), operands, **sizes)
     out, partial_sums = x.new_empty(x.shape), x.new_empty((tokens, splits, columns), dtype=torch.float32)
-    launch(mix_project_kernel, tiles * splits)(
+    launch(mix_project_kernel, token_tiles * splits)(
         streams_of(y.unsqueeze(-2)),
         streams_of(x),
         dense(post),
@@ -97,7 +101,7 @@ def transpose_eights(x: tl.tensor, OUTER: tl.constexpr) -> tl.tensor:
 @triton.jit
 def fn_operand(
     fn: tl.tensor,
-    strip: tl.tensor,
+    column_tile: tl.tensor,
     stream: tl.tensor,
     N: tl.constexpr,
     D: tl.constexpr,
@@ -106,32 +110,32 @@ def fn_operand(
 ) -> tl.tensor:
     """[2 BR, 32]: the halves of one strip of fn's columns."""
     return stack_halves(
-        operand_columns(load_fn(fn, tl.arange(0, BR), stream, strip * 32 + tl.arange(0, 32)[None, :], N, D, R))
+        operand_columns(load_fn(fn, tl.arange(0, BR), stream, column_tile * 32 + tl.arange(0, 32)[None, :], N, D, R))
     )
 
 
 @triton.jit
 def operand_pointers(
-    operands: tl.tensor, strip: tl.tensor, stream: tl.tensor, N: tl.constexpr, BR: tl.constexpr
+    operands: tl.tensor, column_tile: tl.tensor, stream: tl.tensor, N: tl.constexpr, BR: tl.constexpr
 ) -> tl.tensor:
     cells = tl.arange(0, 2 * BR)[:, None] * 32 + tl.arange(0, 32)[None, :]
-    return operands + (strip * (N * 64 * BR) + cells) + stream * (64 * BR)
+    return operands + (column_tile * (N * 64 * BR) + cells) + stream * (64 * BR)
 
 
 @triton.jit
 def fn_operands_kernel(
     fn: tl.tensor, operands: tl.tensor, N: tl.constexpr, D: tl.constexpr, R: tl.constexpr, BR: tl.constexpr
 ) -> None:
-    strip, stream = tl.program_id(0) // N, tl.program_id(0) % N
-    tl.store(operand_pointers(operands, strip, stream, N, BR), fn_operand(fn, strip, stream, N, D, R, BR))
+    column_tile, stream = tl.program_id(0) // N, tl.program_id(0) % N
+    tl.store(operand_pointers(operands, column_tile, stream, N, BR), fn_operand(fn, column_tile, stream, N, D, R, BR))
 
 
 @triton.jit
-def prefetch_run(
+def prefetch_l2(
     y: Streams, x: Streams, tokens: tl.tensor, column: tl.tensor, mask: tl.tensor, N: tl.constexpr, D: tl.constexpr
 ) -> None:
     """Ask Hopper to bring 256 bytes of each source, from `column` on, into the L2 cache."""
-    if ASSEMBLY:
+    if INLINE_PTX:
         streams = tl.arange(0, 8)[None, :]
         from_x = stream_pointers(x, tokens, streams, column).to(tl.int64)
         address = tl.where(streams < N, from_x, stream_pointers(y, tokens, 0, column).to(tl.int64))
@@ -143,7 +147,7 @@ def prefetch_run(
 @triton.jit
 def widened(x: tl.tensor) -> tl.tensor:
     """x in fp32. With a plain cast the compiler would round to bf16 singly, not in pairs, and run out of registers."""
-    if ASSEMBLY and x.dtype == tl.bfloat16:
+    if INLINE_PTX and x.dtype == tl.bfloat16:
         code: tl.constexpr = "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }"
         wide = tl.inline_asm_elementwise(code, "=r,=r,r", [x], tl.float32, is_pure=True, pack=2)
     else:
@@ -176,26 +180,26 @@ def mix_project_kernel(
     tokens = first_token + tl.arange(0, BT)[:, None]
     mask = tokens < T
     factors = load_factors(post, comb, tokens, mask, N)
-    products, squares = tl.zeros((BT, 2 * BR), tl.float32), tl.zeros((BT, 4), tl.float32)
-    for strip in tl.range(split, tl.cdiv(D, 32), splits, num_stages=STAGES):
+    acc, squares = tl.zeros((BT, 2 * BR), tl.float32), tl.zeros((BT, 4), tl.float32)
+    for column_tile in tl.range(split, tl.cdiv(D, 32), splits, num_stages=STAGES):
         if PREFETCH:
             # Memory is slow to serve strips of 64 bytes. Four programs with neighbouring strips each fetch all four,
             # for a quarter of the tokens, just before their loads ask for them.
             quarter = first_token + split % 4 * (BT // 4) + tl.arange(0, BT // 4)[:, None]
-            prefetch_run(y, x, quarter, (strip - split % 4 + (STAGES - 1) * splits) * 32, quarter < T, N, D)
-        columns = strip * 32 + tl.arange(0, 32)[None, :]
+            prefetch_l2(y, x, quarter, (column_tile - split % 4 + (STAGES - 1) * splits) * 32, quarter < T, N, D)
+        columns = column_tile * 32 + tl.arange(0, 32)[None, :]
         sources = load_sources(y, x, tokens, columns, mask, N, D)
         for i in tl.static_range(N):
             if operands is None:
-                weights = fn_operand(fn, strip, i, N, D, R, BR)
+                weights = fn_operand(fn, column_tile, i, N, D, R, BR)
             else:
-                real = tl.arange(0, 2 * BR)[:, None] < (R + 7) // 8 * 16
-                weights = tl.load(operand_pointers(operands, strip, i, N, BR), mask=real, other=0.0)
+                valid = tl.arange(0, 2 * BR)[:, None] < (R + 7) // 8 * 16
+                weights = tl.load(operand_pointers(operands, column_tile, i, N, BR), mask=valid, other=0.0)
             stream = mixed_stream(sources, factors, i).to(out.dtype.element_ty)
             tl.store(out + tokens * (N * D) + columns + i * D, stream, mask=mask & (columns < D))
             squares += fold_rows(widened(stream) * widened(stream), 4)
             # Left to itself, Triton would compute the mix a second time, in the operand's layout.
             operand = transpose_eights(operand_columns(opaque(stream)), 2)
-            products = dot_halves(halves(operand), (tl.trans(weights),), products)
-    products = transpose_eights(tl.trans(add_halves(tl.trans(products))), BT // 16)
-    store_partial_sums(partial_sums + (tokens * splits + split) * BR, tl.arange(0, BR), products, squares, mask, R, BR)
+            acc = dot_halves(halves(operand), (tl.trans(weights),), acc)
+    acc = transpose_eights(tl.trans(add_halves(tl.trans(acc))), BT // 16)
+    store_partial_sums(partial_sums + (tokens * splits + split) * BR, tl.arange(0, BR), acc, squares, mask, R, BR)

@@ -18,16 +18,16 @@ def project(x: Streams, fn: Tensor) -> Tensor:
     (tokens, n, width), rows = x.data.shape, len(fn)
     few = tokens <= FEW_TOKENS
     if few:
-        block_tokens, block, stages, resident = 16, 128, 2, 2
+        block_tokens, block_columns, stages, programs_per_sm = 16, 128, 2, 2
     elif x.data.dtype == torch.bfloat16:
-        block_tokens, block, stages, resident = 128, 64, 4, 2
+        block_tokens, block_columns, stages, programs_per_sm = 128, 64, 4, 2
     else:
-        block_tokens, block, stages, resident = 64, 64, 3, 3
-    jobs = -(-tokens // block_tokens) * -(-(rows + 1) // 32)
-    steps, slots = n * -(-width // block), resident * current_card().multiprocessors
-    splits = count_splits(jobs, steps, slots=slots, overhead=2, least=2, most=128 if few else 32)
+        block_tokens, block_columns, stages, programs_per_sm = 64, 64, 3, 3
+    work_tiles = -(-tokens // block_tokens) * -(-(rows + 1) // 32)
+    steps, wave_size = n * -(-width // block_columns), programs_per_sm * current_card().multiprocessors
+    splits = count_splits(work_tiles, steps, wave_size=wave_size, overhead=2, least=2, most=128 if few else 32)
     partial_sums = x.data.new_empty((tokens, splits, mixes_width(rows)), dtype=torch.float32)
-    launch(project_kernel, jobs * splits)(
+    launch(project_kernel, work_tiles * splits)(
         x,
         fn.contiguous(),
         partial_sums,
@@ -38,7 +38,7 @@ def project(x: Streams, fn: Tensor) -> Tensor:
         R=rows,
         MIXES=mixes_width(rows),
         BT=block_tokens,
-        BD=block,
+        BD=block_columns,
         STAGES=safe_stages(stages),
         num_warps=4,
     )
@@ -61,16 +61,16 @@ def load_fn(
 
 @triton.jit
 def store_partial_sums(
-    places: tl.tensor,
+    pointers: tl.tensor,
     rows: tl.tensor,
-    products: tl.tensor,
+    acc: tl.tensor,
     squares: tl.tensor,
     mask: tl.tensor,
     R: tl.constexpr,
     MIXES: tl.constexpr,
 ) -> None:
-    sums = tl.where(rows[None, :] == R, tl.sum(squares, 1, keep_dims=True), products)
-    tl.store(places + rows[None, :], sums, mask=mask & (rows[None, :] < MIXES))
+    sums = tl.where(rows[None, :] == R, tl.sum(squares, 1, keep_dims=True), acc)
+    tl.store(pointers + rows[None, :], sums, mask=mask & (rows[None, :] < MIXES))
 
 
 @triton.jit(do_not_specialize=["T", "splits"])
@@ -89,21 +89,21 @@ def project_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     BR: tl.constexpr = 32  # the halves of these rows fill a Hopper product
-    parts: tl.constexpr = (D + BD - 1) // BD
-    row_blocks: tl.constexpr = (R + BR) // BR
-    rows = tl.program_id(0) % row_blocks * BR + tl.arange(0, BR)
-    split = tl.program_id(0) // row_blocks % splits
-    tokens = (tl.program_id(0) // row_blocks // splits).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
-    products, squares = tl.zeros((BR, BT), tl.float32), tl.zeros((BT, BD // 8), tl.float32)
+    column_tiles: tl.constexpr = (D + BD - 1) // BD
+    row_tiles: tl.constexpr = (R + BR) // BR
+    rows = tl.program_id(0) % row_tiles * BR + tl.arange(0, BR)
+    split = tl.program_id(0) // row_tiles % splits
+    tokens = (tl.program_id(0) // row_tiles // splits).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
+    acc, squares = tl.zeros((BR, BT), tl.float32), tl.zeros((BT, BD // 8), tl.float32)
     # The splits take turns at the blocks, so that together they read long runs of memory.
-    for block in tl.range(split, N * parts, splits, num_stages=STAGES):
-        stream, columns = block // parts, block % parts * BD + tl.arange(0, BD)[None, :]
+    for step in tl.range(split, N * column_tiles, splits, num_stages=STAGES):
+        stream, columns = step // column_tiles, step % column_tiles * BD + tl.arange(0, BD)[None, :]
         tile = load_streams(x, tokens, stream, columns, tokens < T, D)
-        product = dot_stacked_halves(load_fn(fn, rows, stream, columns, N, D, R), tl.trans(tile))
+        stacked = dot_stacked_halves(load_fn(fn, rows, stream, columns, N, D, R), tl.trans(tile))
         squares += fold_rows(tile.to(tl.float32) * tile.to(tl.float32), BD // 8)
-        products += add_halves(product)  # inside the loop, this also does the job of `opaque`
-    places = partial_sums + (tokens * splits + split) * MIXES
-    store_partial_sums(places, rows, tl.trans(products), squares, tokens < T, R, MIXES)
+        acc += add_halves(stacked)  # inside the loop, this also does the job of `opaque`
+    pointers = partial_sums + (tokens * splits + split) * MIXES
+    store_partial_sums(pointers, rows, tl.trans(acc), squares, tokens < T, R, MIXES)
 
 
 def project_backward(
@@ -118,14 +118,18 @@ def project_backward(
     """Write dx and return d_fn. `gates_backward` says how they follow from d_projection and the factors."""
     (tokens, n, width), (_, terms, block_rows) = x.data.shape, d_projection.shape
     block_tokens = 32 // terms
-    block, resident = (128, 3) if block_rows <= 32 else (64, 2)
-    blocks = n * -(-width // block)
+    block_columns, programs_per_sm = (128, 3) if block_rows <= 32 else (64, 2)
+    work_tiles = n * -(-width // block_columns)
     # Each group writes a whole d_fn, which is summed after.
-    groups = count_splits(
-        blocks, -(-tokens // block_tokens), slots=resident * current_card().multiprocessors, overhead=6 * terms, most=16
+    splits = count_splits(
+        work_tiles,
+        -(-tokens // block_tokens),
+        wave_size=programs_per_sm * current_card().multiprocessors,
+        overhead=6 * terms,
+        most=16,
     )
-    d_fn = fn.new_empty((groups, *fn.shape), dtype=torch.float32)
-    launch(project_backward_kernel, groups * blocks)(
+    d_fn = fn.new_empty((splits, *fn.shape), dtype=torch.float32)
+    launch(project_backward_kernel, splits * work_tiles)(
         x,
         fn.contiguous(),
         d_projection,
@@ -135,13 +139,13 @@ def project_backward(
         dx,
         d_fn,
         tokens,
-        groups,
+        splits,
         N=n,
         D=width,
         R=len(fn),
         TERMS=terms,
         BT=block_tokens,
-        BD=block,
+        BD=block_columns,
         BR=block_rows,
         STAGES=safe_stages(3),
         num_warps=4,
@@ -149,7 +153,7 @@ def project_backward(
     return d_fn.sum(0).to(fn.dtype)
 
 
-@triton.jit(do_not_specialize=["T", "groups"])
+@triton.jit(do_not_specialize=["T", "splits"])
 def project_backward_kernel(
     x: Streams,
     fn: tl.tensor,
@@ -160,7 +164,7 @@ def project_backward_kernel(
     dx: tl.tensor,
     d_fn: tl.tensor,
     T: tl.tensor,
-    groups: tl.tensor,
+    splits: tl.tensor,
     N: tl.constexpr,
     D: tl.constexpr,
     R: tl.constexpr,
@@ -171,13 +175,14 @@ def project_backward_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     """A program keeps one block of fn's columns and its gradient, and walks over its group of the tokens."""
-    parts: tl.constexpr = (D + BD - 1) // BD
-    stream, part, group = tl.program_id(0) % N, tl.program_id(0) // N % parts, tl.program_id(0) // (N * parts)
-    rows, columns = tl.arange(0, BR), part * BD + tl.arange(0, BD)[None, :]
+    column_tiles: tl.constexpr = (D + BD - 1) // BD
+    stream, column_tile = tl.program_id(0) % N, tl.program_id(0) // N % column_tiles
+    split = tl.program_id(0) // (N * column_tiles)
+    rows, columns = tl.arange(0, BR), column_tile * BD + tl.arange(0, BD)[None, :]
     weights = halves(load_fn(fn, rows, stream, columns, N, D, R).to(tl.bfloat16 if TERMS == 1 else tl.float32))
     d_weights = tl.zeros((BD, BR), tl.float32)
-    for tile in tl.range(group, tl.cdiv(T, BT), groups, num_stages=STAGES):
-        tokens = tl.cast(tile, tl.int64) * BT + tl.arange(0, BT)[:, None]
+    for token_tile in tl.range(split, tl.cdiv(T, BT), splits, num_stages=STAGES):
+        tokens = tl.cast(token_tile, tl.int64) * BT + tl.arange(0, BT)[:, None]
         mask = tokens < T
         values = load_streams(x, tokens, stream, columns, mask, D)
         d_rows = ()
@@ -192,5 +197,5 @@ def project_backward_kernel(
             dx + (tokens * N + stream) * D + columns, dot_halves(d_rows, weights, direct), mask=mask & (columns < D)
         )
         d_weights += opaque(dot_halves(halves(tl.trans(values)), d_rows, tl.zeros((BD, BR), tl.float32)))
-    places = group.to(tl.int64) * (R * N * D) + (rows[:, None] * N + stream) * D + columns
-    tl.store(d_fn + places, tl.trans(d_weights), mask=(rows[:, None] < R) & (columns < D))
+    offsets = split.to(tl.int64) * (R * N * D) + (rows[:, None] * N + stream) * D + columns
+    tl.store(d_fn + offsets, tl.trans(d_weights), mask=(rows[:, None] < R) & (columns < D))

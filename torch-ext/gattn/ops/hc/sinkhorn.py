@@ -5,10 +5,10 @@ import triton.language as tl
 
 
 @triton.jit
-def row_softmax(logits: tl.tensor, real: tl.tensor) -> tl.tensor:
-    top = tl.max(tl.where(real, logits, -float("inf")), 2, keep_dims=True)
-    weights = tl.where(real, tl.exp(logits - top), 0.0)
-    return tl.where(real, weights / tl.sum(weights, 2, keep_dims=True), 0.0)
+def row_softmax(logits: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    row_max = tl.max(tl.where(valid, logits, -float("inf")), 2, keep_dims=True)
+    weights = tl.where(valid, tl.exp(logits - row_max), 0.0)
+    return tl.where(valid, weights / tl.sum(weights, 2, keep_dims=True), 0.0)
 
 
 @triton.jit
@@ -19,12 +19,12 @@ def divisors(comb: tl.tensor, eps: tl.tensor, N: tl.constexpr, AXIS: tl.constexp
 
 @triton.jit
 def sinkhorn(
-    softmax: tl.tensor, real: tl.tensor, eps: tl.tensor, iterations: tl.tensor, history: tl.tensor, N: tl.constexpr
+    softmax: tl.tensor, valid: tl.tensor, eps: tl.tensor, iterations: tl.tensor, history: tl.tensor, N: tl.constexpr
 ) -> tl.tensor:
     """Normalise the columns, then rows and columns in turn. `history` [tokens, BN], if given, points to the first of
     2 · iterations − 1 such tiles, for the steps' divisors."""
     size: tl.constexpr = softmax.shape[0] * softmax.shape[1]
-    comb = normalise(tl.where(real, softmax + eps, 0.0), eps, history, 0, N, 1)
+    comb = normalise(tl.where(valid, softmax + eps, 0.0), eps, history, 0, N, 1)
     for step in tl.range(1, 2 * iterations - 1, 2):
         comb = normalise(comb, eps, history, step * size, N, 2)
         comb = normalise(comb, eps, history, (step + 1) * size, N, 1)
@@ -33,11 +33,11 @@ def sinkhorn(
 
 @triton.jit
 def normalise(
-    comb: tl.tensor, eps: tl.tensor, history: tl.tensor, place: tl.tensor, N: tl.constexpr, AXIS: tl.constexpr
+    comb: tl.tensor, eps: tl.tensor, history: tl.tensor, offset: tl.tensor, N: tl.constexpr, AXIS: tl.constexpr
 ) -> tl.tensor:
     sums = divisors(comb, eps, N, AXIS)
     if history is not None:
-        tl.store(history + place, sums)
+        tl.store(history + offset, sums)
     return comb * tl.expand_dims(1.0 / sums, AXIS)
 
 
@@ -52,7 +52,7 @@ def undo_normalise(comb: tl.tensor, d_comb: tl.tensor, sums: tl.tensor, AXIS: tl
 def sinkhorn_backward(
     logits: tl.tensor,
     d_comb: tl.tensor,
-    real: tl.tensor,
+    valid: tl.tensor,
     eps: tl.tensor,
     iterations: tl.tensor,
     history: tl.tensor,
@@ -60,8 +60,8 @@ def sinkhorn_backward(
 ) -> tl.tensor:
     """The logits' gradient. The iterations are run again, and then undone one by one with their divisors."""
     size: tl.constexpr = logits.shape[0] * logits.shape[1]
-    softmax = row_softmax(logits, real)
-    comb = sinkhorn(softmax, real, eps, iterations, history, N)
+    softmax = row_softmax(logits, valid)
+    comb = sinkhorn(softmax, valid, eps, iterations, history, N)
     tl.debug_barrier()  # a thread may read divisors that another wrote
     for back in tl.range(1, iterations):
         step = 2 * (iterations - back)

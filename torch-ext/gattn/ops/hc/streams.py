@@ -35,13 +35,13 @@ def mixes_width(rows: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def count_splits(jobs: int, steps: int, *, slots: int, overhead: int, least: int = 1, most: int) -> int:
+def count_splits(work_tiles: int, steps: int, *, wave_size: int, overhead: int, least: int = 1, most: int) -> int:
     """Among how many programs to share the steps of each job, so that all end soonest.
 
     The card runs `slots` programs at once, and a program's start and end cost as much as `overhead` steps.
     """
     choices = range(min(least, max(steps, 1)), min(most, max(steps, 1)) + 1)
-    return min(choices, key=lambda splits: -(-jobs * splits // slots) * (-(-steps // splits) + overhead))
+    return min(choices, key=lambda splits: -(-work_tiles * splits // wave_size) * (-(-steps // splits) + overhead))
 
 
 @triton.jit
