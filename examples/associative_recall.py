@@ -19,7 +19,7 @@ KEYS = VALUES = 64 if DEVICE == "cuda" else 16
 
 
 class Model(nn.Module):
-    """One Comba layer. A convolution over two tokens lets a value's token write under the key before it."""
+    """One Comba layer. A convolution over two tokens lets a value be stored under the key before it."""
 
     def __init__(self, heads: int, head_size: int, width: int = 64) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Share one packed batch among GPUs for a training step of a KDA layer, and compare it with the step on one of them.
+"""Shard one packed batch across GPUs for a training step of a KDA layer, and compare it with the step on one of them.
 
     pip install . && torchrun --standalone --nproc-per-node 8 examples/context_parallel.py
 
@@ -24,7 +24,7 @@ class KdaLayer(nn.Module):
         self.taps = nn.Parameter(torch.randn(3 * width, 4) / 2)
 
     def forward(self, x: Tensor, **packing: object) -> Tensor:
-        """`packing` is `cu_seqlens` for a whole batch, or `cp_context` for a slice. Nothing else differs."""
+        """`packing` is `cu_seqlens` for a whole batch, or `cp_context` for a rank's shard. Nothing else differs."""
         qkv, _ = gattn.causal_conv1d(self.to_qkv(x), self.taps, activation="silu", **packing)
         q, k, v = qkv.unflatten(2, (3, self.heads, -1)).unbind(2)
         g = -F.softplus(self.to_gate(x).float() - 6).view_as(k)
@@ -32,7 +32,7 @@ class KdaLayer(nn.Module):
 
 
 def training_step(layer: KdaLayer, x: Tensor, **packing: object) -> tuple[Tensor, Tensor]:
-    """The output, and all the parameters' gradients in one vector. The loss is a sum, so the ranks' add up."""
+    """The output, and all the parameters' gradients in one vector. The loss is a sum, so they add across ranks."""
     with torch.autocast("cuda", torch.bfloat16, enabled=x.is_cuda):
         o = layer(x, **packing).float()
     gradients = torch.autograd.grad(o.square().sum(), list(layer.parameters()))

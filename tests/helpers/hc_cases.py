@@ -34,8 +34,8 @@ OUTPUTS = {
 PARAMETERS = ["fn", "scale", "base"]
 PARAMETER_GRADIENTS = ["dfn", "dscale", "dbase"]
 TOKEN_INPUTS = ["y", "x", "post", "comb"]
-# Token counts for the two kinds of launch config, which part at 64. Neither fills its last tile.
-# From 65 to 1,024 tokens hc_post_pre runs the other two ops' kernels, so its own need more.
+# Token counts for the two kinds of launch config, up to 64 tokens and above. Neither fills its last tile.
+# From 65 to 1,024 tokens hc_post_pre runs the other two ops' kernels, so its fused kernel needs more.
 FEW, MANY = (37 if DEVICE == "cuda" else 3), 1100
 GATE_BOUND = 1e-3  # of post and comb, from bf16 streams
 SLAB = 2**23  # elements of x that the oracle takes at a time

@@ -1,6 +1,6 @@
 """Make Triton's CPU interpreter agree with the GPU. For the tests and the demo: call `apply()` before any launch.
 
-Unpatched, it treats bf16 as raw 16-bit integers in products and arithmetic, has no bf16 constants, rounds casts to
+Unpatched, it treats bf16 as raw 16-bit integers in matmuls and arithmetic, has no bf16 constants, rounds casts to
 bf16 and fp8 differently from torch, counts run-time loops with Python integers where the compiler has tensors, and
 cannot take a run-time loop bound under numpy 2.4. It also spends most of its time on work that changes no result.
 """
@@ -36,7 +36,8 @@ def narrow(data: np.ndarray, dtype: tl.dtype) -> TensorHandle:
 def truncating_dot(builder: InterpreterBuilder, a: TensorHandle, b: TensorHandle, total: TensorHandle, *_: object):
     """A slow `create_dot` that sums as Hopper's tensor cores do, for tests of what that loses (arXiv:2512.07004).
 
-    Sixteen products at a time join the total. Each term is cut off 25 bits below the largest, and their sum to fp32.
+    An MMA adds 16 scalar products to the accumulator at a time. It truncates each term 25 bits below the largest one,
+    and truncates their sum to fp32.
     """
 
     def cut(x, largest, bits):

@@ -24,7 +24,7 @@ class RecordOps(TorchDispatchMode):
 
 
 def check_registration(function, case, backward, backward_ops=1):
-    """opcheck also compares the workspaces, so a packed case must leave no token uncovered and no slot unused."""
+    """opcheck also compares the workspaces, so a packed case must cover every token and use every chunk index."""
     with RecordOps() as recorded:
         results(function, case, backward)
     assert len(recorded.calls) == 1 + backward * backward_ops

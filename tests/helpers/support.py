@@ -49,7 +49,7 @@ def load_package():
 
 
 def forget_plans():
-    """Make each op's next call take its whole way, whatever earlier tests left."""
+    """Clear the cached plans, so that each op's next call runs its checks, whatever earlier tests left."""
     gattn.ops.utils.plans.PLANS.clear()
 
 

@@ -95,7 +95,7 @@ def delta_rule(op, expected_op, make, draw_extras, draw, chunked):
     types = {name: draw.dtype_beside(options["dtype"]) for name in ("g", "beta", "initial_state")}
     strong = "use_gate_in_kernel" not in extras and draw.chance(0.3)
     segments = gattn.ops.common.segments
-    shortest_span = 1 if draw.chance(0.3) else segments.SHORTEST_SPAN  # with 1, a sequence of four chunks is cut
+    shortest_span = 1 if draw.chance(0.3) else segments.SHORTEST_SPAN  # with 1, even four chunks get segments
     for tokens in TOKENS if chunked else DECODED_TOKENS:
         case = make_case(draw.length(*tokens) if chunked else draw.randint(*tokens))
         case = with_types((with_strong_gates(case, draw.seed_of_values()) if strong else case) | changes, types)
@@ -105,7 +105,7 @@ def delta_rule(op, expected_op, make, draw_extras, draw, chunked):
 
 
 def state_pool(draw, comba):
-    """Two sequences share out the pool's 8 slots, with padding here and there."""
+    """Two sequences take distinct indices into a pool of 8 states, with padding here and there."""
     sizes = {"K": draw.size(16, 256), "V": draw.size(16, 256), "group": draw.randint(1, 2)}
     form, values_first, dtype = (
         draw.choice(["one slot", "a slot a token", "speculative"]),

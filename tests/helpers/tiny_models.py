@@ -133,7 +133,7 @@ def stock_and_kernelized(name="kimi_linear", **options):
 
 
 def mute_attention(*models):
-    """Beside a cache, stock attention doesn't keep packed documents apart, and a cache needs an attention layer."""
+    """With a cache, stock attention doesn't keep packed documents apart, and a cache needs an attention layer."""
     for model in models:
         torch.nn.init.zeros_(model.model.layers[1].self_attn.o_proj.weight)
     return models

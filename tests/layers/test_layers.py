@@ -1,4 +1,4 @@
-"""gattn.layers against the transformers functions that they replace, and the routes to them that skip `kernelize`."""
+"""gattn.layers against the transformers functions that they replace, and through a `kernels` mapping."""
 
 import inspect
 
@@ -228,7 +228,7 @@ def test_kernel_config_of_strings(tmp_path, monkeypatch):
 
 @torch.no_grad()
 def test_packing_with_a_cache_under_the_stock_conv_forward():
-    """The stock `causal_conv1d_forward` pads the first piece, and puts its state before the second."""
+    """The stock `causal_conv1d_forward` pads the first call's tokens, and puts its state before the second's."""
     reference, model = mute_attention(tiny_model(), tiny_model())
     use_kernel_config(model, HOOKS.keys() - {"causal_conv1d_forward"})
     ids, cache = tokens(2, 8), DynamicCache(config=model.config)

@@ -99,7 +99,7 @@ def test_cached_generation_with_left_padding(name, monkeypatch):
 @every_model
 @torch.no_grad()
 def test_a_prompt_fed_in_several_calls(name):
-    """The first piece is shorter than the convolution, and the last continues from a decode step."""
+    """The first call is shorter than the convolution, and the last continues from a decode step."""
     stock, model = stock_and_kernelized(name)
     ids = tokens(1, 12)
     cache = DynamicCache(config=model.config)

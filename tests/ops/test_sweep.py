@@ -14,7 +14,7 @@ each_op = pytest.mark.parametrize(("family", "op"), SWEEP, ids=[op for _, op in 
 
 
 def pytest_generate_tests(metafunc):
-    """A seed's ops stay together, so that each of xdist's workers starts with a like share."""
+    """A seed's ops stay together, so that each of xdist's workers starts with a similar load."""
     if "seed" in metafunc.fixturenames:
         draws = [(*key, seed) for seed in metafunc.config.option.seeds for key in SWEEP]
         metafunc.parametrize(("family", "op", "seed"), draws, ids=[f"{op}-{seed}" for _, op, seed in draws])

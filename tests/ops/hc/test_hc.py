@@ -53,7 +53,7 @@ def test_stream_counts(form, n, tokens):
 @pytest.mark.parametrize("n", [6, *on_gpu(2, 3, 4, 5, 7, 8)])
 @each("pre", on_gpu=["post_pre", "head", "pre, no comb", "post_pre, no comb"])
 def test_stream_counts_with_few_splits(form, n):
-    """The collapse has a config for these. Long batches take it, and so does a narrow D, which has few to give."""
+    """The collapse has a config for few splits. Long batches take it, and so does a D too narrow for more splits."""
     check_hc(form, form.case(MANY if DEVICE == "cuda" else 65, n, D=48), backward=False)
 
 

@@ -146,7 +146,7 @@ def test_strides_change_no_bits(form, tokens):
 @few_and_many
 @each_op
 def test_misaligned_slices(form, tokens):
-    """They are read in place, with narrower loads. Threads then share out a sum differently, so last bits may move."""
+    """They are read in place, with narrower loads. Threads then divide a sum differently, so last bits may move."""
     check_hc(form, converted(form.case(tokens), misaligned))
 
 

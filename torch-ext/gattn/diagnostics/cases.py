@@ -41,7 +41,7 @@ class Inputs:
 def delta_arguments(
     draw: Inputs, keys: str, batch: int, length: int, size: int = 128, dtype: torch.dtype | None = None
 ) -> Arguments:
-    """One head. `keys` names the inputs of q, k and p. Some gates forget at once, and some over hundreds of tokens."""
+    """One head. `keys` is which of q, k, p to make. Some gates forget at once, and some over hundreds of tokens."""
     arguments: Arguments = {name: draw.normal(batch, length, 1, size, dtype=dtype) for name in f"{keys}v"}
     if "p" in keys:
         g = -0.1 * draw.normal_fp32(batch, length, 1).sigmoid()
@@ -62,7 +62,7 @@ def documents(*bounds: int) -> Arguments:
 
 def kda_cases(draw: Inputs) -> Iterator[Case]:
     tokens = ("q", "k", "v", "g", "beta")
-    length = 140 if draw.interpreted else 3300  # long enough to be cut into segments
+    length = 140 if draw.interpreted else 3300  # long enough to run as several segments
     packed = delta_arguments(draw, "qk", 1, length) | states(draw, 3) | documents(0, 70, 70, length - 5)
     yield Case(kda.chunk_kda, "packed", packed, (*tokens, "initial_state"))
     yield Case(kda.chunk_kda, "fp16, heads of 64", delta_arguments(draw, "qk", 2, 100, 64, torch.float16), tokens)
@@ -120,7 +120,7 @@ def cp_cases(draw: Inputs) -> Iterator[Case]:
 
 
 def indexer_arguments(draw: Inputs, queries: int, keys: int, dtype: torch.dtype) -> Arguments:
-    """Small integers: their logits are exact, so the top k must be the reference's very own."""
+    """Small integers: their logits are exact, so the top-k indices must equal the reference's."""
     q, k = (draw.integers(-2, 3, *shape).to(dtype) for shape in ((queries, 64, 128), (keys, 128)))
     ends = torch.arange(keys - queries, keys, dtype=torch.int32) + 1
     return {"q": q, "k": k, "weights": draw.integers(-3, 4, queries, 64).float(), "starts": ends % 7, "ends": ends}
@@ -133,7 +133,7 @@ def attention_arguments(draw: Inputs, queries: int, heads: int) -> Arguments:
 
 
 def dsa_cases(draw: Inputs) -> Iterator[Case]:
-    many = 3 if draw.interpreted else 140  # more queries than a card has multiprocessors
+    many = 3 if draw.interpreted else 140  # more queries than a card has SMs
     yield Case(dsa.indexer_logits, "", indexer_arguments(draw, many, 400, draw.dtype))
     yield Case(dsa.topk_indices, "", {"logits": draw.normal_fp32(3, 9000), "topk": 2048})
     fp8 = torch.float8_e4m3fn if draw.has_fp8 else draw.dtype
@@ -173,7 +173,7 @@ def hc_cases(draw: Inputs) -> Iterator[Case]:
         return {"fn": fn, "scale": scale, "base": draw.normal_fp32(rows)}
 
     def post_then_pre(y: Tensor, x: Tensor, post: Tensor, comb: Tensor, **pre_weights: Any) -> tuple[Any, ...]:
-        """In fp32, but for the new streams: the op's `hc_pre` sees them rounded."""
+        """All in fp32, except that `hc_pre` sees the new streams rounded, as it does in the fused op."""
         exact = hc.hc_post(y, x, post, comb)
         rounded = exact + (exact.to(draw.dtype) - exact).detach()
         return exact, *hc.hc_pre(rounded, **pre_weights)

@@ -20,7 +20,7 @@ DTYPES_16_BIT = (torch.bfloat16, torch.float16)
 class Outcome:
     name: str
     paths: list[str] = field(default_factory=list)  # as the logger words them
-    output_error: float | None = None  # the largest of its outputs'
+    output_error: float | None = None  # the largest among its outputs
     gradient_error: float | None = None
     failure: str | None = None
 
@@ -30,7 +30,7 @@ class Outcome:
 
 
 def check_case(case: Case, device: torch.device) -> Outcome:
-    """Call it in a context of its own. An exception is a failure like any other."""
+    """It sets context variables, so call it in a `Context` of its own. An exception is a failure like any other."""
     outcome = Outcome(", ".join(filter(None, (case.op.__name__, case.label))))
     try:
         PATHS_TAKEN.set(outcome.paths)

@@ -1,4 +1,4 @@
-"""`self_check`: run the cases side by side, and print what each gave."""
+"""`self_check`: run the cases in parallel, and print what each gave."""
 
 import os
 import platform
@@ -109,5 +109,5 @@ def describe_outcome(outcome: Outcome) -> str:
     errors = {"outputs": outcome.output_error, "gradients": outcome.gradient_error}
     figures = "  ".join(f"{name} {error:.1e}" for name, error in errors.items() if error is not None)
     lines = [f"{'ok' if outcome.ok else 'FAILED':7}{outcome.name:50}{figures}".rstrip()]
-    details = dict.fromkeys(outcome.paths or ["it runs the Triton kernels"] * outcome.ok)  # a planned call names none
+    details = dict.fromkeys(outcome.paths or ["it runs the Triton kernels"] * outcome.ok)  # a cached plan logs none
     return "\n".join(lines + [textwrap.indent(text, " " * 9) for text in (*details, outcome.failure) if text])

@@ -12,7 +12,7 @@ Forward: TypeAlias = Callable[..., Any]
 
 
 def accepts_past_key_values(forward: Forward) -> Forward:
-    """The cache's old name."""
+    """Accept `past_key_values`, the deprecated name of the `cache` argument."""
 
     @wraps(forward)
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:

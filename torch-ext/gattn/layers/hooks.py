@@ -14,7 +14,7 @@ WEIGHT_MOVERS = ("accelerate.", "torch.distributed.fsdp.")
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
-    """torch's, the global ones included, and accelerate's."""
+    """Its torch hooks, the global ones included, and accelerate's."""
     hooks: list[Any] = []
     if hasattr(module, "_hf_hook"):
         # accelerate's wrapper is a partial, and each appended hook nests the earlier ones.
@@ -23,12 +23,12 @@ def hooks_of(module: nn.Module) -> list[Any]:
 
 
 def is_watched(module: nn.Module, trusted: tuple[str, ...] = WEIGHT_MOVERS) -> bool:
-    """Whether it has a hook from outside those packages."""
+    """Whether it has a hook from outside the `trusted` packages."""
     return any(not str(getattr(hook, "__module__", None)).startswith(trusted) for hook in hooks_of(module))
 
 
 def bound_forward(module: nn.Module) -> Any:
-    """The function that a call runs, or None for a wrapper, such as PEFT's, that answers for the module inside it."""
+    """The function that a call runs, or None for a wrapper, such as PEFT's, that delegates to the module inside it."""
     forward = getattr(module, forward_slot(module))
     return forward.__func__ if isinstance(forward, MethodType) and forward.__self__ is module else None
 
@@ -39,7 +39,7 @@ def runs_stock_forward(module: nn.Module) -> bool:
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """Whether its call, without gradients or global hooks, is only the product with its weight."""
+    """Whether its call, without gradients or global hooks, is only the matmul with its weight."""
     if type(module) is not nn.Linear or "forward" in module.__dict__ or not _is_from(nn.Linear.forward, "torch."):
         return False
     return not has_forward_hooks(module) and module.bias is None

@@ -21,7 +21,7 @@ def kernelize(
     Nothing is downloaded, and the model's other kernels stay as they are. If it raises, nothing has changed.
 
     Args:
-        model: a transformers model, a part of one, or a wrapper around one, on any device.
+        model: a transformers model, a submodule of one, or a wrapper around one, on any device.
         families: the kernel families to use, such as `["kda"]`. By default, all that fit.
         strict: whether to raise, or only to warn, if the installed transformers' code for this model can't be shown to
             agree with the layers.
@@ -41,7 +41,7 @@ def kernelize(
         raise ValueError(f"no gattn layer fits {type(model).__name__}: {_why_nothing_fits(model, rules)}")
     matches = [(path, module, rule) for path, module, rule in matches if rule.family in fitting]
 
-    # A call that the other families serve must not start to fail because DSA came along unasked.
+    # If DSA was not asked for and other families fit too, a call that it does not support falls back to the stock code.
     optional = SetAttribute(OPTIONAL, families is None and fitting != {"dsa"})
     changes = []
     swapped: dict[str, tuple[str, ...]] = {}
@@ -58,7 +58,7 @@ def kernelize(
     if left := [path for path, _, rule in named if rule.is_sparse_attention and path not in swapped]:
         logger.warning(
             "%s and %d more stay stock, in memory that grows as queries × keys: "
-            "they, or a part of them, are patched or wrapped, or too wide for the ops",
+            "they, or their submodules, are patched or wrapped, or too wide for the ops",
             left[0],
             len(left) - 1,
         )

@@ -28,7 +28,10 @@ class Rule(NamedTuple):
         return f"transformers.models.{self.model_type}.modeling_{self.model_type}"
 
     def names(self, module: nn.Module) -> bool:
-        """Subclasses count, as FSDP2 makes one. A class of the same name from a checkpoint's own code does not."""
+        """Whether the rule is for this module's class.
+
+        Subclasses count, as FSDP2 makes one. A class of the same name from a checkpoint's own code does not.
+        """
         classes = type(module).__mro__
         is_named = any(cls.__name__ == self.class_name and cls.__module__ == self.source for cls in classes)
         return is_named and self.only_if(module)
@@ -52,7 +55,7 @@ hc = partial(ReplaceForward, supports=has_supported_streams)
 indexer = partial(ReplaceForward, supports=indexers.has_servable_heads)
 mla = partial(ReplaceForward, supports=latent.can_absorb)
 
-# DeepSeek V4's parts agree on forms of their own, so some are swapped only if those that they call are.
+# The DeepSeek V4 layers pass each other data in gattn's own formats, so some are swapped only if their callees are.
 V4_COMPRESSOR = ReplaceForward(compressed.DeepseekV4Compressor)
 
 

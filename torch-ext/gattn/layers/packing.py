@@ -1,7 +1,8 @@
 """Packed batches, as transformers describes them.
 
-Offsets count tokens through the rows of a batch laid end to end, as flash attention's do, and each row starts a
-document. A cache has one state a row: the row's first document continues it, and its last document leaves the next.
+The *offsets* are FlashAttention's `cu_seqlens`: they count tokens through the rows of a batch laid end to end. Each row
+starts a document. A cache has one state for each row. That is the initial state of the row's first document, and is
+replaced by the final state of its last.
 """
 
 from typing import Any
@@ -69,7 +70,7 @@ def add_document_offsets(
 
     given = kwargs.get("cu_seq_lens_q") if kwargs.get("cu_seqlens") is None else kwargs["cu_seqlens"]
     if given is not None:
-        # Beside a mask, flash attention's offsets skip the padding. The model syncs on a mask in any case.
+        # With a mask, FlashAttention's offsets skip the padding. The model syncs on a mask in any case.
         masked = inputs.get("attention_mask") is not None and rows > 1 and row_length > 1
         if masked and not in_graph(tokens) and (covered := int(given[-1])) != rows * row_length:
             raise ValueError(
@@ -79,7 +80,7 @@ def add_document_offsets(
 
     if (seq_idx := inputs.get("seq_idx")) is not None:
         kwargs = kwargs | {"seq_idx": None}
-    # With a mask, positions that fall back mean left padding; transformers draws the same line.
+    # With a mask, positions that restart mean left padding and not packing, as they do to transformers.
     positions = inputs.get("position_ids") if inputs.get("attention_mask") is None else None
     if row_length > 1 and seq_idx is not None:
         restarts = seq_idx.diff() != 0

@@ -17,7 +17,7 @@ from .agreement.tested import RELEASES
 Layer = type[nn.Module]
 # The modules that a stock forward and its decorators come from.
 STOCK_SOURCES = ("transformers.", "kernels.", NO_GRAD_MODULE)
-# The extra brings the release of `kernels` without which transformers declares no hooks.
+# transformers declares its kernel hooks only if it finds the release of `kernels` that this extra installs.
 PIP_COMMAND = f'pip install "transformers[kernels]=={RELEASES[-1]}"'
 
 
@@ -48,7 +48,7 @@ def kernelized(target: nn.Module, layer: Layer) -> nn.Module:
     import kernels
 
     # The layers choose by their tensors' device on each call, so the device here is only the mapping's key. The
-    # strictest mode makes the library check that they serve every mode.
+    # strictest mode makes the library check that they support every mode.
     mapping: Any = {target.kernel_layer_name: {"cpu": BundledRepository(layer)}}
     with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
         mode = kernels.Mode.TRAINING | kernels.Mode.TORCH_COMPILE
@@ -59,7 +59,7 @@ def kernelized(target: nn.Module, layer: Layer) -> nn.Module:
 
 
 def stand_in_for(layer: Layer, name: str) -> nn.Module:
-    """A module with a hook of that name, which takes `layer` whatever the stock signature: that is checked apart."""
+    """A module with the kernel hook `name` and `layer`'s own signature. `agreement/` checks the stock signature."""
     import kernels
 
     stand_in = type(layer.__name__, (nn.Module,), {"forward": layer.forward})
@@ -124,7 +124,7 @@ class ReplaceHooks:
 
 @dataclass(frozen=True)
 class ReplaceForward:
-    """Replace the forward of a module whose class has no hook, and which `kernels.kernelize` therefore leaves be."""
+    """Replace the forward of a module whose class has no hook, and which `kernels.kernelize` therefore skips."""
 
     layer: Layer
     supports: Callable[[nn.Module], bool] = lambda module: True
@@ -181,7 +181,10 @@ def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
 
 
 def forward_slot(module: nn.Module) -> str:
-    """Under a device_map, `forward` is accelerate's wrapper, which moves the weights and then calls `_old_forward`."""
+    """The attribute that holds the module's own forward.
+
+    Under a device_map, `forward` is accelerate's wrapper, which moves the weights and then calls `_old_forward`.
+    """
     return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
 
 

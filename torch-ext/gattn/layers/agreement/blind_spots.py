@@ -1,4 +1,4 @@
-"""The parts of a function about which a run on a small model says nothing."""
+"""Blind spots: the code in a function whose effect a run on a small model may not show."""
 
 import ast
 import re
@@ -26,7 +26,7 @@ class BlindSpot(NamedTuple):
 
 
 def blind_spots(code: CodeType, coverage: Coverage) -> list[BlindSpot]:
-    """With a coverage in which nothing ran, these are all that the function could have."""
+    """Given a coverage in which nothing ran, it returns every blind spot that the function could have."""
     function = definition_of(code)
     if function is None:
         return [BlindSpot(code.co_firstlineno, "no source to read", "")]
@@ -64,7 +64,7 @@ def blind_spots(code: CodeType, coverage: Coverage) -> list[BlindSpot]:
 
 
 def _nodes(parent: Any) -> Iterator[Any]:
-    """Those that can change a result: no guard that only raises or warns, and no name that is only passed on."""
+    """The nodes that can change a result: no guard that only raises or warns, and no name that is only passed on."""
     for node in parent.body if isinstance(parent, ast.FunctionDef) else ast.iter_child_nodes(parent):
         is_passed_on = isinstance(node, ast.keyword) and isinstance(node.value, ast.Name)
         if not is_passed_on and _can_change_results([node]):
@@ -97,7 +97,7 @@ def _jumped_on(condition: ast.AST) -> list[ast.AST]:
 
 
 def _conditions(statement: Any) -> list[Any]:
-    """A statement's own, without those of the statements inside it. Python may put a jump on any of its lines."""
+    """A statement's own conditions, not those of nested statements. Python may put a jump on any of its lines."""
     if isinstance(statement, ast.If | ast.While):
         return [statement.test]
     if not isinstance(statement, ast.stmt):

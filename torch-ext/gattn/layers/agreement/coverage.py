@@ -22,7 +22,7 @@ class Coverage:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """In this thread."""
+        """Record what runs in this thread."""
         outer = sys.gettrace()
         sys._getframe().f_trace_opcodes = True  # Python 3.12 reports no instruction unless some frame asked beforehand
         sys.settrace(self._trace_call)
@@ -51,7 +51,7 @@ class Coverage:
         return {line for code in with_nested(function) for _, line in self.successors[code]}
 
     def one_way_lines(self, function: CodeType) -> set[int | None]:
-        """Those with more conditional jumps than instructions that were seen to lead to two places."""
+        """The lines with a branch that went only one way: they have more conditional jumps than were seen to fork."""
         jumps: Counter[int | None] = Counter()
         for code in with_nested(function):
             for instruction in dis.get_instructions(code):

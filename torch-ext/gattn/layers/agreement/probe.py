@@ -48,7 +48,7 @@ def difference(actual: Results, expected: Results) -> str | None:
 
 
 def _tokens(rows: int, length: int) -> Tensor:
-    """All differ: without RoPE, the keys of a repeated token would tie."""
+    """All tokens differ: without RoPE, the keys of a repeated token would tie."""
     return torch.randperm(rows * length, generator=torch.Generator().manual_seed(1)).view(rows, length)
 
 
@@ -57,7 +57,7 @@ def _padding_mask() -> Tensor:
 
 
 def _with_gradients(twin: Any, output: Tensor) -> Results:
-    """They are joined by module: one that is a few sums, which mostly cancel, has no useful relative error alone."""
+    """A module's gradients are concatenated: a small one whose sums mostly cancel has no useful relative error."""
     weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(2), dtype=output.dtype)
     twin.zero_grad()
     output.backward(weights)
@@ -83,7 +83,7 @@ def _checkpointed_training(twin: Any, length: int) -> Results:
 
 @torch.no_grad()
 def _decoding(twin: Any, new_cache: Callable[..., Any]) -> Results:
-    """A prompt in two pieces, and then three steps."""
+    """A prompt fed in two calls, and then three decode steps."""
     ids, mask, cache, outputs = _tokens(2, LENGTH), _padding_mask(), new_cache(config=twin.config), []
     ends = [0, 13, *range(LENGTH - 3, LENGTH + 1)]
     for start, end in zip(ends, ends[1:], strict=False):

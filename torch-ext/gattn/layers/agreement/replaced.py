@@ -41,7 +41,7 @@ def replaced_pairs(module: nn.Module, rule: Rule) -> list[tuple[Any, Any]]:
 
 
 def replaced_functions(module: nn.Module, rule: Rule) -> list[FunctionType]:
-    """Those forwards and hooks, the forwards of bypassed parts, and the model's helpers that any of them names."""
+    """The replaced forwards and hooks, those of bypassed submodules, and the model's helpers that any of them names."""
     roots = [(stock, type(module)) for stock, _ in replaced_pairs(module, rule)]
     if isinstance(rule.swap, ReplaceForward):
         roots += [

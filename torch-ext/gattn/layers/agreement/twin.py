@@ -29,7 +29,7 @@ SETTINGS = {
     "o_lora_rank": 12,
     "linear_num_heads": 3,
     "linear_head_dim": 16,
-    # Keys are dropped well within the probe's length. With many heads hardly a score is zero, where keys would tie.
+    # Keys are dropped well within the probe's length. Many heads make zero scores, which would tie, rare.
     "index_topk": 6,
     "index_n_heads": 20,
     "index_kpool": 2,
@@ -38,7 +38,7 @@ SETTINGS = {
     "rms_norm_eps": 0.01,
     "hc_eps": 0.05,
     "hc_sinkhorn_iters": 3,
-    # These are about a call, and the layers see to them there.
+    # The layers check these on each call.
     "attention_dropout": 0.0,
     "output_attentions": False,
     "return_dict": True,
@@ -56,7 +56,7 @@ def default_config(model_type: str) -> Any:
 
 
 def text_configs(model: nn.Module, model_type: str) -> list[Any]:
-    """Those of the outermost modules that have one. A part of a model may have none."""
+    """The text configs of the outermost modules that have one. A submodule may have none."""
     config = vars(model).get("config")
     if type(config).__module__.startswith(f"transformers.models.{model_type}."):
         text_config = config.get_text_config()  # type: ignore[union-attr]
@@ -102,7 +102,8 @@ def _shrunk(config: Any) -> Any:
         config.compress_rates = {kind: 2 + i for i, kind in enumerate(sorted(config.compress_rates))}
     if any(overrides):
         config.per_layer_config = {new: overrides[old] for new, old in enumerate(kept)}
-    # Without its tail, an early query has no key. SDPA then gives zeros, as gattn does, and eager attends to all keys.
+    # If the tail is not always selected, an early query has no key. SDPA then gives zeros, as gattn does, and eager
+    # attends to all keys.
     if config._attn_implementation != "sdpa":
         config._attn_implementation = "eager" if getattr(config, "index_kpool_always_select_tail", True) else "sdpa"
     config._experts_implementation = "eager"
@@ -120,7 +121,7 @@ def _keep_one_layer_of_each_kind(config: Any, overrides: list[dict[str, Any]]) -
         kind = [overrides[layer], sources[layer] == layer, *(x[layer] for x in lists.values())]
         first_of_kind.setdefault(repr(kind), layer)
     needed = set(first_of_kind.values())
-    # A layer that shares picks needs the last one before it that made them.
+    # A layer that reuses top-k indices needs the last earlier layer that computes them.
     indexer_layers = [layer for layer, kind in enumerate(lists.get("indexer_types", ())) if kind != "shared"]
     needed |= {max((earlier for earlier in indexer_layers if earlier <= layer), default=layer) for layer in needed}
     kept = sorted(needed | {sources[layer] for layer in needed})

@@ -1,9 +1,10 @@
-"""Decide, from the installed code and never from its version number, whether a family's layers can serve a model.
+"""Decide, from the installed code and never from its version number, whether a family's layers support a model.
 
-1. Code that is, but for comments and layout, that of a tested release is served.
-2. Otherwise each replaced class must be there, and its forward have its layer's parameters,
-3. a small twin of the model must give the same results stock and kernelized,
-4. and whatever the twin's run can't show of the replaced code must be as in a tested release.
+Code that equals a tested release's, apart from comments and layout, is supported. Other code must pass the *probe*:
+
+1. Each replaced class exists, and its forward has the same parameters as gattn's layer.
+2. A small copy of the model, its *twin*, gives the same results stock and kernelized.
+3. The *blind spots* of the replaced code, which the twin's run does not exercise, are as in a tested release.
 """
 
 import copy
@@ -29,7 +30,7 @@ from .twin import build_twin, default_config, modeling_module, text_configs
 Match = tuple[nn.Module, Rule]
 Changed = dict[str, tuple[FunctionType, ...]]  # by class: its replaced functions that no tested release has
 
-# By all that a probe depends on. None is agreement.
+# The probes' results, keyed by all that a probe depends on: the reason for a refusal, or None for agreement.
 VERDICTS: dict[tuple[Any, ...], str | None] = {}
 
 
@@ -59,7 +60,7 @@ def _doubt(model: nn.Module, model_type: str, family: str, matches: list[Match])
         return doubt
 
     configs = text_configs(model, model_type)
-    # A part with no config gets the default one, and brings its own coefficients.
+    # A submodule with no config is probed with the default one, and with its own float attributes.
     coefficients = {} if configs else {type(module).__name__: _floats_of(module) for module in model.modules()}
     for config in configs or [default_config(model_type)]:
         key = (files, family, repr(config.to_dict()), config._attn_implementation, repr(coefficients), *changed.items())
@@ -112,7 +113,7 @@ def _probe(
         return f"{_subject(list(changed), changed)}: a small stock model can't be run to compare with ({error!r})"
 
     if problem := _disagreement(stock, rules, expected):
-        # Parts are swapped before the modules that call them, one more class at a time, until the results part.
+        # Find the class at fault: swap one more at a time, submodules before their callers, until the results differ.
         rules.sort(key=lambda rule: (not rule.class_name.endswith("Model"), _height(stock, rule)))
         count = next((n for n in range(1, len(rules)) if _disagreement(stock, rules[:n], expected)), len(rules))
         return f"{_subject([rule.class_name for rule in reversed(rules[:count])], changed)}: {problem}"
@@ -127,7 +128,7 @@ def _probe(
 
 
 def _height(twin: nn.Module, rule: Rule) -> int:
-    """A module has more submodules than any of its parts."""
+    """A sort key that puts a module after its own submodules: the count of them."""
     return max((len(list(module.modules())) for module in twin.modules() if rule.names(module)), default=0)
 
 
@@ -147,7 +148,7 @@ def _disagreement(stock: nn.Module, rules: list[Rule], expected: dict[str, Resul
 
 
 def _subject(suspects: list[str], changed: Changed) -> str:
-    """The first whose own code has changed. If there is none, then what they are given has."""
+    """Blame the first suspect whose own code has changed. If there is none, their inputs must have changed."""
     for name in suspects:
         if changed.get(name):
             return f"{name} has changed (in {', '.join(function.__code__.co_qualname for function in changed[name])})"

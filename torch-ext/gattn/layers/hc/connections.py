@@ -1,4 +1,4 @@
-"""Layers for hyper-connection modules, and the step of a decoder layer that runs one fused with the mix before it.
+"""Layers for hyper-connection modules, and `mix_and_collapse`, which fuses one with the residual mix before it.
 
 Streams are [..., n, D]. The layers read the parameters and settings of the transformers modules by their names there.
 """
@@ -13,9 +13,9 @@ from ..hooks import bound_forward, is_watched
 
 
 class Mix:
-    """What attention or the MLP gave, the streams that it goes into, and the gates that mix the two.
+    """A pending `hc_post`: the attention's or the MLP's output, the streams that it goes into, and the gates.
 
-    It is no tuple or dataclass, since FSDP2 would look inside those and round the gates and the residual.
+    It is not a tuple or a dataclass, since FSDP2 would look inside those and cast the gates and the residual.
     """
 
     def __init__(self, y: Tensor, streams: Tensor, post: Tensor, comb: Tensor | None = None) -> None:
@@ -81,7 +81,7 @@ def _connect(module: Any, given: ConnectionInput, **options: Any) -> tuple[Any, 
     x, mix = given
     if x.dtype == mix.streams.dtype:
         mixed, *results = hc_post_pre(mix.y, x, mix.post, mix.comb, *parameters, **options)
-    else:  # FSDP2 casts what this module reads, but the residual does not pass through it in the stock layer
+    else:  # FSDP2 has cast this module's input. The stock layer's residual bypasses that cast, so ours must too
         mixed = mix.run()
         results = list(hc_pre(mixed.to(x.dtype), *parameters, **options))
     return Residual(mixed), *(result for result in results if result is not None)
@@ -90,7 +90,7 @@ def _connect(module: Any, given: ConnectionInput, **options: Any) -> tuple[Any, 
 def mix_and_collapse(connection: nn.Module, mix: Mix) -> tuple[Tensor, ...]:
     """The streams after `mix`, followed by what `connection` returns for them.
 
-    The fused op runs inside the call of `connection`, as only there are its weights sure to be whole and on the device.
+    The fused op runs inside the call of `connection`, as only there are its weights unsharded and on the device.
     That call then has other arguments and results than the stock one, so it is made only if nothing else can see it.
     """
     if _runs_our_forward(connection) and not is_watched(connection):

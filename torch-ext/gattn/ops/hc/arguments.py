@@ -1,4 +1,4 @@
-"""What the hyper-connection ops take, and its checks."""
+"""The hyper-connection ops' argument records, and their checks."""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ class Options(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """fn has n rows for `pre`, and then maybe n for `post` and n² for `comb`. Each of these parts has a scale."""
+    """fn has n rows for `pre`, and then maybe n for `post` and n² for `comb`. Each of these gates has a scale."""
 
     fn: Tensor
     scale: Tensor
@@ -66,7 +66,7 @@ def check_weights(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, head: bool
             f"fn must have shape [2n + n², n·D] = {[n * (n + 2), n * width]} or [2n, n·D] = {[2 * n, n * width]}, "
             f"got {list(fn.shape)}"
         )
-    check_shape("scale", scale, "[parts of fn]", (min(fn.shape[0] // n, 3),))
+    check_shape("scale", scale, "[gates in fn]", (min(fn.shape[0] // n, 3),))
     check_shape("base", base, "[rows of fn]", fn.shape[:1])
 
 

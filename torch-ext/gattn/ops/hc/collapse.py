@@ -1,4 +1,11 @@
-"""collapsed = Σ_i pre[i] x[i], the second pass over the streams, and the gradient of `pre`."""
+"""The collapse, collapsed [T, D] = Σ_i pre[i] x[i], and the gradient of `pre` [T, n].
+
+`collapse_kernel` also ends the split-K matmul of `project.py`: it adds the splits in a fixed order, and turns the sums
+into the gates. Most of its programs take one token and a tile of columns. In the backward a program takes one token.
+
+The collapse is a second pass over the streams because `pre` depends on the whole token. An SM can hold only a few
+whole tokens on chip, and for so few, reading fn costs more than reading the tokens again.
+"""
 
 import torch
 import triton
@@ -22,7 +29,7 @@ def collapse(
     post: Tensor | None = None,
     comb: Tensor | None = None,
 ) -> None:
-    """From the sums that `project` gave, fill the last four."""
+    """From `project`'s partial sums, write `mixes`, `collapsed`, and `post` and `comb` if they are given."""
     (tokens, n, width), (_, splits, columns) = x.data.shape, partial_sums.shape
     if tokens <= FEW_TOKENS:
         block_tokens, block_splits, block_columns, warps = 1, min(4096 // columns, 128), 1024, 4
@@ -78,9 +85,10 @@ def collapse_kernel(
     BS: tl.constexpr,
     SPACING: tl.constexpr,
 ) -> None:
-    """Most programs collapse a piece of one token. Early on, one in SPACING finds `post` and `comb` for BT tokens.
+    """Most programs collapse BD columns of one token. The others, the gate programs, take BT tokens each.
 
-    No program waits for those, so Sinkhorn's arithmetic hides behind the others' memory traffic.
+    A gate program writes `mixes`, `post` and `comb`. They stand at the start of the grid, one in every SPACING. No
+    program waits for them, so Sinkhorn's arithmetic overlaps the others' memory traffic. BS splits are added a step.
     """
     column_tiles: tl.constexpr = (D + BD - 1) // BD
     program, gate_programs = tl.program_id(0), tl.cdiv(T, BT)
@@ -120,7 +128,7 @@ def collapse_kernel(
 
 
 def collapse_backward(x: Streams, d_collapsed: Streams) -> Tensor:
-    """d_pre [T, n]. The collapse's share of dx is added in `project_backward`, which writes dx."""
+    """d_pre [T, n]. The collapse's term of dx is added in `project_backward`, which writes dx."""
     tokens, n, width = x.data.shape
     d_pre = x.data.new_empty((tokens, n), dtype=torch.float32)
     launch(collapse_backward_kernel, tokens)(

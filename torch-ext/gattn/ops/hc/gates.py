@@ -1,6 +1,10 @@
-"""From the projection's partial sums to the gates `pre`, `post` and `comb`, and back.
+"""From the projection's split-K partial sums to the gates `pre`, `post` and `comb`, and the backward of that.
 
-A token's *mixes* are its normalised product with each of fn's R rows, and then, in column R, its norm's reciprocal.
+`mixes` [T, MIXES] is the projection after the RMS norm, and is saved for the backward. Its first R columns hold
+rms_norm(x) @ fnᵀ, and column R holds the norm's reciprocal (rstd).
+
+The forward's functions run inside `collapse_kernel`. A program of `gates_backward_kernel` takes a tile of tokens, and
+recomputes their Sinkhorn iterations.
 """
 
 import torch
@@ -22,8 +26,8 @@ def sum_splits(
 ) -> tl.tensor:
     """[tokens, columns], where rows [tokens, 1] points to each token's partial sums [splits, MIXES].
 
-    One token's splits are spread over the threads. Of several tokens each thread adds up its own: given a tile
-    [tokens, splits, columns], Triton 3.9 would spread the splits, and those threads would then all repeat Sinkhorn.
+    For one token, the splits are spread over the threads. For several, each thread adds all splits of its elements.
+    Given a tile [tokens, splits, columns], Triton 3.9 would spread the splits over threads that all repeat Sinkhorn.
     """
     if rows.shape[0] == 1:
         sums = tl.zeros((1, BS, columns.shape[1]), tl.float32)
@@ -42,7 +46,7 @@ def sum_splits(
 
 @triton.jit
 def normalised(sums: tl.tensor, norm_eps: tl.tensor, R: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
-    """The mixes, and their column R alone, from the sums over tokens of SIZE numbers each."""
+    """The mixes and the rstd, from the summed splits. A token has SIZE = n · D elements."""
     at_norm = tl.arange(0, sums.shape[1])[None, :] == R
     inverse_norm = tl.rsqrt(tl.sum(tl.where(at_norm, sums, 0.0), 1, keep_dims=True) / SIZE + norm_eps)
     return tl.where(at_norm, 1.0, sums) * inverse_norm, inverse_norm
@@ -57,7 +61,7 @@ def load_affine(scale: tl.tensor, base: tl.tensor, rows: tl.tensor, mask: tl.ten
 
 @triton.jit
 def comb_cells(N: tl.constexpr, BN: tl.constexpr) -> tl.tuple:
-    """For a flat tile [1, BN · BN]: each cell's place in a dense n × n matrix, and whether it has one."""
+    """For a flat tile [1, BN · BN]: each cell's offset in a dense n × n matrix, and a mask that hides the padding."""
     cells = tl.arange(0, BN * BN)[None, :]
     return cells // BN * N + cells % BN, (cells // BN < N) & (cells % BN < N)
 
@@ -86,14 +90,15 @@ def gates_backward(
     d_post: Tensor | None = None,
     d_comb: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """d_projection [T, terms, padded rows] in bf16 terms, the factors [T, n + 1], and the gradients of scale and base.
+    """d_projection [T, terms, padded rows], the factors [T, n + 1], and the gradients of scale and base.
 
+    d_projection is the gradient of x @ fnᵀ, as a sum of one or two bf16 terms (see `halves`). With the factors,
     dx[i] = (d_projection @ fn)[i] + factors[i] d_collapsed + factors[n] x[i], and d_fn = d_projectionᵀ @ x.
     """
     (tokens, n, width), rows, gate_count = x.data.shape, len(weights.fn), len(weights.scale)
     block_tokens = 32 if n <= 4 else 8
     programs = -(-tokens // block_tokens)
-    # bf16 streams get gradients of bf16's accuracy, for a third of the products.
+    # bf16 streams get gradients of bf16's accuracy, for a third of the matmuls.
     terms = 1 if x.data.dtype == torch.bfloat16 else 2
     d_projection = mixes.new_empty((tokens, terms, max(power_of_two(rows), 16)), dtype=torch.bfloat16)
     factors, d_affine = mixes.new_empty(tokens, n + 1), mixes.new_empty(rows + gate_count, programs)
@@ -155,7 +160,7 @@ def gates_backward_kernel(
     BN: tl.constexpr,
     BR: tl.constexpr,
 ) -> None:
-    """d_affine [R + scales, programs] gets this program's share of d_base, and then of d_scale."""
+    """d_affine [R + scales, programs] gets this program's partial sums of d_base, and then of d_scale."""
     program, programs = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     tokens, rows = program * BT + tl.arange(0, BT)[:, None], tl.arange(0, BR)[None, :]
     mask, d_rows = tokens < T, d_projection + tokens * (TERMS * BR)

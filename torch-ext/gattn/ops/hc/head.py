@@ -1,4 +1,4 @@
-"""`hc_head`: `hc_pre` with no gates to return, and a form that writes into the caller's tensor."""
+"""`hc_head`: `hc_pre` with no gates to return, and its `out=` variant."""
 
 from torch import Tensor
 

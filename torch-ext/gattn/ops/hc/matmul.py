@@ -1,4 +1,8 @@
-"""Products of fp32 accuracy on the bf16 tensor cores. bf16 has fp32's range, and two bf16 halves keep 16 bits."""
+"""Matmuls of near-fp32 accuracy on the bf16 tensor cores, by the method known as bf16x3.
+
+An operand that is not bf16 is written as the sum of a high and a low bf16 half, which have fp32's range and keep 16
+bits. fn needs this: rounded to bf16, it would put the gates more than 1e-3 off.
+"""
 
 import triton
 import triton.language as tl
@@ -22,7 +26,7 @@ def halves(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def dot_halves(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
-    """total + a @ b, without the product of two low halves."""
+    """total + a @ b, for operands from `halves`. The low × low term is left out."""
     for i in tl.static_range(len(a)):
         for j in tl.static_range(len(b)):
             if i + j < 2:
@@ -32,9 +36,9 @@ def dot_halves(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def stack_halves(x: tl.tensor) -> tl.tensor:
-    """[2R, K] from [R, K]: eight rows' high halves, then their low halves, and so on. One product serves both.
+    """[2R, K] from [R, K]: eight rows' high halves, then their low halves, and so on. One matmul takes both.
 
-    A thread of a tensor core's operand or result holds rows r and r + 8, so this and `add_halves` stay in registers.
+    In an MMA's operand or accumulator a thread holds rows r and r + 8, so this and `add_halves` stay in registers.
     """
     high, low = halves(x.to(tl.float32))
     return stack(high, low)
@@ -48,9 +52,10 @@ def stack(high: tl.tensor, low: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dot_stacked_halves(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """`stack_halves(a)` @ b, without the product of two low halves.
+    """`stack_halves(a)` @ b, without the low × low term.
 
-    So each MMA has a left operand of its own. Triton 3.8 would pass a shared one through shared memory.
+    Zeroing that term gives each matmul an A operand of its own. Triton 3.8 would pass one that two matmuls use through
+    shared memory.
     """
     high, low = halves(a.to(tl.float32))
     terms, total = halves(b), tl.zeros((2 * a.shape[0], b.shape[1]), tl.float32)
@@ -61,5 +66,5 @@ def dot_stacked_halves(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def add_halves(x: tl.tensor) -> tl.tensor:
-    """[R, T] from the product [2R, T] of stacked halves."""
+    """[R, T] from the result [2R, T] of a matmul with stacked halves."""
     return tl.reshape(tl.sum(tl.reshape(x, (x.shape[0] // 16, 2, 8, x.shape[1])), 1), (x.shape[0] // 2, x.shape[1]))

@@ -1,6 +1,10 @@
-"""out[i] = post[i] y + Σ_j comb[j, i] x[j], and its gradients. Each is one pass over the streams.
+"""The residual mix, out[i] = post[i] y + Σ_j comb[j, i] x[j], and its backward. Each is one pass over the streams.
 
-Each output is a weighted sum of the *sources*: y, and then each x[j].
+x and out are [T, n, D], y is [T, D], post [T, n] and comb [T, n, n]. Each output stream is a weighted sum of the
+*sources*, which are y and then each x[j], and needs no tensor cores.
+
+A forward program takes one token and a tile of columns. A backward program takes one token and loops over its column
+tiles, since the gradients of post and comb are sums over D.
 """
 
 import triton

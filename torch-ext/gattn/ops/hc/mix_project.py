@@ -1,9 +1,19 @@
-"""The mix, with each new tile of the streams projected straight from the registers that it was computed in.
+"""`mix.py`'s residual mix fused with `project.py`'s split-K matmul, which takes the new streams from registers.
 
-In a tile of 32 columns a thread loads 8 neighbours of each of two rows. A tensor core wants other columns and rows from
-it, but a product does not care in which order it sums, nor in which order its rows stand. So the tile is only
-*renamed* into the operand's order, fn's columns are put in the same order, and the result's rows are renamed back.
-That spares each tile a trip through shared memory, with its barrier and fence.
+A program takes a tile of tokens and one split of the columns, and loops over tiles of 32 columns. It writes the new
+streams [T, n, D], and the partial sums [T, splits, mixes' width].
+
+A thread loads 8 adjacent columns from each of two rows of a tile, while an MMA's A fragment has other rows and columns.
+But a matmul does not depend on the order of its K axis, and reordering A's rows only reorders the result's. So the tile
+is *relabelled* into the fragment's order, which moves no data. fn's columns are permuted to match, and the result's
+rows are relabelled back. That spares each tile a layout conversion through shared memory, with its barrier and fence.
+
+Of the hyper-connection kernels, this one is furthest from the card's copy bandwidth. To reuse a tile of fn for 128
+tokens it reads 64 bytes of each row at a time, whereas DRAM needs runs of 256: a plain copy in that pattern is as slow.
+On Hopper an L2 prefetch recovers some of the loss. Wider tiles don't fit in the registers, and the other loop order,
+which holds a tile of fn and loops over the tokens, is slower.
+
+Check it for register spills after any change: with a few hundred bytes of them it takes 1.5 times as long.
 """
 
 import torch
@@ -28,7 +38,7 @@ from .streams import (
     streams_of,
 )
 
-# Up to here the new streams stay in the L2 cache, and a second kernel finds them there.
+# Up to this many tokens the new streams stay in the L2 cache, where an unfused `project` finds them.
 CACHED_TOKENS = 1024
 INLINE_PTX = tl.constexpr(not INTERPRETED)
 
@@ -50,7 +60,7 @@ def mix_and_project(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn:
     else:
         block_tokens, warps, stages, programs_per_sm = 64, 4, 3, 2
     token_tiles, column_tiles = -(-tokens // block_tokens), -(-width // 32)
-    # The splits come in fours, for the prefetch.
+    # The splits come in groups of four, for the prefetch.
     split_groups = count_splits(
         token_tiles * 4,
         -(-column_tiles // 4),
@@ -61,7 +71,7 @@ def mix_and_project(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn:
     splits = min(4 * split_groups, column_tiles)
     sizes = {"N": n, "D": width, "R": len(fn), "BR": columns}
     operands = None
-    if not few:  # worth a launch once many tiles read each operand
+    if not few:  # preparing fn's operands is worth a launch once many token tiles read each of them
         operands = fn.new_empty((column_tiles, n, 2 * columns, 32), dtype=torch.bfloat16)
         launch(fn_operands_kernel, column_tiles * n)(fn.contiguous(), operands, **sizes)
     out, partial_sums = x.new_empty(x.shape), x.new_empty((tokens, splits, columns), dtype=torch.float32)
@@ -87,13 +97,13 @@ def mix_and_project(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn:
 
 @triton.jit
 def operand_columns(x: tl.tensor) -> tl.tensor:
-    """Column 8 thread + 2 pair + e of [rows, 32] becomes column 8 pair + 2 thread + e."""
+    """Relabel [rows, 32] for the MMA: column 8 · thread + 2 · pair + e becomes column 8 · pair + 2 · thread + e."""
     return tl.reshape(tl.permute(tl.reshape(x, (x.shape[0], 4, 4, 2)), (0, 2, 1, 3)), x.shape)
 
 
 @triton.jit
 def transpose_eights(x: tl.tensor, OUTER: tl.constexpr) -> tl.tensor:
-    """See the groups of 8 rows as a matrix [OUTER, any], and transpose that."""
+    """Relabel the rows: view the groups of 8 rows as a matrix [OUTER, any], and transpose that."""
     groups = tl.reshape(x, (OUTER, x.shape[0] // (8 * OUTER), 8, x.shape[1]))
     return tl.reshape(tl.permute(groups, (1, 0, 2, 3)), x.shape)
 
@@ -108,7 +118,7 @@ def fn_operand(
     R: tl.constexpr,
     BR: tl.constexpr,
 ) -> tl.tensor:
-    """[2 BR, 32]: the halves of one strip of fn's columns."""
+    """[2 BR, 32]: the stacked bf16 halves of one column tile of fn, with its columns in the MMA's order."""
     return stack_halves(
         operand_columns(load_fn(fn, tl.arange(0, BR), stream, column_tile * 32 + tl.arange(0, 32)[None, :], N, D, R))
     )
@@ -126,6 +136,7 @@ def operand_pointers(
 def fn_operands_kernel(
     fn: tl.tensor, operands: tl.tensor, N: tl.constexpr, D: tl.constexpr, R: tl.constexpr, BR: tl.constexpr
 ) -> None:
+    """A program writes the `fn_operand` of one column tile and stream."""
     column_tile, stream = tl.program_id(0) // N, tl.program_id(0) % N
     tl.store(operand_pointers(operands, column_tile, stream, N, BR), fn_operand(fn, column_tile, stream, N, D, R, BR))
 
@@ -175,7 +186,7 @@ def mix_project_kernel(
     STAGES: tl.constexpr,
     PREFETCH: tl.constexpr,
 ) -> None:
-    """It takes either fn, or the operands that `fn_operands_kernel` made of it."""
+    """It takes either fn or the operands that `fn_operands_kernel` made of it."""
     split, first_token = tl.program_id(0) % splits, (tl.program_id(0) // splits).to(tl.int64) * BT
     tokens = first_token + tl.arange(0, BT)[:, None]
     mask = tokens < T
@@ -183,8 +194,8 @@ def mix_project_kernel(
     acc, squares = tl.zeros((BT, 2 * BR), tl.float32), tl.zeros((BT, 4), tl.float32)
     for column_tile in tl.range(split, tl.cdiv(D, 32), splits, num_stages=STAGES):
         if PREFETCH:
-            # Memory is slow to serve strips of 64 bytes. Four programs with neighbouring strips each fetch all four,
-            # for a quarter of the tokens, just before their loads ask for them.
+            # Four programs have adjacent column tiles, 256 bytes of a row in all. Each prefetches those 256 bytes for a
+            # quarter of the tokens, just before the pipelined loads ask for them.
             quarter = first_token + split % 4 * (BT // 4) + tl.arange(0, BT // 4)[:, None]
             prefetch_l2(y, x, quarter, (column_tile - split % 4 + (STAGES - 1) * splits) * 32, quarter < T, N, D)
         columns = column_tile * 32 + tl.arange(0, 32)[None, :]
@@ -198,7 +209,7 @@ def mix_project_kernel(
             stream = mixed_stream(sources, factors, i).to(out.dtype.element_ty)
             tl.store(out + tokens * (N * D) + columns + i * D, stream, mask=mask & (columns < D))
             squares += fold_rows(widened(stream) * widened(stream), 4)
-            # Left to itself, Triton would compute the mix a second time, in the operand's layout.
+            # Without `opaque`, Triton would compute the mix a second time, in the operand's layout.
             operand = transpose_eights(operand_columns(opaque(stream)), 2)
             acc = dot_halves(halves(operand), (tl.trans(weights),), acc)
     acc = transpose_eights(tl.trans(add_halves(tl.trans(acc))), BT // 16)

@@ -1,4 +1,4 @@
-"""The equations in PyTorch, in fp32. CPU tensors run these. Inputs are made dense, so that strides change no bit."""
+"""The PyTorch reference, in fp32, which CPU tensors run. Inputs are made contiguous, so that strides change no bit."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -42,7 +42,7 @@ def leaves_of(inputs: Mix) -> Leaves:
 
 
 def post_gradients(d_out: Tensor, inputs: Mix) -> dict[str, Tensor]:
-    """Without a comb, x's is `d_out` itself."""
+    """Without a comb, x's gradient is `d_out` itself."""
     return {"x": d_out} | by_name(leaves_of(inputs), post_backward_op(d_out, inputs))
 
 

@@ -30,7 +30,7 @@ def hc_pre(
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """Collapse n residual streams into a block's input, and find the gates that `hc_post` needs after the block.
 
-        z = scale · (fn @ rms_norm(x.flatten(-2))) + base, in parts of n, n and n² with a scale each
+        z = scale · (fn @ rms_norm(x.flatten(-2))) + base, with z₁, z₂, z₃ of n, n and n² entries and a scale each
         collapsed = Σ_i (sigmoid(z₁[i]) + eps) x[i]
         post = post_scale · sigmoid(z₂) + post_eps
         comb = sinkhorn(softmax(z₃, -1) + eps)
@@ -42,7 +42,7 @@ def hc_pre(
         base: a number for each row of fn.
         norm_eps: added to the mean square.
         eps: also added to each of Sinkhorn's sums.
-        sinkhorn_iters: how often the columns are normalised. The rows are, once, between each two.
+        sinkhorn_iters: how often the columns are normalised. The rows are normalised between each two of those.
 
     Returns:
         post [..., n] and comb [..., n, n] or None, in fp32, and collapsed [..., D] in x's type.
@@ -91,7 +91,7 @@ def leaves_of(x: Tensor, weights: Weights) -> Leaves:
 def run_backward_kernels(
     d_results: list[Tensor], other_dx: Tensor | None, mixes: Tensor, x: Tensor, weights: Weights, options: Options
 ) -> list[Tensor]:
-    """`d_results` are those of collapsed and the gates. `other_dx` reaches x by another way, and is added to dx."""
+    """`d_results` are the gradients of collapsed and the gates. `other_dx`, from another use of x, is added to dx."""
     d_collapsed, *d_gates = d_results
     streams, d_stream = streams_of(x), streams_of(d_collapsed.unsqueeze(-2))
     d_pre = collapse_backward(streams, d_stream)

@@ -1,4 +1,12 @@
-"""The streams' product with fn and their sum of squares, in one pass, and the pass that gives dx and d_fn."""
+"""The projection x @ fnᵀ as a split-K matmul, fused with the RMS norm's sum of squares, and its backward.
+
+x is [T, n · D] and fn is [R, n · D], with R at most 80. A forward program takes a tile of tokens, 32 rows of fn and one
+split of the n · D columns. Up to 128 splits spread even a few tokens over the card. `collapse_kernel` adds them in a
+fixed order, with no atomics.
+
+The backward gives dx and d_fn in one pass. A program takes a tile of one stream's columns, and one split of the tokens,
+which are the K axis of d_fn's matmul.
+"""
 
 import torch
 import triton
@@ -88,20 +96,20 @@ def project_kernel(
     BD: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    BR: tl.constexpr = 32  # the halves of these rows fill a Hopper product
+    BR: tl.constexpr = 32  # their stacked halves fill a wgmma's 64 rows
     column_tiles: tl.constexpr = (D + BD - 1) // BD
     row_tiles: tl.constexpr = (R + BR) // BR
     rows = tl.program_id(0) % row_tiles * BR + tl.arange(0, BR)
     split = tl.program_id(0) // row_tiles % splits
     tokens = (tl.program_id(0) // row_tiles // splits).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
     acc, squares = tl.zeros((BR, BT), tl.float32), tl.zeros((BT, BD // 8), tl.float32)
-    # The splits take turns at the blocks, so that together they read long runs of memory.
+    # The splits interleave their column tiles, so that together they read long runs of memory.
     for step in tl.range(split, N * column_tiles, splits, num_stages=STAGES):
         stream, columns = step // column_tiles, step % column_tiles * BD + tl.arange(0, BD)[None, :]
         tile = load_streams(x, tokens, stream, columns, tokens < T, D)
         stacked = dot_stacked_halves(load_fn(fn, rows, stream, columns, N, D, R), tl.trans(tile))
         squares += fold_rows(tile.to(tl.float32) * tile.to(tl.float32), BD // 8)
-        acc += add_halves(stacked)  # inside the loop, this also does the job of `opaque`
+        acc += add_halves(stacked)  # inside the loop, this sum also prevents the race that `opaque` describes
     pointers = partial_sums + (tokens * splits + split) * MIXES
     store_partial_sums(pointers, rows, tl.trans(acc), squares, tokens < T, R, MIXES)
 
@@ -120,7 +128,7 @@ def project_backward(
     block_tokens = 32 // terms
     block_columns, programs_per_sm = (128, 3) if block_rows <= 32 else (64, 2)
     work_tiles = n * -(-width // block_columns)
-    # Each group writes a whole d_fn, which is summed after.
+    # Each split writes a whole partial d_fn, and these are summed afterwards.
     splits = count_splits(
         work_tiles,
         -(-tokens // block_tokens),
@@ -174,7 +182,7 @@ def project_backward_kernel(
     BR: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """A program keeps one block of fn's columns and its gradient, and walks over its group of the tokens."""
+    """A program holds one column tile of fn and its gradient, and loops over the token tiles of its split."""
     column_tiles: tl.constexpr = (D + BD - 1) // BD
     stream, column_tile = tl.program_id(0) % N, tl.program_id(0) // N % column_tiles
     split = tl.program_id(0) // (N * column_tiles)

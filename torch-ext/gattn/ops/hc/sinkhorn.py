@@ -1,4 +1,7 @@
-"""Sinkhorn's iterations on tiles [tokens, BN, BN], in registers. Rows and columns past N hold zeros."""
+"""Sinkhorn-Knopp normalisation of each token's n × n matrix, in registers, and its backward by recomputation.
+
+Tiles are [tokens, BN, BN]. Rows and columns past N are padding and hold zeros, and `valid` masks them.
+"""
 
 import triton
 import triton.language as tl
@@ -13,7 +16,7 @@ def row_softmax(logits: tl.tensor, valid: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def divisors(comb: tl.tensor, eps: tl.tensor, N: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
-    """[tokens, BN]. The padding's are 1, as eps may be 0."""
+    """[tokens, BN]: the sums along AXIS, plus eps. The padding gets 1, as eps may be 0."""
     return tl.sum(comb, AXIS) + tl.where(tl.arange(0, comb.shape[1])[None, :] < N, eps, 1.0)
 
 
@@ -21,8 +24,10 @@ def divisors(comb: tl.tensor, eps: tl.tensor, N: tl.constexpr, AXIS: tl.constexp
 def sinkhorn(
     softmax: tl.tensor, valid: tl.tensor, eps: tl.tensor, iterations: tl.tensor, history: tl.tensor, N: tl.constexpr
 ) -> tl.tensor:
-    """Normalise the columns, then rows and columns in turn. `history` [tokens, BN], if given, points to the first of
-    2 · iterations − 1 such tiles, for the steps' divisors."""
+    """Normalise the columns, and then rows and columns in turn: 2 · iterations − 1 steps.
+
+    If `history` is given, each step stores its divisors [tokens, BN] there. It points to the first step's tile.
+    """
     size: tl.constexpr = softmax.shape[0] * softmax.shape[1]
     comb = normalise(tl.where(valid, softmax + eps, 0.0), eps, history, 0, N, 1)
     for step in tl.range(1, 2 * iterations - 1, 2):
@@ -62,7 +67,8 @@ def sinkhorn_backward(
     size: tl.constexpr = logits.shape[0] * logits.shape[1]
     softmax = row_softmax(logits, valid)
     comb = sinkhorn(softmax, valid, eps, iterations, history, N)
-    tl.debug_barrier()  # a thread may read divisors that another wrote
+    # Orders `sinkhorn`'s stores to `history` before the loads below: a thread may load divisors that another stored.
+    tl.debug_barrier()
     for back in tl.range(1, iterations):
         step = 2 * (iterations - back)
         column_sums, row_sums = tl.load(history + step * size), tl.load(history + (step - 1) * size)

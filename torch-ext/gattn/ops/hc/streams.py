@@ -1,4 +1,4 @@
-"""How the kernels address streams of any strides, and how their work is cut up."""
+"""How the kernels address residual streams of any strides, and the choice of the split-K factor."""
 
 import functools
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..utils.tiles import Buffer, power_of_two
 
-# Up to here a call is bound by latency rather than memory, and its launches spread each token over many programs.
+# Up to this many tokens a call is bound by latency, not bandwidth, so each token is spread over many programs.
 FEW_TOKENS = 64
 
 
@@ -30,15 +30,16 @@ def streams_of(x: Tensor) -> Streams:
 
 
 def mixes_width(rows: int) -> int:
-    """Columns for a token's product with each row of fn, then one for its norm, then padding that nothing reads."""
+    """The columns of `mixes`: one for each row of fn, then one for the norm, then padding that nothing reads."""
     return max(power_of_two(rows + 1), 8)
 
 
 @functools.lru_cache(maxsize=1024)
 def count_splits(work_tiles: int, steps: int, *, wave_size: int, overhead: int, least: int = 1, most: int) -> int:
-    """Among how many programs to share the steps of each job, so that all end soonest.
+    """The split-K factor with the least time, counted as waves × loop steps of a program.
 
-    The card runs `slots` programs at once, and a program's start and end cost as much as `overhead` steps.
+    Each work tile has `steps` loop steps, which its splits divide among them. A wave is the `wave_size` programs that
+    are resident on the card at once. A program's prologue and epilogue cost as much as `overhead` steps.
     """
     choices = range(min(least, max(steps, 1)), min(most, max(steps, 1)) + 1)
     return min(choices, key=lambda splits: -(-work_tiles * splits // wave_size) * (-(-steps // splits) + overhead))
@@ -59,5 +60,5 @@ def load_streams(
 
 @triton.jit
 def fold_rows(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Sum neighbours until WIDTH columns are left. With one for each thread in a row, that takes no shuffle."""
+    """Sum adjacent columns until WIDTH are left. If WIDTH threads hold a row, that takes no warp shuffle."""
     return tl.sum(tl.reshape(x, (x.shape[0], WIDTH, x.shape[1] // WIDTH)), 2)

@@ -22,7 +22,7 @@ def saved(ctx: Any) -> list[Any]:
 
 
 def _without_tensors(value: Any, tensors: list[Tensor]) -> Any:
-    """The class `Tensor` marks each one's place."""
+    """Move each tensor into `tensors`, and leave the class `Tensor` as its placeholder."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return Tensor
@@ -65,6 +65,6 @@ def reference_gradients(
         gradients = torch.autograd.grad(loss, inputs, materialize_grads=True)
         return [dx.detach().clone(memory_format=torch.contiguous_format) for dx in gradients]
 
-    # Inside an op autograd is off. The dispatcher's switches belong to the thread, so a new one has it on.
+    # Inside an op autograd is off. The dispatcher's state is thread-local, so a new thread has it on.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(differentiate).result()

@@ -14,11 +14,11 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 class Card(NamedTuple):
     capability: int  # such as 90
     shared_memory: int  # KiB that one block may have
-    multiprocessors: int
+    multiprocessors: int  # SMs
 
     @property
     def mma(self) -> Literal["mma.sync", "wgmma", "tcgen05"]:
-        """The tensor-core instruction for large tiles. The last two read their operands from shared memory."""
+        """The MMA instruction for large tiles. The last two read their operands from shared memory."""
         return "wgmma" if self.capability // 10 == 9 else "tcgen05" if self.capability // 10 in (10, 11) else "mma.sync"
 
     def first_fitting(self, *table: tuple[int, Config]) -> Config:

@@ -68,7 +68,7 @@ def check_boundaries(cu_seqlens: Any, device: torch.device | None) -> None:
 
 
 def check_packing(cu_seqlens: Any, name: str, x: Tensor) -> int:
-    """Check the boundaries that cut x [B, T, ...], if any, and return the number of sequences."""
+    """Check the sequence boundaries of x [B, T, ...], if any, and return the number of sequences."""
     if cu_seqlens is None:
         return x.shape[0]
     check_boundaries(cu_seqlens, x.device)

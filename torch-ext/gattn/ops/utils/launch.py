@@ -36,7 +36,7 @@ def runs_kernels(x: torch.Tensor) -> bool:
 
 
 def choose_kernels(op: str, *inputs: torch.Tensor | None) -> bool:
-    """`runs_kernels` for a call that is about to run. It logs the choice, and refuses one that would give garbage."""
+    """`runs_kernels` for a call that is about to run. It logs the choice, and raises if the kernels would be wrong."""
     assert inputs[0] is not None
     if FORCES_REFERENCE.get():
         return False
@@ -84,7 +84,7 @@ def square_kernel(x: tl.tensor) -> None:
 
 @functools.cache
 def interpreter_is_patched() -> bool:
-    """As released, the interpreter multiplies the bits of bf16 numbers as integers. The tests and the demo mend it."""
+    """As released, the interpreter multiplies the bits of bf16 numbers as integers. The tests and the demo patch it."""
     x = torch.tensor([3.0], dtype=torch.bfloat16, device="cpu")
     launch(square_kernel, 1)(x)
     return x.item() == 9

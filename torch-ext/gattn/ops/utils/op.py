@@ -1,8 +1,8 @@
 """The one way to define an op. docs/architecture.md has an example, under "Adding an op".
 
 An `Op` is three functions with the same parameters: one launches the kernels, one runs the PyTorch reference, and one
-only makes the results, for the compiler. A parameter may be a record (a NamedTuple). `torch.library` sees its fields
-one by one, so all names must differ.
+is the fake (meta) implementation, for the compiler. A parameter may be a record (a NamedTuple). `torch.library` sees
+its fields as separate arguments, so all names must differ.
 """
 
 import inspect
@@ -43,10 +43,10 @@ class Op:
         reference: runs in its place for CPU tensors, with autocast off. None if `kernels` is for every device.
         fake: returns empty results of the right shapes and types.
         mutates: the names of the tensors that it writes to.
-        eager: whether eager calls go around the dispatcher. Dispatch and autograd for a `torch.library` op cost the
+        eager: whether eager calls bypass the dispatcher. Dispatch and autograd for a `torch.library` op cost the
             host more than a launch does, so with several such ops in a layer the GPU would wait for the host.
-        precompile_key: from the arguments to whatever chooses the kernels' variants. The first call with each key
-            compiles them all side by side (see `precompile.py`).
+        precompile_key: maps the arguments to whatever selects the kernels' specializations. The first call with each
+            key compiles them all in parallel (see `precompile.py`).
         logged_as: the public function's name, where it is not the op's.
     """
 
@@ -88,7 +88,7 @@ class Op:
         self.registered.register_fake(lambda *flat: fake(*self.unflatten(flat)))
 
     def define_backward(self, prepare: Callable[..., None], backward: Callable[..., Gradients]) -> None:
-        """`prepare(ctx, results, *arguments)` calls `save`. `backward(ctx, *d_results)` names the gradients it has."""
+        """`prepare(ctx, results, *arguments)` calls `save`. `backward(ctx, *d_results)` returns gradients by name."""
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             prepare(ctx, output, *self.unflatten(inputs))

@@ -1,8 +1,8 @@
-"""A short path for decode steps, whose kernels take a few microseconds and whose Python takes many times that.
+"""Cached launches for decode steps, whose kernels take a few microseconds and whose Python takes many times that.
 
-Checks, dispatch and Triton's choice of a variant depend only on a call's options and on the shapes, strides, types,
-devices and alignments of its tensors. So the first eager call with given ones makes a `Plan`, and later calls only
-allocate and launch.
+Checks, dispatch and Triton's choice of a specialization depend only on a call's options and on the shapes, strides,
+types, devices and alignments of its tensors. So the first eager call with given ones makes a `Plan`, and later calls
+only allocate and launch.
 """
 
 import functools
@@ -36,7 +36,7 @@ class Plan:
     compiled: Any = None
 
     def run(self, inputs: Tensors) -> list[Any]:
-        """With no op around it."""
+        """Launch from outside an op, and so set the device first."""
         with torch.cuda.device_of(inputs[0]):
             return self.run_in_op(inputs)
 
@@ -102,7 +102,7 @@ def call_key(tensors: Tensors, options: tuple[Hashable, ...]) -> tuple[Hashable,
 
 
 def if_as_given(given: Tensors, plan: Plan, launched: Tensors) -> Plan | None:
-    """None if the launch needs one of the caller's tensors copied, converted or left out."""
+    """`plan`, or None if the launch needs one of the caller's tensors copied, converted or left out."""
     pairs = zip(given, launched, strict=True)
     as_given = all(x is y or (x is not None and y is not None and x.data_ptr() == y.data_ptr()) for x, y in pairs)
     return plan if as_given else None

@@ -1,4 +1,4 @@
-"""Compiling an op's kernels in parallel, rather than each when its turn comes.
+"""Compiling an op's kernels in parallel, rather than each at its first launch.
 
 Before a chain of kernels first runs, the same Python runs once with each `launch` only starting its compile.
 """

@@ -53,7 +53,7 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 
 def replace_weight(module: nn.Module, name: str, value: Tensor) -> None:
-    """Of a parameter or a buffer. accelerate's `init_empty_weights` would divert `setattr` to the meta device."""
+    """Replace a parameter or buffer. accelerate's `init_empty_weights` would divert `setattr` to the meta device."""
     if name in module._parameters:
         module._parameters[name] = nn.Parameter(value)
     else:

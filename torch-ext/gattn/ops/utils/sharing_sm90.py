@@ -1,4 +1,4 @@
-"""How the warps of Hopper's kernels share tiles: the layouts in which they pass, and the barriers that order them."""
+"""Gluon helpers for Hopper's warp-specialized kernels: cp.async, common layouts, and mbarriers."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -11,12 +11,13 @@ async_load = getattr(async_copy, ASYNC_LOAD)  # (tile, pointers, mask): cp.async
 reinterpret = getattr(gl.shared_memory_descriptor, REINTERPRET)  # (tile, dtype, shape, layout): the same bytes
 
 ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # whole rows of 64, for global memory
-SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # a product's operand in shared memory
-PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))  # a vector there
+SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # a wgmma operand in shared memory, with 128-byte swizzle
+PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))  # a vector in shared memory, not swizzled
 
 
 @gluon.jit
 def new_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """An mbarrier for each pipeline stage. ARRIVALS arrivals complete a phase."""
     barriers = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(barriers.index(stage), ARRIVALS)
@@ -25,6 +26,8 @@ def new_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
 
 @gluon.jit
 def arrive_together(barrier: gl.shared_memory_descriptor) -> None:
-    """One thread arrives for all the warps of its role."""
+    """One thread arrives on the mbarrier for all warps of the calling producer or consumer."""
+    # Syncs only those warps. It orders each one's earlier shared-memory reads and writes before the arrival, and so
+    # before the accesses of whoever waits on the mbarrier.
     tl.debug_barrier()
     mbarrier.arrive(barrier)

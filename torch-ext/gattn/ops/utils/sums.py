@@ -1,4 +1,7 @@
-"""Adding up the partial sums that a backward kernel's programs write in place of atomics."""
+"""The final reduction of the partial sums that a backward kernel's programs write in place of atomics.
+
+The partial sums are [count, W · D]. A program takes a tile of the columns, and loops over all rows in a fixed order.
+"""
 
 import torch
 import triton

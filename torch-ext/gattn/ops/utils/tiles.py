@@ -31,12 +31,12 @@ class StridedState(NamedTuple):
 
 
 def power_of_two(size: int) -> int:
-    """The least one that holds `size`: a tile's sides must be such."""
+    """The next power of two from `size` on. Triton's tile sizes must be powers of two."""
     return 1 << (size - 1).bit_length()
 
 
 def side(size: int) -> int:
-    """The side of a product's tile that holds `size`."""
+    """The least size of a matmul tile that holds `size`: `tl.dot` needs 16 or more."""
     return max(power_of_two(size), 16)
 
 
@@ -54,7 +54,7 @@ def strided(x: torch.Tensor) -> Strided:
     if len(strides) == 4 and strides[3] != 1:
         x = x.contiguous()
         strides = x.stride()
-    # Triton compiles a variant for each alignment of a stride, and a lone batch's stride follows its length.
+    # Triton compiles a variant for each alignment of a stride, and with B = 1 the batch stride would vary with T.
     return Strided(x, strides[0] if x.shape[0] > 1 else 0, strides[1], strides[2])
 
 
@@ -96,7 +96,7 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 def to_operand(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round x to the nearest value that the tensor cores read exactly: a 16-bit float, or tf32 for fp32.
 
-    Left alone they truncate fp32, and that bias adds up along a chain of products.
+    The tensor cores themselves truncate fp32 to tf32, and that bias adds up along a chain of matmuls.
     """
     if dtype == tl.float32:
         x = x.to(tl.float32)
@@ -109,10 +109,11 @@ def to_operand(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def opaque(x: tl.tensor) -> tl.tensor:
-    """x, as a sum of one term. It costs no instruction, and Triton moves no product or change of layout across it.
+    """x, as a sum of one term: an optimization barrier. It costs no instruction.
 
-    A loop needs it around its last product if a loaded tile feeds a product and is also read by the threads. Otherwise
-    on Hopper the product runs on into the next step, whose load overwrites the tile: Triton keeps one buffer too few.
+    Triton moves no matmul or layout conversion across it. A pipelined loop needs it around its last matmul if a loaded
+    tile both feeds a matmul and is read into registers. For such a tile Triton allocates one buffer too few, so on
+    Hopper the asynchronous wgmma would still be reading it when the next step's load overwrites it.
     """
     return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1], 1)), 2)
 
@@ -121,6 +122,7 @@ def opaque(x: tl.tensor) -> tl.tensor:
 def in_registers(x: tl.tensor) -> tl.tensor:
     """A 16-bit x, which a wgmma then takes from registers. It costs no instruction, but the interpreter can't run it.
 
-    From Triton 3.7 on, a fence comes before each wgmma that reads a newly loaded tile from shared memory.
+    That avoids a fence. From Triton 3.7 on, each wgmma that reads a newly loaded tile from shared memory gets one, to
+    order the tile's write before the wgmma's read.
     """
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=True, pack=2)
