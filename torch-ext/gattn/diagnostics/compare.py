@@ -13,14 +13,14 @@ from .cases import Arguments, Case
 
 # The promised relative errors of outputs and of gradients. Indices must be equal.
 BOUNDS_16_BIT, BOUNDS_FP32 = (6e-3, 1e-2), (2e-3, 2e-3)
-HALVES = (torch.bfloat16, torch.float16)
+DTYPES_16_BIT = (torch.bfloat16, torch.float16)
 
 
 @dataclass
 class Outcome:
     name: str
     paths: list[str] = field(default_factory=list)  # as the logger words them
-    output_error: float | None = None  # the largest of its outputs'
+    output_error: float | None = None  # the largest among its outputs
     gradient_error: float | None = None
     failure: str | None = None
 
@@ -30,13 +30,15 @@ class Outcome:
 
 
 def check_case(case: Case, device: torch.device) -> Outcome:
-    """Call it in a context of its own. An exception is a failure like any other."""
+    """It sets context variables, so call it in a `Context` of its own. An exception is a failure like any other."""
     outcome = Outcome(", ".join(filter(None, (case.op.__name__, case.label))))
     try:
         PATHS_TAKEN.set(outcome.paths)
         outputs, gradients = results(case.op, case, lambda x: x.to(device, copy=True))
         FORCES_REFERENCE.set(True)
-        expected = results(case.reference or case.op, case, lambda x: x.float() if x.dtype in HALVES else x.clone())
+        expected = results(
+            case.reference or case.op, case, lambda x: x.float() if x.dtype in DTYPES_16_BIT else x.clone()
+        )
         outcome.output_error = max(relative_error(*pair) for pair in zip(outputs, expected[0], strict=True))
         outcome.gradient_error = max(map(relative_error, gradients, expected[1]), default=None)
     except Exception as error:

@@ -17,7 +17,7 @@ from .agreement.tested import RELEASES
 Layer = type[nn.Module]
 # The modules that a stock forward and its decorators come from.
 STOCK_SOURCES = ("transformers.", "kernels.", NO_GRAD_MODULE)
-# The extra brings the release of `kernels` without which transformers declares no hooks.
+# transformers declares its kernel hooks only if it finds the release of `kernels` that this extra installs.
 PIP_COMMAND = f'pip install "transformers[kernels]=={RELEASES[-1]}"'
 
 
@@ -48,7 +48,7 @@ def kernelized(target: nn.Module, layer: Layer) -> nn.Module:
     import kernels
 
     # The layers choose by their tensors' device on each call, so the device here is only the mapping's key. The
-    # strictest mode makes the library check that they serve every mode.
+    # strictest mode makes the library check that they support every mode.
     mapping: Any = {target.kernel_layer_name: {"cpu": BundledRepository(layer)}}
     with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
         mode = kernels.Mode.TRAINING | kernels.Mode.TORCH_COMPILE
@@ -59,7 +59,7 @@ def kernelized(target: nn.Module, layer: Layer) -> nn.Module:
 
 
 def stand_in_for(layer: Layer, name: str) -> nn.Module:
-    """A module with a hook of that name, which takes `layer` whatever the stock signature: that is checked apart."""
+    """A module with the kernel hook `name` and `layer`'s own signature. `agreement/` checks the stock signature."""
     import kernels
 
     stand_in = type(layer.__name__, (nn.Module,), {"forward": layer.forward})
@@ -124,10 +124,10 @@ class ReplaceHooks:
 
 @dataclass(frozen=True)
 class ReplaceForward:
-    """Replace the forward of a module whose class has no hook, and which `kernels.kernelize` therefore leaves be."""
+    """Replace the forward of a module whose class has no hook, and which `kernels.kernelize` therefore skips."""
 
     layer: Layer
-    serves: Callable[[nn.Module], bool] = lambda module: True
+    supports: Callable[[nn.Module], bool] = lambda module: True
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -142,7 +142,7 @@ class ReplaceForward:
             function = getattr(function, "__wrapped__", None)
         bound = getattr(getattr(module, forward_slot(module)), "__func__", None)
         mapped = bound is not None and hasattr(module, "kernel_layer_name")  # by the `kernels` library
-        return (mapped or bound in (type(module).forward, self.layer.forward)) and self.serves(module)
+        return (mapped or bound in (type(module).forward, self.layer.forward)) and self.supports(module)
 
     def prepare(self, module: nn.Module) -> Callable[[], None]:
         # A stand-in takes the hook, since the real class is shared with every other model.
@@ -150,25 +150,25 @@ class ReplaceForward:
         forward = MethodType(vars(stand_in)["forward"].__func__, module)
 
         def apply() -> None:
-            state, slot = vars(module), forward_slot(module)
-            state.setdefault("_gattn_displaced_forward", state.get(slot))
-            state[slot] = forward
+            state, attribute = vars(module), forward_slot(module)
+            state.setdefault("_gattn_displaced_forward", state.get(attribute))
+            state[attribute] = forward
             state[REPLICATE_METHOD] = MethodType(_replicate_for_data_parallel, module)
 
         return apply
 
     @staticmethod
     def undo(module: nn.Module) -> None:
-        state, slot = vars(module), forward_slot(module)
+        state, attribute = vars(module), forward_slot(module)
         if "_gattn_displaced_forward" not in state:
             return
         del state[REPLICATE_METHOD]
         if (displaced := state.pop("_gattn_displaced_forward")) is not None:
-            state[slot] = displaced
-        elif slot == "forward":
-            state.pop(slot, None)
+            state[attribute] = displaced
+        elif attribute == "forward":
+            state.pop(attribute, None)
         else:
-            state[slot] = MethodType(type(module).forward, module)
+            state[attribute] = MethodType(type(module).forward, module)
 
 
 def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
@@ -181,7 +181,10 @@ def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
 
 
 def forward_slot(module: nn.Module) -> str:
-    """Under a device_map, `forward` is accelerate's wrapper, which moves the weights and then calls `_old_forward`."""
+    """The attribute that holds the module's own forward.
+
+    Under a device_map, `forward` is accelerate's wrapper, which moves the weights and then calls `_old_forward`.
+    """
     return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
 
 
@@ -216,13 +219,13 @@ class AddPreHook:
 class SetAttribute:
     name: str
     value: Any
-    serves: Callable[[nn.Module], bool] = lambda module: True
+    supports: Callable[[nn.Module], bool] = lambda module: True
     layers = ()
 
     def fits(self, module: nn.Module) -> bool:
         """A value that someone else gave it is not ours to drop."""
         is_ours = self.name in vars(module).get("_gattn_attributes", ())
-        return (is_ours or not hasattr(module, self.name)) and self.serves(module)
+        return (is_ours or not hasattr(module, self.name)) and self.supports(module)
 
     def prepare(self, module: nn.Module) -> Callable[[], None]:
         names = {*vars(module).get("_gattn_attributes", ()), self.name}

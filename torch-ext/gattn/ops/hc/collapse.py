@@ -1,4 +1,11 @@
-"""collapsed = Σ_i pre[i] x[i], the second pass over the streams, and the gradient of `pre`."""
+"""The collapse, collapsed [T, D] = Σ_i pre[i] x[i], and the gradient of `pre` [T, n].
+
+`collapse_kernel` also ends the split-K matmul of `project.py`: it adds the splits in a fixed order, and turns the sums
+into the gates. Most of its programs take one token and a tile of columns. In the backward a program takes one token.
+
+The collapse is a second pass over the streams because `pre` depends on the whole token. An SM can hold only a few
+whole tokens on chip, and for so few, reading fn costs more than reading the tokens again.
+"""
 
 import torch
 import triton
@@ -8,7 +15,7 @@ from torch import Tensor
 from ..utils.launch import launch
 from ..utils.tiles import dense, power_of_two
 from .arguments import Options, Weights
-from .gates import balanced, comb_cells, load_affine, normalised, sum_splits
+from .gates import comb_cells, comb_from_logits, load_affine, normalised, sum_splits
 from .streams import FEW_TOKENS, Streams, fold_rows, load_streams
 
 
@@ -22,15 +29,15 @@ def collapse(
     post: Tensor | None = None,
     comb: Tensor | None = None,
 ) -> None:
-    """From the sums that `project` gave, fill the last four."""
+    """From `project`'s partial sums, write `mixes`, `collapsed`, and `post` and `comb` if they are given."""
     (tokens, n, width), (_, splits, columns) = x.data.shape, partial_sums.shape
     if tokens <= FEW_TOKENS:
-        block_tokens, block_splits, block, warps = 1, min(4096 // columns, 128), 1024, 4
+        block_tokens, block_splits, block_columns, warps = 1, min(4096 // columns, 128), 1024, 4
     elif splits > 8:
-        block_tokens, block_splits, block, warps = 4, 8, (2048 if n <= 4 else 1024), 2
+        block_tokens, block_splits, block_columns, warps = 4, 8, (2048 if n <= 4 else 1024), 2
     else:
-        block_tokens, block_splits, block, warps = min(512 // columns, 16), 4, 1024, 2
-    launch(collapse_kernel, -(-tokens // block_tokens) + tokens * -(-width // block))(
+        block_tokens, block_splits, block_columns, warps = min(512 // columns, 16), 4, 1024, 2
+    launch(collapse_kernel, -(-tokens // block_tokens) + tokens * -(-width // block_columns))(
         x,
         partial_sums,
         dense(weights.scale),
@@ -48,7 +55,7 @@ def collapse(
         MIXES=columns,
         BT=block_tokens,
         BN=power_of_two(n),
-        BD=block,
+        BD=block_columns,
         BS=block_splits,
         SPACING=max(block_tokens // 4, 1),
         num_warps=warps,
@@ -78,11 +85,12 @@ def collapse_kernel(
     BS: tl.constexpr,
     SPACING: tl.constexpr,
 ) -> None:
-    """Most programs collapse a piece of one token. Early on, one in SPACING finds `post` and `comb` for BT tokens.
+    """Most programs collapse BD columns of one token. The others, the gate programs, take BT tokens each.
 
-    No program waits for those, so Sinkhorn's arithmetic hides behind the others' memory traffic.
+    A gate program writes `mixes`, `post` and `comb`. They stand at the start of the grid, one in every SPACING. No
+    program waits for them, so Sinkhorn's arithmetic overlaps the others' memory traffic. BS splits are added a step.
     """
-    parts: tl.constexpr = (D + BD - 1) // BD
+    column_tiles: tl.constexpr = (D + BD - 1) // BD
     program, gate_programs = tl.program_id(0), tl.cdiv(T, BT)
     rows = tl.arange(0, MIXES)[None, :]
     written = rows < (R + 4) // 4 * 4  # up to the norm's column, in whole vectors
@@ -98,15 +106,15 @@ def collapse_kernel(
             gates = settings.post_scale * tl.sigmoid(z * scales + bases) + settings.post_eps
             tl.store(post + tokens * N + rows - N, gates, mask=mask & (rows >= N) & (rows < 2 * N))
         if comb is not None:
-            cells, real = comb_cells(N, BN)
-            cell_scale, cell_bases = load_affine(scale, base, 2 * N + cells, real, N)
-            z_cells = sum_splits(sums, 2 * N + cells, mask & real, splits, MIXES, BS) * inverse_norm
-            result = balanced(z_cells * cell_scale + cell_bases, real, settings, N, BN)
-            tl.store(comb + tokens * (N * N) + cells, result, mask=mask & real)
+            cells, valid = comb_cells(N, BN)
+            cell_scale, cell_bases = load_affine(scale, base, 2 * N + cells, valid, N)
+            z_cells = sum_splits(sums, 2 * N + cells, mask & valid, splits, MIXES, BS) * inverse_norm
+            result = comb_from_logits(z_cells * cell_scale + cell_bases, valid, settings, N, BN)
+            tl.store(comb + tokens * (N * N) + cells, result, mask=mask & valid)
     else:
         # From the last token down: what the first pass touched last is still in the L2 cache.
-        piece = T * parts - 1 - (program - tl.minimum(tl.cdiv(program, SPACING), gate_programs))
-        token, columns = (piece // parts).to(tl.int64), piece % parts * BD + tl.arange(0, BD)
+        tile = T * column_tiles - 1 - (program - tl.minimum(tl.cdiv(program, SPACING), gate_programs))
+        token, columns = (tile // column_tiles).to(tl.int64), tile % column_tiles * BD + tl.arange(0, BD)
         values = ()
         for i in tl.static_range(N):
             values += (load_streams(x, token, i, columns, True, D),)
@@ -120,7 +128,7 @@ def collapse_kernel(
 
 
 def collapse_backward(x: Streams, d_collapsed: Streams) -> Tensor:
-    """d_pre [T, n]. The collapse's share of dx is added in `project_backward`, which writes dx."""
+    """d_pre [T, n]. The collapse's term of dx is added in `project_backward`, which writes dx."""
     tokens, n, width = x.data.shape
     d_pre = x.data.new_empty((tokens, n), dtype=torch.float32)
     launch(collapse_backward_kernel, tokens)(

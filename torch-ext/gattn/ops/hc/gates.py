@@ -1,6 +1,10 @@
-"""From the projection's partial sums to the gates `pre`, `post` and `comb`, and back.
+"""From the projection's split-K partial sums to the gates `pre`, `post` and `comb`, and the backward of that.
 
-A token's *mixes* are its normalised product with each of fn's R rows, and then, in column R, its norm's reciprocal.
+`mixes` [T, MIXES] is the projection after the RMS norm, and is saved for the backward. Its first R columns hold
+rms_norm(x) @ fnᵀ, and column R holds the norm's reciprocal (rstd).
+
+The forward's functions run inside `collapse_kernel`. A program of `gates_backward_kernel` takes a tile of tokens, and
+recomputes their Sinkhorn iterations.
 """
 
 import torch
@@ -22,15 +26,15 @@ def sum_splits(
 ) -> tl.tensor:
     """[tokens, columns], where rows [tokens, 1] points to each token's partial sums [splits, MIXES].
 
-    One token's splits are spread over the threads. Of several tokens each thread adds up its own: given a tile
-    [tokens, splits, columns], Triton 3.9 would spread the splits, and those threads would then all repeat Sinkhorn.
+    For one token, the splits are spread over the threads. For several, each thread adds all splits of its elements.
+    Given a tile [tokens, splits, columns], Triton 3.9 would spread the splits over threads that all repeat Sinkhorn.
     """
     if rows.shape[0] == 1:
         sums = tl.zeros((1, BS, columns.shape[1]), tl.float32)
         for start in tl.range(0, splits, BS):
             split = start + tl.arange(0, BS)[None, :, None]
-            places = (rows + columns)[:, None, :] + split * MIXES
-            sums += tl.load(places, mask=mask[:, None, :] & (split < splits), other=0.0)
+            pointers = (rows + columns)[:, None, :] + split * MIXES
+            sums += tl.load(pointers, mask=mask[:, None, :] & (split < splits), other=0.0)
         total = tl.sum(sums, 1)
     else:
         total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
@@ -42,7 +46,7 @@ def sum_splits(
 
 @triton.jit
 def normalised(sums: tl.tensor, norm_eps: tl.tensor, R: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
-    """The mixes, and their column R alone, from the sums over tokens of SIZE numbers each."""
+    """The mixes and the rstd, from the summed splits. A token has SIZE = n · D elements."""
     at_norm = tl.arange(0, sums.shape[1])[None, :] == R
     inverse_norm = tl.rsqrt(tl.sum(tl.where(at_norm, sums, 0.0), 1, keep_dims=True) / SIZE + norm_eps)
     return tl.where(at_norm, 1.0, sums) * inverse_norm, inverse_norm
@@ -57,7 +61,7 @@ def load_affine(scale: tl.tensor, base: tl.tensor, rows: tl.tensor, mask: tl.ten
 
 @triton.jit
 def comb_cells(N: tl.constexpr, BN: tl.constexpr) -> tl.tuple:
-    """For a flat tile [1, BN · BN]: each cell's place in a dense n × n matrix, and whether it has one."""
+    """For a flat tile [1, BN · BN]: each cell's offset in a dense n × n matrix, and a mask that hides the padding."""
     cells = tl.arange(0, BN * BN)[None, :]
     return cells // BN * N + cells % BN, (cells // BN < N) & (cells % BN < N)
 
@@ -68,11 +72,13 @@ def as_matrices(x: tl.tensor, BN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def balanced(logits: tl.tensor, real: tl.tensor, settings: Options, N: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
+def comb_from_logits(
+    logits: tl.tensor, valid: tl.tensor, settings: Options, N: tl.constexpr, BN: tl.constexpr
+) -> tl.tensor:
     """comb from its logits, both in flat tiles."""
-    real = as_matrices(real, BN)
-    softmax = row_softmax(as_matrices(logits, BN), real)
-    return tl.reshape(sinkhorn(softmax, real, settings.eps, settings.sinkhorn_iters, None, N), logits.shape)
+    valid = as_matrices(valid, BN)
+    softmax = row_softmax(as_matrices(logits, BN), valid)
+    return tl.reshape(sinkhorn(softmax, valid, settings.eps, settings.sinkhorn_iters, None, N), logits.shape)
 
 
 def gates_backward(
@@ -84,17 +90,18 @@ def gates_backward(
     d_post: Tensor | None = None,
     d_comb: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """d_projection [T, terms, padded rows] in bf16 terms, the factors [T, n + 1], and the gradients of scale and base.
+    """d_projection [T, terms, padded rows], the factors [T, n + 1], and the gradients of scale and base.
 
+    d_projection is the gradient of x @ fnᵀ, as a sum of one or two bf16 terms (see `halves`). With the factors,
     dx[i] = (d_projection @ fn)[i] + factors[i] d_collapsed + factors[n] x[i], and d_fn = d_projectionᵀ @ x.
     """
-    (tokens, n, width), rows, parts = x.data.shape, len(weights.fn), len(weights.scale)
+    (tokens, n, width), rows, gate_count = x.data.shape, len(weights.fn), len(weights.scale)
     block_tokens = 32 if n <= 4 else 8
     programs = -(-tokens // block_tokens)
-    # bf16 streams get gradients of bf16's accuracy, for a third of the products.
+    # bf16 streams get gradients of bf16's accuracy, for a third of the matmuls.
     terms = 1 if x.data.dtype == torch.bfloat16 else 2
     d_projection = mixes.new_empty((tokens, terms, max(power_of_two(rows), 16)), dtype=torch.bfloat16)
-    factors, d_affine = mixes.new_empty(tokens, n + 1), mixes.new_empty(rows + parts, programs)
+    factors, d_affine = mixes.new_empty(tokens, n + 1), mixes.new_empty(rows + gate_count, programs)
     steps = 2 * options.sinkhorn_iters
     history = None if d_comb is None else mixes.new_empty(programs, steps, block_tokens, power_of_two(n))
     launch(gates_backward_kernel, programs)(
@@ -120,14 +127,14 @@ def gates_backward(
         BR=d_projection.shape[2],
         num_warps=4,
     )
-    d_base, d_scale = d_affine.sum(1).split([rows, parts])
+    d_base, d_scale = d_affine.sum(1).split([rows, gate_count])
     return d_projection, factors, d_scale.to(weights.scale.dtype, copy=True), d_base.to(weights.base.dtype, copy=True)
 
 
 @triton.jit
-def store_terms(places: tl.tensor, x: tl.tensor, mask: tl.tensor, TERMS: tl.constexpr, BR: tl.constexpr) -> None:
+def store_terms(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor, TERMS: tl.constexpr, BR: tl.constexpr) -> None:
     for term in tl.static_range(TERMS):
-        tl.store(places + term * BR, halves(x)[term], mask=mask)
+        tl.store(pointers + term * BR, halves(x)[term], mask=mask)
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -153,7 +160,7 @@ def gates_backward_kernel(
     BN: tl.constexpr,
     BR: tl.constexpr,
 ) -> None:
-    """d_affine [R + scales, programs] gets this program's share of d_base, and then of d_scale."""
+    """d_affine [R + scales, programs] gets this program's partial sums of d_base, and then of d_scale."""
     program, programs = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     tokens, rows = program * BT + tl.arange(0, BT)[:, None], tl.arange(0, BR)[None, :]
     mask, d_rows = tokens < T, d_projection + tokens * (TERMS * BR)
@@ -170,28 +177,28 @@ def gates_backward_kernel(
     d_logits = d_gates * tl.sigmoid(logits) * tl.sigmoid(-logits)  # 1 − sigmoid would cancel
     store_terms(d_rows + rows, d_logits * scales * inverse_norm, mask & (gated | (rows >= R)), TERMS, BR)
     tl.store(d_affine + rows * programs + program, tl.sum(d_logits, 0, keep_dims=True), mask=gated)
-    for part in tl.static_range(1 if d_post is None else 2):
-        tl.store(d_affine + (R + part) * programs + program, tl.sum(tl.where(rows // N == part, d_logits * z, 0.0)))
+    for gate in tl.static_range(1 if d_post is None else 2):
+        tl.store(d_affine + (R + gate) * programs + program, tl.sum(tl.where(rows // N == gate, d_logits * z, 0.0)))
     along_z = tl.sum(d_logits * scales * z, 1, keep_dims=True)
 
     if d_comb is not None:
-        cells, real = comb_cells(N, BN)
-        z_cells = tl.load(mixes + tokens * MIXES + 2 * N + cells, mask=mask & real, other=0.0)
-        cell_scale, cell_bases = load_affine(scale, base, 2 * N + cells, real, N)
-        d_cells = tl.load(d_comb + tokens * (N * N) + cells, mask=mask & real, other=0.0)
+        cells, valid = comb_cells(N, BN)
+        z_cells = tl.load(mixes + tokens * MIXES + 2 * N + cells, mask=mask & valid, other=0.0)
+        cell_scale, cell_bases = load_affine(scale, base, 2 * N + cells, valid, N)
+        d_cells = tl.load(d_comb + tokens * (N * N) + cells, mask=mask & valid, other=0.0)
         first_step = program * 2 * settings.sinkhorn_iters * BT + tl.arange(0, BT)[:, None]
         d_cells = sinkhorn_backward(
             as_matrices(z_cells * cell_scale + cell_bases, BN),
             as_matrices(d_cells, BN),
-            as_matrices(real, BN),
+            as_matrices(valid, BN),
             settings.eps,
             settings.sinkhorn_iters,
             history + first_step * BN + tl.arange(0, BN)[None, :],
             N,
         )
-        d_cells = tl.where(mask & real, tl.reshape(d_cells, (BT, BN * BN)), 0.0)
-        store_terms(d_rows + 2 * N + cells, d_cells * cell_scale * inverse_norm, mask & real, TERMS, BR)
-        tl.store(d_affine + (2 * N + cells) * programs + program, tl.sum(d_cells, 0, keep_dims=True), mask=real)
+        d_cells = tl.where(mask & valid, tl.reshape(d_cells, (BT, BN * BN)), 0.0)
+        store_terms(d_rows + 2 * N + cells, d_cells * cell_scale * inverse_norm, mask & valid, TERMS, BR)
+        tl.store(d_affine + (2 * N + cells) * programs + program, tl.sum(d_cells, 0, keep_dims=True), mask=valid)
         tl.store(d_affine + (R + 2) * programs + program, tl.sum(d_cells * z_cells))
         along_z += tl.sum(d_cells * cell_scale * z_cells, 1, keep_dims=True)
 
