@@ -140,7 +140,7 @@ def no_interpreter(monkeypatch):
 @pytest.fixture
 def short_segments(monkeypatch):
     """A sequence of over three chunks is cut, rather than one of over 48."""
-    monkeypatch.setattr(gattn.ops.common.segments, "SHORTEST_SPAN", 1)
+    monkeypatch.setattr(gattn.ops.common.segments, "MIN_SEGMENT_CHUNKS", 1)
 
 
 @pytest.fixture

@@ -67,7 +67,7 @@ def check_every_kernel(arch):
     has_gluon = arch == 90
     expected = {(module, name) for module, name in kernels_in_the_source() if has_gluon or "_sm90_" not in name}
     needing_fp8 = {("ops.dsa.indexer.quantize", "quantize_kernel")} if arch < 89 else set()
-    needing_gluon = set() if has_gluon else {("ops.dsa.attention.hopper", "count_slots_kernel")}
+    needing_gluon = set() if has_gluon else {("ops.dsa.attention.hopper", "topk_length_kernel")}
     assert {(launch["module"], launch["name"]) for launch in launches} == expected - needing_fp8 - needing_gluon
     return release
 

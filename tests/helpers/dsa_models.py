@@ -70,7 +70,7 @@ def as_sets(indices):
 
 
 @contextlib.contextmanager
-def same_picks(model, *followers):
+def same_topk_indices(model, *followers):
     """Run `model`, and then the followers, whose top-k indices are replaced with its own.
 
     A rounding error in an earlier layer may swap two keys that nearly tie, which would change a token's whole result.
@@ -128,12 +128,12 @@ def assert_same_step(actual, expected):
 
 
 def check_training(stock, model, inputs=None):
-    with same_picks(model, stock):
+    with same_topk_indices(model, stock):
         assert_same_step(train_step(model, inputs), train_step(stock, inputs))
 
 
 @torch.no_grad()
 def check_logits(stock, model, inputs=None, **options):
     inputs = inputs or batch()
-    with same_picks(model, stock):
+    with same_topk_indices(model, stock):
         assert error(*(real_logits(each(**inputs, **options), inputs) for each in (model, stock))) < TOLERANCE

@@ -62,7 +62,7 @@ def count_with_a_tensor(transformer: ast.NodeTransformer, loop: ast.For) -> ast.
     return transformer.generic_visit(loop)
 
 
-def mend_arithmetic() -> None:
+def patch_arithmetic() -> None:
     patch_tensor = interpreter._patch_lang_tensor
     dot, binary_op = InterpreterBuilder.create_dot, InterpreterBuilder.binary_op
     cast, convert = InterpreterBuilder.cast_impl, InterpreterBuilder.create_fp_to_fp
@@ -239,7 +239,7 @@ def replay_builtins() -> None:
 
 
 def apply() -> None:
-    mend_arithmetic()
+    patch_arithmetic()
     patch_language_once_a_launch()
     remember_types()
     replay_builtins()

@@ -113,7 +113,7 @@ def run_scenario(scenario, group):
         op = torch.compile(op, fullgraph=True, backend=BACKEND)
     with (
         mock.patch.object(gattn.ops.utils.launch, "INTERPRETED", DEVICE == "cpu" and not scenario.reference),
-        mock.patch.object(gattn.ops.common.segments, "SHORTEST_SPAN", 16 if DEVICE == "cuda" else 1),
+        mock.patch.object(gattn.ops.common.segments, "MIN_SEGMENT_CHUNKS", 16 if DEVICE == "cuda" else 1),
         mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers,
     ):
         found = guarded_results(op, with_tokens(case, lambda x: x[:, own]) | {"cp_context": context}, True, upstream)

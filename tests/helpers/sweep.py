@@ -95,11 +95,11 @@ def delta_rule(op, expected_op, make, draw_extras, draw, chunked):
     types = {name: draw.dtype_beside(options["dtype"]) for name in ("g", "beta", "initial_state")}
     strong = "use_gate_in_kernel" not in extras and draw.chance(0.3)
     segments = gattn.ops.common.segments
-    shortest_span = 1 if draw.chance(0.3) else segments.SHORTEST_SPAN  # with 1, even four chunks get segments
+    shortest_span = 1 if draw.chance(0.3) else segments.MIN_SEGMENT_CHUNKS  # with 1, even four chunks get segments
     for tokens in TOKENS if chunked else DECODED_TOKENS:
         case = make_case(draw.length(*tokens) if chunked else draw.randint(*tokens))
         case = with_types((with_strong_gates(case, draw.seed_of_values()) if strong else case) | changes, types)
-        with mock.patch.object(segments, "SHORTEST_SPAN", shortest_span):
+        with mock.patch.object(segments, "MIN_SEGMENT_CHUNKS", shortest_span):
             found = check(WithPlacedGradients(op, draw), expected_op, draw.placed(case), backward=chunked)
         yield found
 

@@ -54,7 +54,7 @@ COMMON = {
 }
 INDEXER = {"q_lora_rank": 32, "index_topk": 128, "index_head_dim": 32, "index_n_heads": 4}
 INDEXED = COMMON | INDEXER | {"layer_types": ["indexed_attention"] * 2}
-SHARED_PICKS = {"indexer_types": ["full", "shared"]}
+SHARED_INDICES = {"indexer_types": ["full", "shared"]}
 CONFIGS = {
     "kimi_linear": COMMON,
     "bailing_hybrid": COMMON | {"head_dim": 16, "num_nextn_predict_layers": 0},
@@ -68,12 +68,12 @@ CONFIGS = {
     },
     "deepseek_v32": INDEXED,
     "axk2": INDEXED,
-    "glm_moe_dsa": INDEXED | SHARED_PICKS,
-    "hy_v4": INDEXED | SHARED_PICKS,
+    "glm_moe_dsa": INDEXED | SHARED_INDICES,
+    "hy_v4": INDEXED | SHARED_INDICES,
     "hy_v4_vl": INDEXED
-    | SHARED_PICKS
+    | SHARED_INDICES
     | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}},
-    "mistral_large4": INDEXED | SHARED_PICKS,
+    "mistral_large4": INDEXED | SHARED_INDICES,
     "dots3_note": INDEXED | {"head_dim": 32, "kv_lora_rank": 48},  # so that its two latents have different scales
     # It has no dense MLP, so each token goes to both experts. Of their implementations, this one compiles anywhere.
     "deepseek_v4": COMMON
@@ -205,7 +205,7 @@ def count_op_calls(monkeypatch):
     watch(gattn.ops.conv, "causal_conv1d_update")
     for name in ("hc_pre", "hc_post", "hc_post_pre", "hc_head"):
         watch(gattn.layers.hc.connections, name)
-    watch(gattn.layers.dsa.picks, "indexer_topk")
+    watch(gattn.layers.dsa.selection, "indexer_topk")
     watch(gattn.layers.dsa.attend, "sparse_attention")
     watch(gattn.layers.dsa.attend, "indexer_kl_loss")
     return calls

@@ -22,7 +22,7 @@ from helpers.dsa_models import (
     every_model,
     every_model_but_on_the_cpu_only,
     indexers,
-    same_picks,
+    same_topk_indices,
     stock_and_kernelized,
     train_step,
 )
@@ -30,7 +30,7 @@ from helpers.support import DEVICE, gattn
 from helpers.tiny_models import CONFIGS, TOLERANCE, compiled, error, offsets_of, positions_of, tiny_model, tokens
 
 pytestmark = pytest.mark.usefixtures("own_mapping")
-pieces = gattn.layers.dsa.pieces
+pieces = gattn.layers.dsa.slabs
 
 
 @every_model
@@ -136,7 +136,7 @@ def test_a_prefill_in_several_calls_fills_the_stock_cache(name, kind):
         logits = [each(ids[:, a:b], attention_mask=mask[:, :b], cache=caches[each]).logits for a, b in runs]
         return torch.cat(logits, 1)[mask > 0]
 
-    with same_picks(model, stock):
+    with same_topk_indices(model, stock):
         assert error(prefill(model), prefill(stock)) < TOLERANCE
     found, expected = (cache.layers[0] for cache in caches.values())
     for part in ("keys", "values", "compressed_states", "compression_tails"):
@@ -167,7 +167,7 @@ def test_generation(name, way):
     stock, model = stock_and_kernelized(name)
     inputs = batch(None if way == "beams" else "left", LENGTH - 3)
     options = {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
-    with same_picks(model, stock):
+    with same_topk_indices(model, stock):
         actual, expected = (each.generate(**inputs, **options, **GENERATIONS[way]) for each in (model, stock))
     assert torch.equal(actual.sequences, expected.sequences)
     assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < TOLERANCE
@@ -299,7 +299,7 @@ def test_glm5_next_trains_on_all_three_families_as_the_stock_model_does(calls):
             optimizer.step()
             yield loss.item()
 
-    with same_picks(model, stock):
+    with same_topk_indices(model, stock):
         actual, expected = list(losses(model)), list(losses(stock))
     assert actual == pytest.approx(expected, rel=TOLERANCE) and actual[-1] < 0.9 * actual[0]
     assert {"chunk_kda", "indexer_topk", "sparse_attention", "hc_post_pre"} <= calls.keys()

@@ -17,7 +17,7 @@ from helpers.dsa_models import (
     every_model,
     every_model_but_on_the_cpu_only,
     first_attention,
-    same_picks,
+    same_topk_indices,
     stock_and_kernelized,
 )
 from helpers.support import DEVICE, gattn
@@ -77,7 +77,7 @@ def test_a_lora_fine_tune_with_trainer_follows_the_stock_one(tmp_path, calls):
         trainer.train()
         return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
-    with same_picks(model, stock):
+    with same_topk_indices(model, stock):
         actual, expected = fine_tune(model), fine_tune(stock)
     assert actual == pytest.approx(expected, rel=TOLERANCE) and actual[2] < actual[0]
     assert calls["sparse_attention"] == 6

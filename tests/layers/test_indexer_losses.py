@@ -20,7 +20,7 @@ from helpers.dsa_models import (
     every_model_but_on_the_cpu_only,
     first_attention,
     indexers,
-    same_picks,
+    same_topk_indices,
     stock_and_kernelized,
 )
 from helpers.support import DEVICE, gattn
@@ -72,7 +72,7 @@ def mass_by_key(indexer, mass, real, keys):
 @every_model
 def test_the_losses_and_their_gradients(name, padding, monkeypatch):
     (stock, model), inputs = stock_and_kernelized(name), batch(padding)
-    with same_picks(model, stock):
+    with same_topk_indices(model, stock):
         with gattn.indexer_losses(model) as losses:
             model(**inputs)
         expected = dense_losses(stock, inputs, monkeypatch)
@@ -116,7 +116,7 @@ def test_queries_in_slabs(long_row, monkeypatch):
     (_, model), inputs = stock_and_kernelized("glm5_next"), batch("right", 7)
     expected = step(model, inputs)
     for constant, value in {"MOST_QUERIES": 4, "MOST_CPU_QUERIES": 4, "LONG_ROW": long_row, "MANY_PAIRS": 0}.items():
-        monkeypatch.setattr(gattn.layers.dsa.pieces, constant, value)
+        monkeypatch.setattr(gattn.layers.dsa.slabs, constant, value)
     assert_same_losses(step(model, inputs), expected)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from helpers.dsa_models import SETTINGS, check_training, dsa_model, same_picks
+from helpers.dsa_models import SETTINGS, check_training, dsa_model, same_topk_indices
 from helpers.support import DEVICE, gattn
 from helpers.tiny_models import COMMON, CONFIGS, TOLERANCE, TOWER, VOCABULARY, error, tokens
 
@@ -81,7 +81,7 @@ def test_generation_after_an_image(build):
     stock, model = build(), build()
     gattn.kernelize(model)
     options = {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
-    with same_picks(model, stock):
+    with same_topk_indices(model, stock):
         actual, expected = (each.generate(**prompt_with_an_image(each), **options) for each in (model, stock))
     assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < TOLERANCE
 

@@ -84,7 +84,7 @@ def test_layouts(options, short_segments, segmented):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("K", "V"), HEAD_SIZES)
 def test_head_sizes(K, V, dtype, monkeypatch, segmented):
-    monkeypatch.setattr(segments, "SHORTEST_SPAN", 4)  # enough chunks to wrap around each pipeline's stages
+    monkeypatch.setattr(segments, "MIN_SEGMENT_CHUNKS", 4)  # enough chunks to wrap around each pipeline's stages
     # While a state lasts, a head's dg is nearly one number, which can be small by chance. So its norm is over eight.
     monkeypatch.setattr(segments, "MULTIPROCESSORS", 1000)  # which then still don't fill the card
     case = remembering(comba_case(length=800, heads=8, K=K, V=V, dtype=dtype))

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..ops.utils.private import has_forward_hooks, torch_hooks
-from .swaps import forward_slot
+from .swaps import forward_attribute
 
 # These packages' hooks bring in a module's weights, and take arguments and results of any structure.
 WEIGHT_MOVERS = ("accelerate.", "torch.distributed.fsdp.")
@@ -29,7 +29,7 @@ def is_watched(module: nn.Module, trusted: tuple[str, ...] = WEIGHT_MOVERS) -> b
 
 def bound_forward(module: nn.Module) -> Any:
     """The function that a call runs, or None for a wrapper, such as PEFT's, that delegates to the module inside it."""
-    forward = getattr(module, forward_slot(module))
+    forward = getattr(module, forward_attribute(module))
     return forward.__func__ if isinstance(forward, MethodType) and forward.__self__ is module else None
 
 

@@ -52,7 +52,7 @@ KDA = ReplaceHooks(
 )
 PACKING = AddPreHook(add_document_offsets)
 hc = partial(ReplaceForward, supports=has_supported_streams)
-indexer = partial(ReplaceForward, supports=indexers.has_servable_heads)
+indexer = partial(ReplaceForward, supports=indexers.has_supported_heads)
 mla = partial(ReplaceForward, supports=latent.can_absorb)
 
 # The DeepSeek V4 layers pass each other data in gattn's own formats, so some are swapped only if their callees are.
@@ -61,7 +61,7 @@ V4_COMPRESSOR = ReplaceForward(compressed.DeepseekV4Compressor)
 
 def supports_v4_attention(attention: Any) -> bool:
     compressor = attention.compressor
-    return compressed.has_servable_keys(attention) and (compressor is None or V4_COMPRESSOR.fits(compressor))
+    return compressed.has_supported_keys(attention) and (compressor is None or V4_COMPRESSOR.fits(compressor))
 
 
 def supports_v4_generation(causal_lm: Any) -> bool:

@@ -140,7 +140,7 @@ class ReplaceForward:
             if not getattr(function, "__globals__", {}).get("__name__", "").startswith(STOCK_SOURCES):
                 return False
             function = getattr(function, "__wrapped__", None)
-        bound = getattr(getattr(module, forward_slot(module)), "__func__", None)
+        bound = getattr(getattr(module, forward_attribute(module)), "__func__", None)
         mapped = bound is not None and hasattr(module, "kernel_layer_name")  # by the `kernels` library
         return (mapped or bound in (type(module).forward, self.layer.forward)) and self.supports(module)
 
@@ -150,7 +150,7 @@ class ReplaceForward:
         forward = MethodType(vars(stand_in)["forward"].__func__, module)
 
         def apply() -> None:
-            state, attribute = vars(module), forward_slot(module)
+            state, attribute = vars(module), forward_attribute(module)
             state.setdefault("_gattn_displaced_forward", state.get(attribute))
             state[attribute] = forward
             state[REPLICATE_METHOD] = MethodType(_replicate_for_data_parallel, module)
@@ -159,7 +159,7 @@ class ReplaceForward:
 
     @staticmethod
     def undo(module: nn.Module) -> None:
-        state, attribute = vars(module), forward_slot(module)
+        state, attribute = vars(module), forward_attribute(module)
         if "_gattn_displaced_forward" not in state:
             return
         del state[REPLICATE_METHOD]
@@ -180,7 +180,7 @@ def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
     return replica
 
 
-def forward_slot(module: nn.Module) -> str:
+def forward_attribute(module: nn.Module) -> str:
     """The attribute that holds the module's own forward.
 
     Under a device_map, `forward` is accelerate's wrapper, which moves the weights and then calls `_old_forward`.

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...ops.dsa import indexer_kl_loss, sparse_attention
 from .indexers import IndexerOutput, Scored
 from .losses import KEYWORD
-from .pieces import Named, in_slabs
+from .slabs import Named, in_slabs
 
 SCORED = ("index_q", "index_k", "weights", "topk_indices", "members")
 

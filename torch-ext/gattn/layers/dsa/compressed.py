@@ -10,15 +10,15 @@ from ...ops.dsa.common.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
 from ..calls import accepts_past_key_values
 from .attend import attend, checked_indexer_output, indices_of
 from .indexers import Scored, indexer_forward
-from .picks import query_counts, select_keys
 from .refusals import UnsupportedCall, attention_forward
+from .selection import query_counts, select_keys
 from .window import with_dense_window
 
 # With this keyword a compressor returns its indexer's output, or None, in place of the stock attention's dense mask.
 AS_INDICES = "gattn_as_indices"
 
 
-def has_servable_keys(attention: Any) -> bool:
+def has_supported_keys(attention: Any) -> bool:
     return attention.head_dim <= MAX_MAIN_WIDTH + MAX_REST_WIDTH
 
 

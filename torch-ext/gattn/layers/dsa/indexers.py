@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ...ops.dsa.common.arguments import MAX_INDEXER_WIDTH
 from ..calls import Forward, accepts_past_key_values
 from .losses import KEYWORD
-from .picks import Scoring, select_keys, token_positions
 from .rope import Rope, partly_rotated, rope_of
+from .selection import Scoring, select_keys, token_positions
 
 
 class Scored(NamedTuple):
@@ -27,7 +27,7 @@ class Scored(NamedTuple):
 IndexerOutput: TypeAlias = Tensor | Scored
 
 
-def has_servable_heads(indexer: Any) -> bool:
+def has_supported_heads(indexer: Any) -> bool:
     return indexer.head_dim <= MAX_INDEXER_WIDTH
 
 

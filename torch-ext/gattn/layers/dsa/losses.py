@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.utils.private import active_ddp_module, is_in_backward, unshard_before_backward_of
-from ..swaps import AddPreHook, check_model, forward_slot
+from ..swaps import AddPreHook, check_model, forward_attribute
 
 KEYWORD = "gattn_indexer_losses"
 ATTRIBUTE = "_gattn_indexer_losses"
@@ -91,7 +91,7 @@ def _gives_losses(module: nn.Module) -> bool:
 
 
 def runs_our_attention(module: nn.Module) -> bool:
-    return getattr(getattr(module, forward_slot(module)), "is_gattn_attention", False)
+    return getattr(getattr(module, forward_attribute(module)), "is_gattn_attention", False)
 
 
 def _innermost(kind: type, model: nn.Module, path: str, default: Any) -> Any:

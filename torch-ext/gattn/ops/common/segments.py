@@ -20,7 +20,7 @@ from ..utils.sequences import Sequences, locate_sequence, sequence_of_chunk
 from .workspace import CHUNK
 
 # The least segment length, in chunks. Below it, merging one more summary costs more than the shorter scan saves.
-SHORTEST_SPAN = 16
+MIN_SEGMENT_CHUNKS = 16
 # The merge is serial, so with one or two heads and no limit it would outlast the scan.
 MAX_SEGMENTS = 32
 # The segment length decides the shapes of an op's results, which the compiler must know without asking a card.
@@ -46,7 +46,7 @@ def plan_segments(sequences: Sequences, programs: int, ends: int) -> Segments | 
     """Segments that fill the card, given the scan's `programs` for one sequence. None if nothing is summarised."""
     count = torch.sym_max(MULTIPROCESSORS // (programs * torch.sym_max(sequences.batch, 1)), 1)
     count = torch.sym_min(count, MAX_SEGMENTS)
-    tokens = CHUNK * torch.sym_max((sequences.length + CHUNK * count - 1) // (CHUNK * count), SHORTEST_SPAN)
+    tokens = CHUNK * torch.sym_max((sequences.length + CHUNK * count - 1) // (CHUNK * count), MIN_SEGMENT_CHUNKS)
     if ends:  # those summaries are needed anyway
         return Segments(tokens, tokens, ends)
     return Segments(tokens, BREAK_EVEN * tokens, 0) if sequences.length > BREAK_EVEN * tokens else None

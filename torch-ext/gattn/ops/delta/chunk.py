@@ -16,8 +16,8 @@ from ..utils.launch import runs_kernels
 from ..utils.op import BackwardOp, Gradients, Op, needs_gradients
 from . import reference
 from .arguments import check_initial_state
-from .cut import Transitions, new_transitions
 from .family import Family
+from .segmented import Transitions, new_transitions
 from .stages import run_backward, run_forward
 
 

@@ -1,4 +1,4 @@
-"""The order of a chunked call's launches. The stages in brackets run only for segments or shards (see `cut.py`).
+"""The order of a chunked call's launches. The stages in brackets run only for segments or shards (see `segmented.py`).
 
 forward     the family's prepare  →  [summary  →  merge]  →  scan
 backward    [summary_backward  →  merge]  →  scan_backward  →  the family's chunk_gradients
@@ -16,8 +16,8 @@ from ..common.workspace import CHUNK, Workspace
 from ..cp.exchange import Link
 from ..utils.launch import log_path
 from ..utils.tiles import strided
-from .cut import Transitions, segment_backward, segment_forward, summarise_sequences
 from .family import Family
+from .segmented import Transitions, segment_backward, segment_forward, summarise_sequences
 
 
 def run_forward(

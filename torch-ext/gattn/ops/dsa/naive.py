@@ -133,7 +133,7 @@ def sparse_attention(
     return (out, lse.detach().contiguous()) if return_lse else out
 
 
-def picked_logits(index_q: Tensor, index_k: Tensor, weights: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+def selected_logits(index_q: Tensor, index_k: Tensor, weights: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     """The indexer's logits [Q, topk], and which indices name a key."""
     keys, found = gather(wide(index_k), indices)
     used = found.any(1)[:, None, None]  # a padding query may hold anything
@@ -155,7 +155,7 @@ def divergence(
     kv_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The loss, and its gradient for the indexer's logits [Q, topk]."""
-    logits, found = picked_logits(index_q, index_k, weights, indices)
+    logits, found = selected_logits(index_q, index_k, weights, indices)
     predicted, normaliser = softmax(logits.masked_fill(~found, -INF))
     with torch.no_grad():
         groups = (indices[..., None] if kv_indices is None else kv_indices).where(found[..., None], -1)

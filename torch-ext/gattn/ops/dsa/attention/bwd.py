@@ -6,7 +6,7 @@ The values are the keys' first columns, so dK and dV are one tensor. dQ and dKV 
 together, so for each slab of queries:
 
 1. `query_gradient_kernel` computes dQ, and stores P and dS of the top-k keys.
-2. `pick_gradient_kernel` computes those keys' dKV from P and dS, and sums it over the heads before the atomics.
+2. `topk_gradient_kernel` computes those keys' dKV from P and dS, and sums it over the heads before the atomics.
 3. `range_gradient_kernel` computes dKV for the dense ranges. It recomputes P and dS, which can't be stored because the
    host doesn't know the ranges' lengths.
 """

@@ -1,6 +1,6 @@
 """The dKV kernels of sparse attention's backward: dKV = scale · dSᵀ Q + Pᵀ dO, added atomically to fp32 [rows, D].
 
-- `pick_gradient_kernel` is for the top-k keys. A program takes a query, a block of heads and a block of columns, and
+- `topk_gradient_kernel` is for the top-k keys. A program takes a query, a block of heads and a block of columns, and
   loops over tiles of the query's indices. It reads the P and dS that `bwd_dq.py` stored.
 - `range_gradient_kernel` is for the dense ranges. A program takes a query and a block of heads, and recomputes both.
 
@@ -50,7 +50,7 @@ def add_topk_gradients(slab: Slab, selection: KeySelection, keys: Keys, stored: 
     tiling, (queries, heads, width) = choose_topk_tiling(slab.q.data), slab.q.data.shape
     for first, end in itertools.pairwise(sorted({0, keys.main.WIDTH.value, width})):
         columns = min(side(end - first), tiling.column_block)
-        launch(pick_gradient_kernel, queries * triton.cdiv(heads, tiling.heads) * triton.cdiv(end - first, columns))(
+        launch(topk_gradient_kernel, queries * triton.cdiv(heads, tiling.heads) * triton.cdiv(end - first, columns))(
             slab,
             selection,
             stored,
@@ -82,7 +82,7 @@ def add_range_gradients(slab: Slab, selection: KeySelection, keys: Keys, sums: S
 
 
 @triton.jit
-def pick_gradient_kernel(
+def topk_gradient_kernel(
     slab: Slab,
     selection: KeySelection,
     stored: tl.tensor,

@@ -68,7 +68,7 @@ def attend(
     # Find where each list's padding begins. With few work tiles, this launch costs more than looping over the padding.
     if selection.indices.data is not None and work_tiles > multiprocessors:
         topk_lengths = lse.new_empty(queries, dtype=torch.int32)
-        launch(count_slots_kernel, queries)(selection, topk_lengths)
+        launch(topk_length_kernel, queries)(selection, topk_lengths)
     kernel, programs = attend_wide_sm90_kernel, min(work_tiles, multiprocessors)
     # The narrow kernel is bound by memory, so a few idle SMs cost it less than a last wave that is mostly empty.
     if tiling.heads == 16:
@@ -80,7 +80,7 @@ def attend(
 
 
 @triton.jit
-def count_slots_kernel(selection: KeySelection, topk_lengths: tl.tensor) -> None:
+def topk_length_kernel(selection: KeySelection, topk_lengths: tl.tensor) -> None:
     """Write each query's top-k length: that of its list of indices without the trailing padding.
 
     Most lists are full, which their last 32 entries show. Only the others are read in full.

@@ -112,7 +112,7 @@ def run_backward_kernels(d_loss: Tensor, d_logits: Tensor, trained: Trained, ind
 
 
 def run_backward_reference(d_loss: Tensor, d_logits: Tensor, trained: Trained, indices: Tensor) -> list[Tensor]:
-    logits = partial(naive.picked_logits, indices=indices)
+    logits = partial(naive.selected_logits, indices=indices)
     return reference_gradients(logits, trained._asdict(), [d_loss[:, None] * d_logits, None])
 
 

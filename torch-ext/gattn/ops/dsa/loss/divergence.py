@@ -1,6 +1,6 @@
 """The kernels of the indexer's loss, KL(target ‖ softmax of the indexer's logits) over each query's top-k keys.
 
-- `picked_logits_kernel` recomputes the indexer's logits [Q, topk] on gathered keys. A program takes a query.
+- `selected_logits_kernel` recomputes the indexer's logits [Q, topk] on gathered keys. A program takes a query.
 - `divergence_kernel` computes the loss [Q], and G = softmax − target, which is the logits' gradient and is kept for the
   backward. A program takes a query.
 - `divergence_backward_kernel` computes the gradients, dk with atomics. A program takes a query and a block of heads.
@@ -51,7 +51,7 @@ def divergence(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, mass: Ten
     """The loss [Q] and G [Q, topk], for a target in proportion to mass [Q, topk]."""
     config, selection = choose_config(q, k), selection_of(k, indices)
     loss, logits = mass.new_empty(q.shape[0]), torch.zeros_like(mass)
-    launch(picked_logits_kernel, q.shape[0])(
+    launch(selected_logits_kernel, q.shape[0])(
         heads_of(q),
         cache_of(k),
         heads_of(weights),
@@ -94,7 +94,7 @@ def divergence_backward(
 
 
 @triton.jit
-def picked_logits_kernel(
+def selected_logits_kernel(
     q: Heads,
     k: Cache,
     weights: Heads,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix
 from ...ops.dsa import indexer_topk
-from .pieces import in_slabs
+from .slabs import in_slabs
 
 
 class Scoring(NamedTuple):
