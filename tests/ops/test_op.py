@@ -129,3 +129,13 @@ def test_a_stage_takes_the_first_kernel_that_supports_the_call(caplog):
     with caplog.at_level(logging.INFO, "gattn"):
         assert [stage.choose(size) for size in (64, 16, 1)] == ["wide", "narrow", "any"]
     assert caplog.messages[-1] == "A stage runs any, because 1 < 64 and 1 < 16"
+    with pytest.raises(NotImplementedError, match="A stage has no kernel for this call, because -1 < 64 and"):
+        stage.choose(-1)
+
+
+def test_a_misspelt_gradient_is_not_dropped():
+    op = Op("test_misspelt", kernels=on_line, reference=on_line, fake=lambda x, line: torch.empty_like(x))
+    op.define_backward(lambda *_: None, lambda ctx, dy: {"slop": dy})
+    x = torch.ones((), device=DEVICE, requires_grad=True)
+    with pytest.raises(AssertionError, match="test_misspelt has no input named {'slop'}"):
+        op(x, Line(x, None, 1)).backward()

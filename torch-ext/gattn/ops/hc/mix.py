@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..utils.launch import launch
-from ..utils.tiles import dense, power_of_two
+from ..utils.tiles import deinterleave, dense, power_of_two
 from .streams import FEW_TOKENS, Streams, fold_rows, load_streams, streams_of
 
 
@@ -109,6 +109,18 @@ def mix_backward(d_out: Tensor, y: Tensor, x: Tensor, post: Tensor, comb: Tensor
 
 
 @triton.jit
+def add_row_dots(sums: tl.tensor, rows: tl.tensor, row: tl.tensor, ONE_RUN: tl.constexpr) -> tl.tensor:
+    """Add each thread's part of the dot products of `rows` with `row` to sums [rows, threads]."""
+    if ONE_RUN:
+        left, right = deinterleave(rows, sums.shape[1]), deinterleave(tl.broadcast_to(row, rows.shape), sums.shape[1])
+        for i in tl.static_range(len(left)):
+            sums = tl.fma(left[i], right[i], sums)
+    else:
+        sums += fold_rows(rows * row, sums.shape[1])
+    return sums
+
+
+@triton.jit
 def mix_backward_kernel(
     d_out: Streams,
     y: Streams,
@@ -128,6 +140,8 @@ def mix_backward_kernel(
     """For a source s with the factors f: ds = Σ_i f[i] d_out[i], and df[i] = s · d_out[i]."""
     token, streams = tl.program_id(0).to(tl.int64), tl.arange(0, BN)[:, None]
     count: tl.constexpr = 1 if comb is None else N + 1
+    # Whether a thread's columns of a tile are one 16-byte load, and so adjacent.
+    ONE_RUN: tl.constexpr = d_out.data.dtype.element_ty.primitive_bitwidth == 16 and D % 16 == 0
     factors, sums = (), ()
     for s in tl.static_range(count):
         row = post + token * N if s == 0 else comb + (token * N + s - 1) * N
@@ -139,7 +153,7 @@ def mix_backward_kernel(
         gradient = load_streams(d_out, token, streams, columns, streams < N, D).to(tl.float32)
         sources, new_sums = load_sources(y, x, token, columns, True, count - 1, D), ()
         for s in tl.static_range(count):
-            new_sums += (sums[s] + fold_rows(gradient * sources[s], THREADS),)
+            new_sums += (add_row_dots(sums[s], gradient, sources[s], ONE_RUN),)
         sums = new_sums
         for s in tl.static_range(count):
             target = dy + token * D if s == 0 else dx + (token * N + s - 1) * D

@@ -91,6 +91,7 @@ def mix_and_project(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn:
         STAGES=safe_stages(stages),
         PREFETCH=hopper and not few,
         num_warps=warps,
+        maxnreg=168 if few else None,  # told no limit, Triton 3.8's ptxas saves registers by issuing fn's loads late
     )
     return out, partial_sums
 

@@ -21,6 +21,7 @@ from ..common.solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS, repeat_blocks, se
 from ..common.workspace import TILE, ChunkRecord, ChunkTerms, Workspace, new_rows, padded_keys
 from ..utils.hopper import gluon_for_hopper
 from ..utils.launch import launch
+from ..utils.releases import FEWER_SPILLS
 from ..utils.sequences import head_major_row, locate_chunk
 from ..utils.stage import Stage, portable
 from ..utils.tiles import Strided, ones_where, strided, to_operand, token_pointers
@@ -36,10 +37,10 @@ def unmet_hopper_need(inputs: DeltaInputs, q: Strided, k: Strided) -> str | None
     return unmet_need(inputs, q, k) or (None if inputs.normalize else "use_qk_l2norm_in_kernel")
 
 
-def configure_hopper(inputs: DeltaInputs, q: Strided, k: Strided) -> tuple[Any, dict[str, int]]:
+def configure_hopper(inputs: DeltaInputs, q: Strided, k: Strided) -> tuple[Any, dict[str, Any]]:
     from .chunk_intra_sm90 import prepare_sm90_kernel
 
-    return prepare_sm90_kernel, {"maxnreg": 168}  # so that three programs share an SM. With 128 it spills
+    return prepare_sm90_kernel, {"maxnreg": 168, **FEWER_SPILLS}  # three programs share an SM. With 128 it spills
 
 
 def configure_portable(inputs: DeltaInputs, q: Strided, k: Strided) -> tuple[Any, dict[str, int]]:
@@ -77,7 +78,8 @@ def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int) -> None:
 def add_near_pairs(pairs: tl.tensor, q: tl.tensor, k: tl.tensor, gate: tl.tensor) -> tl.tensor:
     """Add a tile of channels to the pairs' diagonal blocks. Tiles are [4, 16, ...]: a sub-chunk for each warp."""
     i, j = tl.arange(0, SUB_CHUNK)[None, :, None], tl.arange(0, SUB_CHUNK)[None, None, :]
-    pairs = tl.where(i == j, tl.dot(q, k.trans(0, 2, 1), pairs), pairs)
+    # Negated, both are operands of their own. Triton 3.8 would pass those that two MMAs share through shared memory.
+    pairs = tl.where(i == j, tl.dot(-q, (-k).trans(0, 2, 1), pairs), pairs)
     for level in tl.static_range(NEAR_LEVELS):
         span = tl.broadcast_to(ones_where(level_span(i, j, level), tl.float16), pairs.shape)
         decay = tl.exp2(tl.dot(span, gate))

@@ -36,7 +36,7 @@ def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
 
 
 def _like(container: Any, items: list[Any]) -> Any:
-    return container._make(items) if hasattr(container, "_make") else items
+    return container._make(items) if hasattr(container, "_make") else type(container)(items)
 
 
 def given(**inputs: Tensor | None) -> Leaves:

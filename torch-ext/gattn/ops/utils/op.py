@@ -94,9 +94,11 @@ class Op:
             prepare(ctx, output, *self.unflatten(inputs))
 
         def formula(ctx: Any, *d_results: Any) -> tuple[Tensor | None, ...]:
-            return tuple(map(backward(ctx, *d_results).get, self.field_names))
+            gradients = backward(ctx, *d_results)
+            assert gradients.keys() <= known, f"{self.name} has no input named {gradients.keys() - known}"
+            return tuple(map(gradients.get, self.field_names))
 
-        op = self
+        op, known = self, set(self.field_names)
 
         class EagerOp(torch.autograd.Function):
             @staticmethod

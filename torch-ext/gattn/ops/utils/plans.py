@@ -74,7 +74,9 @@ def planned(name: str) -> Callable[[Callable[..., Planned | None]], Callable[...
                 pass
             if tensors[0] is None or not runs_kernels(tensors[0]):
                 return None
-            if (plan := make_plan(tensors, *options)) is not None:
+            with torch.cuda.device_of(tensors[0]):
+                plan = make_plan(tensors, *options)
+            if plan is not None:
                 choose_kernels(name, *tensors)
             if len(PLANS) >= MOST_PLANS:
                 PLANS.clear()

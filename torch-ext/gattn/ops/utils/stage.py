@@ -29,6 +29,8 @@ class Stage(Generic[Chosen]):
             if (reason := candidate.unsupported_reason(*arguments)) is None:
                 break
             reasons.append(reason)
+        else:
+            raise NotImplementedError(f"{self.name} has no kernel for this call, because {' and '.join(reasons)}")
         log_path(self.name, f"{candidate.name}, because {' and '.join(reasons)}" if reasons else candidate.name)
         return candidate.configure(*arguments)
 

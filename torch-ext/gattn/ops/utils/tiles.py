@@ -126,3 +126,21 @@ def in_registers(x: tl.tensor) -> tl.tensor:
     order the tile's write before the wgmma's read.
     """
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=True, pack=2)
+
+
+@triton.jit
+def deinterleave(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """[rows, WIDTH · n] as n tiles [rows, WIDTH], of which tile i has columns i, n + i, ... n is 1, 2, 4, ... or 64.
+
+    If each thread holds runs of n adjacent columns, no data moves. A chain of FMAs over the tiles then replaces
+    `tl.sum`, which from Triton 3.8 on is a tree: that takes half as many instructions again, and more registers.
+    """
+    tiles = (x,)
+    for _ in tl.static_range(6):
+        if tiles[0].shape[1] > WIDTH:
+            evens, odds = (), ()
+            for i in tl.static_range(len(tiles)):
+                even, odd = tl.split(tl.reshape(tiles[i], (x.shape[0], tiles[i].shape[1] // 2, 2)))
+                evens, odds = evens + (even,), odds + (odd,)
+            tiles = evens + odds
+    return tiles

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...utils.card import INTERPRETED, current_card
 from ...utils.launch import launch
-from ...utils.tiles import in_registers, power_of_two, side
+from ...utils.tiles import deinterleave, in_registers, power_of_two, side
 from ..common.arguments import FP8, Indexer
 from ..common.cache import (
     Cache,
@@ -171,23 +171,16 @@ def columns_by_thread(x: tl.tensor, QUERIES: tl.constexpr) -> tl.tuple:
     """
     KEYS: tl.constexpr = x.shape[0]
     HEADS: tl.constexpr = x.shape[1] // QUERIES
-    tiles = (tl.reshape(tl.permute(tl.reshape(x, (KEYS, QUERIES, HEADS // 8, 4, 2)), (0, 1, 3, 2, 4)), x.shape),)
-    for _ in tl.static_range(6):  # enough for 256 heads
-        if tiles[0].shape[1] > QUERIES * 4:
-            evens, odds = (), ()
-            for i in tl.static_range(len(tiles)):
-                even, odd = tl.split(tl.reshape(tiles[i], (KEYS, tiles[i].shape[1] // 2, 2)))
-                evens, odds = evens + (even,), odds + (odd,)
-            tiles = evens + odds
-    return tiles
+    by_thread = tl.permute(tl.reshape(x, (KEYS, QUERIES, HEADS // 8, 4, 2)), (0, 1, 3, 2, 4))
+    return deinterleave(tl.reshape(by_thread, x.shape), QUERIES * 4)
 
 
 @triton.jit
 def sum_heads(scores: tl.tensor, weights: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
     """Σ_heads weights · scores, from [keys, QUERIES · heads] to [keys, QUERIES].
 
-    Each thread sums its own heads in one chain of FMAs. From Triton 3.8 on `tl.sum` is a tree, which takes half as many
-    instructions again. The four threads' sums meet in the store's layout conversion, and so need no shuffles.
+    Each thread sums its own heads in one chain of FMAs. The four threads' sums meet in the store's layout conversion,
+    and so need no shuffles.
     """
     factors = columns_by_thread(tl.broadcast_to(weights[None, :], scores.shape), QUERIES)
     terms = columns_by_thread(scores, QUERIES)
