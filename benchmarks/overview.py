@@ -15,7 +15,7 @@ BARS = {"gattn": "tab:blue", "The best peer in this run": "tab:orange", "The flo
 NOTE = (
     "Milliseconds on the GPU: shorter is faster, and each op has its own scale. KDA has mixed gates.\n"
     "The floor is its inputs and results at the card's copy rate or, if that is longer, "
-    "its products at torch.matmul's rate (doubled for fp8).\n"
+    "its matmuls at torch.matmul's rate (doubled for fp8).\n"
     "† A faster peer was measured apart, on this op, a part of it or its nearest relative: see docs/benchmarks.md."
 )
 
@@ -24,7 +24,7 @@ class Work(NamedTuple):
     """What no implementation can avoid."""
 
     bytes: int  # the inputs read once, and the results written once
-    flops: int = 0  # of the products, where they can outlast that. One in fp8 counts half
+    flops: int = 0  # of the matmuls, where they can outlast that. One in fp8 counts half
 
     def least_ms(self, results: Results) -> float:
         products = self.flops / results["product_rate"] if self.flops else 0

@@ -32,6 +32,6 @@ def markdown(results: Results) -> str:
     projected = [f"Projected speed-up at {rate} GB/s" for rate in LINK_RATES]
     tables = [
         table(["One GPU", "Forward, ms", "MiB", "Forward + backward, ms", "MiB", "Output's error"], long),
-        table(["One rank", "Its slice alone, ms", "As a rank, ms", "MiB sent", "MiB received", *projected], shared),
+        table(["One rank", "Its shard alone, ms", "As a rank, ms", "MiB sent", "MiB received", *projected], shared),
     ]
     return "\n\n".join([results["machine"], *tables])

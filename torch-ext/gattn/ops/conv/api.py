@@ -133,6 +133,10 @@ def run_reference(inputs: ConvInputs) -> Tensor:
     return naive.causal_conv1d(*inputs.operands, inputs.sequences.ranges())
 
 
+def new_output(inputs: ConvInputs) -> Tensor:
+    return inputs.x.new_empty(inputs.x.shape)
+
+
 def run_backward_kernels(dy: Tensor, inputs: ConvInputs) -> list[Tensor]:
     return [dx for dx in convolve_backward(dy, *inputs.operands, inputs.sequences) if dx is not None]
 
@@ -141,22 +145,12 @@ def run_backward_reference(dy: Tensor, inputs: ConvInputs) -> list[Tensor]:
     return reference_gradients(lambda **leaves: [run_reference(inputs._replace(**leaves))], inputs.leaves, [dy])
 
 
-def prepare_backward(ctx: Any, y: Tensor, inputs: ConvInputs) -> None:
-    save(ctx, inputs)
-
-
 def backward(ctx: Any, dy: Tensor) -> Gradients:
     (inputs,) = saved(ctx)
     return by_name(inputs.leaves, conv_backward_op(dy, inputs))
 
 
-conv_op = Op(
-    "causal_conv1d",
-    kernels=run_kernels,
-    reference=run_reference,
-    fake=lambda inputs: inputs.x.new_empty(inputs.x.shape),
-    eager=True,
-)
+conv_op = Op("causal_conv1d", kernels=run_kernels, reference=run_reference, fake=new_output, eager=True)
 conv_backward_op = BackwardOp(
     "causal_conv1d_backward",
     kernels=run_backward_kernels,
@@ -164,4 +158,4 @@ conv_backward_op = BackwardOp(
     fake=lambda dy, inputs: new_gradients(inputs.leaves),
     eager=True,
 )
-conv_op.define_backward(prepare_backward, backward)
+conv_op.define_backward(lambda ctx, y, inputs: save(ctx, inputs), backward)

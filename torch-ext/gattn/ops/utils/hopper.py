@@ -28,7 +28,7 @@ def trusts_compiler() -> bool:
 def warn_of_untested_release() -> None:
     logger.warning(
         "gattn has not been tested with Triton %s, so its fastest Hopper kernels are off: the delta rules and the "
-        "hyper-connections take up to twice as long, and sparse attention up to four times. To turn them on, set %s=1 "
+        "hyper-connections take up to 1.7 times as long, and DSA up to 3.3 times. To turn them on, set %s=1 "
         "and check the results with `python -m gattn` or gattn.self_check(). Tested: Triton %s.",
         triton.__version__,
         releases.OPT_IN,
