@@ -1,6 +1,6 @@
 """What the ops' backwards share: saving records, naming gradients, and differentiating a PyTorch reference."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,32 +11,28 @@ Leaves = dict[str, Tensor]  # the inputs that get a gradient, by name, in the or
 
 
 def save(ctx: Any, *values: Any) -> None:
-    """`ctx.save_for_backward` for tensors, options, and lists and records of them."""
-    tensors: list[Tensor] = []
-    ctx.values = _without_tensors(list(values), tensors)
-    ctx.save_for_backward(*tensors)
+    """`ctx.save_for_backward` for tensors, options, and flat lists and records of them."""
+    flat: list[Any] = []
+    layout: list[tuple[Any, Any]] = []  # for each value: what rebuilds it or None, and its flat position
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            layout.append((getattr(type(value), "_make", type(value)), slice(len(flat), len(flat) + len(value))))
+            flat += value
+        else:
+            layout.append((None, len(flat)))
+            flat.append(value)
+    ctx.tensor_positions = positions = [i for i, x in enumerate(flat) if isinstance(x, Tensor)]
+    ctx.save_for_backward(*[flat[i] for i in positions])
+    for i in positions:
+        flat[i] = None
+    ctx.options, ctx.layout = flat, layout
 
 
 def saved(ctx: Any) -> list[Any]:
-    return _with_tensors(ctx.values, iter(ctx.saved_tensors))
-
-
-def _without_tensors(value: Any, tensors: list[Tensor]) -> Any:
-    """Move each tensor into `tensors`, and leave the class `Tensor` as its placeholder."""
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return Tensor
-    return _like(value, [_without_tensors(x, tensors) for x in value]) if isinstance(value, list | tuple) else value
-
-
-def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
-    if value is Tensor:
-        return next(tensors)
-    return _like(value, [_with_tensors(x, tensors) for x in value]) if isinstance(value, list | tuple) else value
-
-
-def _like(container: Any, items: list[Any]) -> Any:
-    return container._make(items) if hasattr(container, "_make") else type(container)(items)
+    flat = ctx.options.copy()
+    for i, tensor in zip(ctx.tensor_positions, ctx.saved_tensors, strict=True):
+        flat[i] = tensor
+    return [flat[place] if make is None else make(flat[place]) for make, place in ctx.layout]
 
 
 def given(**inputs: Tensor | None) -> Leaves:

@@ -6,8 +6,7 @@ its fields as separate arguments, so all names must differ.
 """
 
 import inspect
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,10 +28,6 @@ def is_traced() -> bool:
 
 def needs_gradients(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-
-
-def tensors_among(values: Iterable[Any]) -> list[Tensor]:
-    return [x for x in values if isinstance(x, Tensor)]
 
 
 class Op:
@@ -66,22 +61,25 @@ class Op:
         self.eager, self.precompile_key = eager, precompile_key
         self.autograd: Any = None  # the `autograd.Function` of eager calls
         signature = inspect.signature(kernels)
-        # For each parameter, its record's type or None.
-        self.records = [
-            x.annotation if hasattr(x.annotation, "_fields") else None for x in signature.parameters.values()
-        ]
-        fields = [
-            inspect.Parameter(field, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation)
-            for parameter, record in zip(signature.parameters.values(), self.records, strict=True)
-            for field, annotation in (
-                record.__annotations__ if record else {parameter.name: parameter.annotation}
-            ).items()
-        ]
+        fields: list[inspect.Parameter] = []
+        self.layout: list[tuple[Any, Any]] = []  # for each parameter: its record's type or None, and its flat position
+        for parameter in signature.parameters.values():
+            start, record = len(fields), parameter.annotation
+            if hasattr(record, "_fields"):
+                fields += [
+                    parameter.replace(name=name, annotation=kind) for name, kind in record.__annotations__.items()
+                ]
+                self.layout.append((record, slice(start, len(fields))))
+            else:
+                fields.append(parameter)
+                self.layout.append((None, start))
+        self.is_record = [record is not None for record, _ in self.layout]
+        self.tensor_positions = [i for i, field in enumerate(fields) if field.annotation in (Tensor, Tensor | None)]
         self.field_names = [field.name for field in fields]
         self.mutated = [self.field_names.index(field) for field in mutates]
 
         def run_flat(*flat: Any) -> Any:
-            return self.run(self.unflatten(flat), tensors_among(flat))
+            return self.run(self.unflatten(flat), self.tensors(flat))
 
         vars(run_flat)["__signature__"] = signature.replace(parameters=fields)
         self.registered = torch.library.custom_op(add_op_namespace_prefix(name), run_flat, mutates_args=mutates)
@@ -104,7 +102,7 @@ class Op:
             @staticmethod
             def forward(ctx: Any, *flat: Any) -> Any:
                 arguments = op.unflatten(flat)
-                prepare(ctx, results := op.run(arguments, tensors_among(flat)), *arguments)
+                prepare(ctx, results := op.run(arguments, op.tensors(flat)), *arguments)
                 ctx.returns_list = isinstance(results, list)
                 return tuple(results) if ctx.returns_list else results
 
@@ -120,11 +118,14 @@ class Op:
 
     def __call__(self, *arguments: Any) -> Any:
         flat: list[Any] = []
-        for argument, record in zip(arguments, self.records, strict=True):
-            flat += [argument] if record is None else [*argument]
+        for argument, is_record in zip(arguments, self.is_record, strict=True):
+            if is_record:
+                flat.extend(argument)
+            else:
+                flat.append(argument)
         if not self.eager or is_traced():
             return self.registered(*flat)
-        tensors = tensors_among(flat)
+        tensors = self.tensors(flat)
         if not runs_kernels(tensors[0]) or any(type(x) not in PLAIN_TENSORS for x in tensors):
             return self.registered(*flat)
         if self.needs_graph(tensors):  # with no backward, the registered op leaves a node that raises
@@ -145,11 +146,10 @@ class Op:
             return run_precompiled(key, lambda: self.kernels(*arguments))
 
     def unflatten(self, flat: Sequence[Any]) -> list[Any]:
-        values = iter(flat)
-        return [
-            next(values) if record is None else record._make(itertools.islice(values, len(record._fields)))
-            for record in self.records
-        ]
+        return [flat[place] if record is None else record._make(flat[place]) for record, place in self.layout]
+
+    def tensors(self, flat: Sequence[Any]) -> list[Tensor]:
+        return [flat[i] for i in self.tensor_positions if flat[i] is not None]
 
     def takes_kernels(self, tensors: list[Tensor]) -> bool:
         return choose_kernels(self.name, *tensors)
