@@ -286,6 +286,9 @@ def test_write_docs_draws_the_overview_only_from_all_its_families(tmp_path, monk
 
     monkeypatch.setattr(report, "DOCUMENT", Path(shutil.copy(report.DOCUMENT, tmp_path)))
     monkeypatch.setattr(overview, "PLOT", tmp_path / "overview.svg")
+    monkeypatch.setattr(
+        compare.headlines, "PAGES", [Path(shutil.copy(page, tmp_path)) for page in compare.headlines.PAGES]
+    )
     files = [tmp_path / f"{family}.json" for family in overview.OPS]
     for path in files:
         path.write_text(json.dumps({path.stem: every_job_timed(path.stem)}))
