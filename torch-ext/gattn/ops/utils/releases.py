@@ -1,4 +1,4 @@
-"""All that differs between the releases of Triton, and which of them have run gattn's tests on a GPU."""
+"""All that differs between the releases of Triton, and which of them get the Hopper kernels."""
 
 import os
 
