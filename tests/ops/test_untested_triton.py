@@ -8,7 +8,7 @@ from helpers.cases import check, kda_case
 from helpers.dsa_cases import ATTENTION, LATENT, LOSS, LOSSES, MANY, check_dsa
 from helpers.support import IS_HOPPER, gattn, pretend_to_be, untested_triton
 
-hopper, launch = gattn.ops.utils.hopper, gattn.ops.utils.launch
+hopper = gattn.ops.utils.hopper
 on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
 
 

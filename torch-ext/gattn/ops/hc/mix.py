@@ -109,9 +109,9 @@ def mix_backward(d_out: Tensor, y: Tensor, x: Tensor, post: Tensor, comb: Tensor
 
 
 @triton.jit
-def add_row_dots(sums: tl.tensor, rows: tl.tensor, row: tl.tensor, ONE_RUN: tl.constexpr) -> tl.tensor:
+def add_row_dots(sums: tl.tensor, rows: tl.tensor, row: tl.tensor, ADJACENT_COLUMNS: tl.constexpr) -> tl.tensor:
     """Add each thread's part of the dot products of `rows` with `row` to sums [rows, threads]."""
-    if ONE_RUN:
+    if ADJACENT_COLUMNS:
         left, right = deinterleave(rows, sums.shape[1]), deinterleave(tl.broadcast_to(row, rows.shape), sums.shape[1])
         for i in tl.static_range(len(left)):
             sums = tl.fma(left[i], right[i], sums)
@@ -141,7 +141,7 @@ def mix_backward_kernel(
     token, streams = tl.program_id(0).to(tl.int64), tl.arange(0, BN)[:, None]
     count: tl.constexpr = 1 if comb is None else N + 1
     # Whether a thread's columns of a tile are one 16-byte load, and so adjacent.
-    ONE_RUN: tl.constexpr = d_out.data.dtype.element_ty.primitive_bitwidth == 16 and D % 16 == 0
+    ADJACENT_COLUMNS: tl.constexpr = d_out.data.dtype.element_ty.primitive_bitwidth == 16 and D % 16 == 0
     factors, sums = (), ()
     for s in tl.static_range(count):
         row = post + token * N if s == 0 else comb + (token * N + s - 1) * N
@@ -153,7 +153,7 @@ def mix_backward_kernel(
         gradient = load_streams(d_out, token, streams, columns, streams < N, D).to(tl.float32)
         sources, new_sums = load_sources(y, x, token, columns, True, count - 1, D), ()
         for s in tl.static_range(count):
-            new_sums += (add_row_dots(sums[s], gradient, sources[s], ONE_RUN),)
+            new_sums += (add_row_dots(sums[s], gradient, sources[s], ADJACENT_COLUMNS),)
         sums = new_sums
         for s in tl.static_range(count):
             target = dy + token * D if s == 0 else dx + (token * N + s - 1) * D

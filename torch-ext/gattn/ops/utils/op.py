@@ -73,7 +73,6 @@ class Op:
             else:
                 fields.append(parameter)
                 self.layout.append((None, start))
-        self.is_record = [record is not None for record, _ in self.layout]
         self.tensor_positions = [i for i, field in enumerate(fields) if field.annotation in (Tensor, Tensor | None)]
         self.field_names = [field.name for field in fields]
         self.mutated = [self.field_names.index(field) for field in mutates]
@@ -118,11 +117,11 @@ class Op:
 
     def __call__(self, *arguments: Any) -> Any:
         flat: list[Any] = []
-        for argument, is_record in zip(arguments, self.is_record, strict=True):
-            if is_record:
-                flat.extend(argument)
-            else:
+        for argument, (record, _) in zip(arguments, self.layout, strict=True):
+            if record is None:
                 flat.append(argument)
+            else:
+                flat.extend(argument)
         if not self.eager or is_traced():
             return self.registered(*flat)
         tensors = self.tensors(flat)
