@@ -127,6 +127,16 @@ def test_an_untested_release_gets_no_kernel_that_relies_on_the_compiler(capfd):
     assert reliant(report["untested release, allowed"]) == gluon | hinted | with_opaque
 
 
+def test_joined_documents_and_misaligned_saved_tensors_compile():
+    assert_all_fit(compile_offline(90, "rare calls", until="cubin")["rare calls"], 90)
+
+
+def test_a_growing_cache_compiles_nothing_after_the_first_step():
+    report = compile_offline(90, "first decode step", "later decode steps", until="variants")
+    assert "attend_wide_sm90_kernel" in compiled_in_turn(report["first decode step"])
+    assert compiled_in_turn(report["later decode steps"]) == set()
+
+
 def test_changing_lengths_compile_nothing_after_the_first_steps():
     report = compile_offline(90, "first steps", "later steps", until="variants")
     assert "scan_sm90_kernel" in compiled_in_turn(report["first steps"])

@@ -153,6 +153,11 @@ def misaligned(x):
     return torch.cat([x[..., :1], x], -1)[..., 1:]
 
 
+def shifted(x):
+    """Contiguous, but one element past an aligned address."""
+    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x.detach())
+
+
 def reversed_dimensions(x):
     order = list(range(x.ndim))[::-1]
     return x.permute(order).contiguous().permute(order)

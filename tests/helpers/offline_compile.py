@@ -25,7 +25,7 @@ from triton.runtime.jit import JITFunction
 
 from helpers import dsa_cases as dsa
 from helpers import sass, ttgir
-from helpers.cases import comba_case, conv_case, kda_case, layer_step_case, norm_case, results, with_tensors
+from helpers.cases import comba_case, conv_case, kda_case, layer_step_case, norm_case, results, shifted, with_tensors
 from helpers.hc_cases import MANY, OPS, WITHOUT_COMB, with_tokens
 from helpers.promises import step
 from helpers.support import CARDS, gattn, untested_triton, without_gluon
@@ -175,11 +175,29 @@ def with_lengths(case, Q, N):
     return with_tensors(case, lambda x: x.new_empty(N, *x.shape[1:]), dsa.KEY_INPUTS)
 
 
-def dsa_pages(lengths):
-    """A cache [B, T, D] taken as one page a query, so that the page grows at each step."""
-    for T in lengths:
-        for form in (dsa.INDEXER_TOPK, dsa.ATTENTION):
-            dsa_step(form, 2, backward=False, N=T, page=T)
+def dsa_decoding(lengths):
+    """A cache [B, T, D] that grows at each step: one row as flat keys, or several with one page a query."""
+    for T, rows in itertools.product(lengths, (1, 2)):
+        cache = torch.empty(rows, T, 576, dtype=torch.bfloat16)
+        roomy = cache.new_empty(rows, T + 5, 128)[:, :T]
+        paging = {"block_table": torch.arange(rows)[:, None]} if rows > 1 else {}
+        kv, index_k = (x.squeeze(0) for x in (cache, roomy))
+        ranges = {"starts": torch.zeros(rows, dtype=torch.int32), "ends": torch.full((rows,), T, dtype=torch.int32)}
+        for topk in (8, 2048):
+            q, weights = cache.new_empty(rows, 64, 128), cache.new_empty(rows, 64)
+            indices = gattn.indexer_topk(q, index_k, weights, **ranges, topk=topk, **paging)
+            for dense_range in ({}, ranges):
+                gattn.sparse_attention(
+                    cache.new_empty(rows, 64, 576), kv, indices, value_dim=512, **dense_range, **paging
+                )
+
+
+def first_decode_step():
+    dsa_decoding([10])
+
+
+def later_decode_steps():
+    dsa_decoding([2, 11, 16, 32, 48, 64, 128, 256, 270, 600, 1024])
 
 
 def first_steps():
@@ -188,7 +206,6 @@ def first_steps():
     # Triton has a variant for the multiples of 16, and one for the rest.
     dsa_steps(itertools.product([1, 40, 100, 200, 1000], [4096, 4099], [2048, 2063]))
     dsa_steps(itertools.product([1], [2**18, 2**18 + 3], [2048, 2063]))
-    dsa_pages([1000, 1008])
 
 
 def later_steps():
@@ -199,7 +216,14 @@ def later_steps():
     dsa_steps(
         [(64, 50000, 2048), (65, 5, 2048), (128, 1000, 2064), (129, 8191, 2000), (512, 512, 2048), (999, 999, 2063)]
     )
-    dsa_pages([1001, 1002, 1024])
+
+
+def rare_calls():
+    """Joined documents, and saved tensors that come back misaligned."""
+    sizes = {"K": 128, "V": 128, "lengths": [3, 5] + [0] * 70, "initial_state": None, "output_final_state": False}
+    with torch.autograd.graph.saved_tensors_hooks(shifted, lambda x: x):
+        results(gattn.chunk_kda, kda_case(**sizes))
+        results(gattn.chunk_comba, comba_case(**sizes))
 
 
 def self_check_calls():
@@ -229,6 +253,9 @@ WORKLOADS = {
     "widest DSA": widest_dsa,
     "first steps": first_steps,
     "later steps": later_steps,
+    "first decode step": first_decode_step,
+    "later decode steps": later_decode_steps,
+    "rare calls": rare_calls,
 }
 
 

@@ -81,12 +81,12 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_any_op_gets_the_eager_path_by_asking(form, deterministic, monkeypatch):
+def test_the_eager_path_gives_the_registered_ops_bits(form, deterministic, monkeypatch):
     case, trains = form.case(1), getattr(form, "trains", True)
-    expected = results(form, case, trains)
-    monkeypatch.setattr(Op, "eager", property(lambda op: True), raising=False)
     with mock.patch.object(torch.library.CustomOpDef, "__call__", None):
-        assert_same_bits(results(form, case, trains), expected)
+        found = results(form, case, trains)
+    monkeypatch.setattr(Op, "eager", property(lambda op: False), raising=False)
+    assert_same_bits(found, results(form, case, trains))
 
 
 def test_no_plan_launches_while_precompiling():

@@ -105,6 +105,28 @@ def test_infinite_raw_gates(K, lower_bound):
     assert_same_bits(results(gattn.chunk_kda, case), finite)
 
 
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+@each_key_size
+def test_a_rate_that_overflows_saturates_its_heads_gate(K, lower_bound):
+    case = kda_case(length=32, K=K, use_gate_in_kernel=True, lower_bound=lower_bound)
+    case["A_log"][1] = 100
+    found = check(gattn.chunk_kda, oracle.kda, case)
+    assert not (found["dg"][:, :, 1].any() or found["dA_log"][1] or found["ddt_bias"][K : 2 * K].any())
+    case["g"][:, 5, 1], case["dt_bias"][K : 2 * K] = 0, 0  # the rate then multiplies an exact zero
+    for op in (gattn.chunk_kda, gattn.fused_recurrent_kda):
+        check(op, oracle.kda, case, backward=False)
+
+
+@each_kda
+def test_a_fused_gate_with_no_rate_and_no_bound_has_a_rate_of_one(op):
+    case, backward = kda_case(length=32, use_gate_in_kernel=True, A_log=None), op is gattn.chunk_kda
+    expected = results(
+        oracle.kda, converted(case | {"A_log": torch.zeros(2, device=DEVICE)}, torch.Tensor.double), backward
+    )
+    expected.pop("dA_log", None)
+    assert_all_close(results(op, case, backward), expected, torch.bfloat16)
+
+
 def test_weak_gates_keep_their_history():
     """A state that only decays, by gates too weak for 1 + exp(x) in fp32 or for a normal fp16 number."""
     length = 65536 if DEVICE == "cuda" else 512

@@ -26,7 +26,7 @@ def new_gates(inputs: DeltaInputs) -> Tensor:
     return new_rows(inputs, TILE.value)
 
 
-def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int) -> None:
+def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int, resets: Tensor | None) -> None:
     assert inputs.p is not None
     sequences, (heads, _, key_columns) = inputs.sequences, workspace.terms.queries.shape
     launch(prepare_comba_kernel, sequences.max_chunks(chunk) * heads)(
@@ -40,6 +40,7 @@ def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int) -> None:
         K=inputs.q.shape[3],
         KP=key_columns,
         NORMALIZE=inputs.normalize,
+        resets=resets,
         num_stages=1,
     )
 
@@ -77,6 +78,7 @@ def prepare_comba_kernel(
     K: tl.constexpr,
     KP: tl.constexpr,
     NORMALIZE: tl.constexpr,
+    resets: tl.tensor,
 ) -> None:
     """Two passes over the channels. The second hits in the L2 cache."""
     operand: tl.constexpr = terms.queries.dtype.element_ty
@@ -115,7 +117,7 @@ def prepare_comba_kernel(
     q_norm, k_norm = inverse_lengths(tl.sum(q_squares, 1), NORMALIZE), inverse_lengths(tl.sum(k_squares, 1), NORMALIZE)
     p_norm = inverse_lengths(tl.sum(p_squares, 1), NORMALIZE)
 
-    inclusive, exclusive, whole = running_sums(log_gate)
+    inclusive, exclusive, whole = running_sums(log_gate, resets, first + t, t < count)
     tl.store(terms.decay + tl.program_id(0).to(tl.int64) * KP + tl.arange(0, KP), tl.exp2(whole.to(tl.float32)))
     through, through_factor = split_exponent(inclusive)
     before, before_factor = split_exponent(exclusive)

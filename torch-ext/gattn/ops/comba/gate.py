@@ -13,17 +13,22 @@ care: a gate's is the sum over the exponents that include it, and nothing cancel
 import triton
 import triton.language as tl
 
-from ..common.gate import finite_log2
+from ..common.gate import finite_log2, with_resets
 from ..common.workspace import TILE
 from ..utils.tiles import ones_where, to_operand
 
 
 @triton.jit
-def running_sums(log_gate: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """G, G' and G_63 in base 2."""
+def running_sums(
+    log_gate: tl.tensor, resets: tl.tensor, tokens: tl.tensor, mask: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """G, G' and G_63 in base 2. A reset acts before its token's p reads the state, so it is in both sums."""
     gate = finite_log2(log_gate.to(tl.float32)).to(tl.float64)
-    inclusive = tl.cumsum(gate, 0)
-    return inclusive, inclusive - gate, tl.sum(gate)
+    steps = gate
+    if resets is not None:
+        steps += with_resets(tl.zeros(gate.shape, tl.float32), resets, tokens, mask)
+    inclusive = tl.cumsum(steps, 0)
+    return inclusive, inclusive - gate, tl.sum(steps)
 
 
 @triton.jit

@@ -6,12 +6,14 @@ import triton.language as tl
 from ..utils.tiles import LOG2_E, sigmoid
 from . import naive
 
-NORM_EPS = tl.constexpr(naive.NORM_EPS)
+NORM_EPS, MAX_A_LOG = tl.constexpr(naive.NORM_EPS), tl.constexpr(naive.MAX_A_LOG)
 # log(1 + s) / s for s from 0 to 1, to within 1e-7: its Chebyshev interpolant, from the highest power down.
 LOG1P_RATIO = tl.constexpr(
     (0.0051261021, -0.029074065, 0.077516087, -0.13602248, 0.19076881, -0.24835399, 0.33318122, -0.49999445, 0.99999997)
 )
 LOG1P_DEGREE = tl.constexpr(len(LOG1P_RATIO.value) - 1)
+# In base 2. It decays to 0 as −inf does, but fits fp16, and 0 times it is 0.
+CLEARING_GATE = tl.constexpr(-1024.0)
 
 
 @triton.jit
@@ -33,7 +35,7 @@ def gate_argument(
         x += tl.load(dt_bias + head * K + channels, mask=channels < K, other=0.0).to(tl.float32)
     rate = 1.0
     if A_log is not None:
-        rate = tl.exp(tl.load(A_log + head).to(tl.float32))
+        rate = tl.exp(tl.minimum(tl.load(A_log + head).to(tl.float32), MAX_A_LOG, propagate_nan=tl.PropagateNan.ALL))
     return x, rate
 
 
@@ -64,7 +66,7 @@ def log_gate_backward(
     """The gradients of `gate_argument`'s x and, before its sum, of A_log."""
     if lower_bound is not None:
         small = tl.exp(-tl.abs(rate * x))
-        dx = d_gate * (lower_bound * rate) * small / ((1 + small) * (1 + small))
+        dx = d_gate * lower_bound * (rate * small) / ((1 + small) * (1 + small))  # lower_bound · rate could overflow
         factor = x
         d_factor = dx
     else:
@@ -84,8 +86,16 @@ def load_beta(pointers: tl.tensor, mask: tl.tensor, SIGMOID_SCALE: tl.constexpr)
 
 @triton.jit
 def finite_log2(log_gate: tl.tensor) -> tl.tensor:
-    """The log gate in base 2, clamped at −1024. That decays to 0 as −inf does, but fits fp16, and 0 times it is 0."""
-    return tl.maximum(log_gate * LOG2_E, -1024.0, propagate_nan=tl.PropagateNan.ALL)
+    """The log gate in base 2, and no lower than CLEARING_GATE."""
+    return tl.maximum(log_gate * LOG2_E, CLEARING_GATE, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def with_resets(log2_gate: tl.tensor, resets: tl.tensor, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The gate that clears the state, at the tokens that `resets` marks (see `delta/joining.py`)."""
+    if resets is not None:
+        log2_gate = tl.where(tl.load(resets + tokens, mask=mask, other=0) != 0, CLEARING_GATE, log2_gate)
+    return log2_gate
 
 
 @triton.jit

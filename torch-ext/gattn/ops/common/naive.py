@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 NORM_EPS = 1e-6
+# A larger A_log would make the rate exp(A_log) infinite in fp32, and 0 times it NaN. The gate is saturated by then.
+MAX_A_LOG = 88.0
 
 
 class Tokens(NamedTuple):
@@ -47,7 +49,7 @@ def finish_inputs(
         g = g + dt_bias.float().reshape(g.shape[2:])
     if A_log is not None or lower_bound is not None:
         g = g.clamp(-1e30, 1e30)  # keeps 0 · inf out of A_log's gradient
-        rate = 1.0 if A_log is None else A_log.float().exp()[:, None]
+        rate = 1.0 if A_log is None else A_log.float().clamp(max=MAX_A_LOG).exp()[:, None]
         g = -rate * F.softplus(g) if lower_bound is None else lower_bound * torch.sigmoid(rate * g)
     if beta_sigmoid_scale is not None:
         beta = beta_sigmoid_scale * beta.sigmoid()

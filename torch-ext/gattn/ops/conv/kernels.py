@@ -15,7 +15,7 @@ from torch import Tensor
 from ..utils.launch import launch
 from ..utils.sequences import Sequences, locate_chunk_in, locate_sequence, sequence_of_chunk
 from ..utils.sums import add_up
-from ..utils.tiles import Strided, dense, load_tokens, sigmoid, strided, token_pointers
+from ..utils.tiles import Strided, dense, load_tokens, sigmoid, token_pointers
 
 # The forward's tile is one group. Short tiles are fastest, but a packed one must pay for the search for its sequence.
 DENSE_BT, PACKED_BT = 8, 16
@@ -25,7 +25,12 @@ BACKWARD = {"BT": 125, "BD": 512, "STAGES": 4, "num_warps": 4}
 
 
 def one_head(x: Tensor | None) -> Strided | None:
-    return None if x is None else strided(x[:, :, None])
+    """`strided(x[:, :, None])` without the view, which would cost the host several microseconds."""
+    if x is None:
+        return None
+    x = x if x.stride(2) == 1 else x.contiguous()
+    batch, _, channels = x.shape
+    return Strided(x, x.stride(0) if batch > 1 else 0, x.stride(1), channels)
 
 
 def convolve(

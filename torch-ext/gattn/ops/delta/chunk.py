@@ -11,12 +11,13 @@ from ..common.inputs import DeltaInputs
 from ..common.workspace import ChunkRecord, ChunkTerms, Workspace
 from ..cp.context import Shard
 from ..cp.exchange import ALONE, Link
-from ..utils.autograd import by_name, new_gradients, save, saved
+from ..utils.autograd import as_allocated, by_name, new_gradients, save, saved
 from ..utils.launch import runs_kernels
 from ..utils.op import BackwardOp, Gradients, Op, needs_gradients
 from . import reference
 from .arguments import check_initial_state
 from .family import Family
+from .joining import join_documents, joined_shapes
 from .segmented import Transitions, new_transitions
 from .stages import run_backward, run_forward
 
@@ -34,7 +35,7 @@ def define_chunk_op(family: Family) -> Op:
         f"chunk_{family.name}_backward",
         kernels=partial(run_backward_kernels, family),
         reference=partial(run_backward_reference, family),
-        fake=lambda do, d_final_state, kept, inputs, initial_state, link: new_gradients(inputs.leaves(initial_state)),
+        fake=lambda do, d_final_state, kept, inputs, initial_state, *_: new_gradients(inputs.leaves(initial_state)),
         eager=True,
         precompile_key=backward_variant,
     )
@@ -72,6 +73,10 @@ def unflatten(kept: list[Tensor]) -> tuple[Workspace, Transitions]:
     return Workspace(ChunkTerms(*kept[:count]), gates, ChunkRecord(*record)), Transitions(segments, ranks)
 
 
+def is_stateless(initial_state: Tensor | None, link: Link, output_final_state: bool) -> bool:
+    return initial_state is None and link.group is None and not output_final_state
+
+
 def run_kernels(
     family: Family,
     inputs: DeltaInputs,
@@ -80,8 +85,13 @@ def run_kernels(
     output_final_state: bool,
     training: bool,
 ) -> list[Tensor]:
+    resets = None
+    if is_stateless(initial_state, link, output_final_state):
+        inputs, resets = join_documents(inputs)
     workspace = family.new_workspace(inputs, recorded=training)
-    o, final_state, transitions = run_forward(family, inputs, workspace, initial_state, output_final_state, link)
+    o, final_state, transitions = run_forward(
+        family, inputs, workspace, initial_state, output_final_state, link, resets=resets
+    )
     return [o, final_state, *flatten(workspace, transitions)]
 
 
@@ -109,6 +119,8 @@ def new_results(
     training: bool,
 ) -> list[Tensor]:
     kept = []
+    if is_stateless(initial_state, link, output_final_state):
+        inputs = joined_shapes(inputs)
     if training and runs_kernels(inputs.q):
         kept = flatten(family.new_workspace(inputs, recorded=True), new_transitions(inputs, link))
     elif training and link.group is not None:
@@ -124,10 +136,15 @@ def run_backward_kernels(
     inputs: DeltaInputs,
     initial_state: Tensor | None,
     link: Link,
+    output_final_state: bool,
 ) -> list[Tensor]:
     if not kept:  # the forward was traced for inference
-        _, _, *kept = run_kernels(family, inputs, initial_state, link, output_final_state=False, training=True)
-    return run_backward(family, inputs, *unflatten(kept), initial_state, do, d_final_state, link)
+        _, _, *kept = run_kernels(family, inputs, initial_state, link, output_final_state, training=True)
+    if is_stateless(initial_state, link, output_final_state):
+        inputs, _ = join_documents(inputs)  # the resets are in the gates that were kept
+    return run_backward(
+        family, inputs, *unflatten([as_allocated(x) for x in kept]), initial_state, do, d_final_state, link
+    )
 
 
 def run_backward_reference(
@@ -138,6 +155,7 @@ def run_backward_reference(
     inputs: DeltaInputs,
     initial_state: Tensor | None,
     link: Link,
+    output_final_state: bool,
 ) -> list[Tensor]:
     if link.group is None:
         return reference.gradients(family.step, inputs, initial_state, do, d_final_state)
@@ -153,6 +171,7 @@ def backward_variant(
     inputs: DeltaInputs,
     initial_state: Tensor | None,
     link: Link,
+    output_final_state: bool,
 ) -> Hashable:
     types = [getattr(x, "dtype", None) for x in (*inputs, initial_state, d_final_state)]
     options = (inputs.lower_bound is None, inputs.beta_sigmoid_scale, inputs.normalize, inputs.values_first)
@@ -185,5 +204,6 @@ def prepare_backward(
 def backward(backward_op: Op, ctx: Any, d_results: list[Tensor | None]) -> Gradients:
     (kept, inputs, initial_state, link, output_final_state), (do, d_final_state, *_) = saved(ctx), d_results
     do = torch.zeros_like(inputs.v) if do is None else do
-    found = backward_op(do, d_final_state if output_final_state else None, kept, inputs, initial_state, link)
+    d_final_state = d_final_state if output_final_state else None
+    found = backward_op(do, d_final_state, kept, inputs, initial_state, link, output_final_state)
     return by_name(inputs.leaves(initial_state), found)

@@ -20,7 +20,8 @@ class Family(NamedTuple):
     step: Step  # the PyTorch reference, for one token
     new_gates: Callable[[DeltaInputs], Tensor]  # for the workspace
     norm_columns: int  # of the record's `norms`
-    prepare: Callable[[DeltaInputs, Workspace, int], None]  # the token-parallel stage: it writes the WY terms
+    # The token-parallel stage, which writes the WY terms. It also takes the chunk size and `joining.py`'s resets.
+    prepare: Callable[[DeltaInputs, Workspace, int, Tensor | None], None]
     chunk_gradients: Callable[[DeltaInputs, Workspace, Strided, ReverseScan], list[Tensor]]  # of the inputs' `leaves`
 
     def new_workspace(self, inputs: DeltaInputs, recorded: bool, chunk: int = CHUNK) -> Workspace:

@@ -70,7 +70,7 @@ def segment_forward(
     """A document that began on an earlier rank must have zeros as its initial state."""
     segments = segments_for(inputs, link)
     if segments is None:
-        return None, new_transitions(inputs, link)
+        return None, Transitions(inputs.new_transitions(0), inputs.new_transitions(0))
     transitions, offsets = summarise(inputs, terms, segments, chunk)
     chains = Chains(transitions, offsets, torch.empty_like(offsets), inputs.sequences, segments)
     own, crossed = range(inputs.sequences.total), inputs.new_transitions(0)
@@ -94,9 +94,10 @@ def segment_backward(
     inputs: DeltaInputs, terms: ChunkTerms, kept: Transitions, do: Strided, d_final_state: Tensor | None, link: Link
 ) -> Segmentation | None:
     """A document that ends on a later rank must have zeros as its final state's gradient."""
-    segments = segments_for(inputs, link)
-    if segments is None:
+    if len(kept.segments) == 0 and link.group is None:
         return None
+    segments = segments_for(inputs, link)
+    assert segments is not None
     offsets, total = summarise_backward(inputs, terms, do, segments), inputs.sequences.total
     chains = Chains(kept.segments, offsets, torch.empty_like(offsets), inputs.sequences, segments, reverse=True)
     own = range(total)

@@ -28,12 +28,13 @@ def run_forward(
     output_final_state: bool,
     link: Link,
     chunk: int = CHUNK,
+    resets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Transitions]:
     name = f"chunk_{family.name}"
     if workspace.terms.queries.dtype == torch.float32:
         log_path(name, "its matmuls in tf32, because the faster bf16 needs bf16 inputs and K of 64 or more")
     o, final_state = inputs.v.new_empty(inputs.v.shape), inputs.new_final_state(output_final_state)
-    family.prepare(inputs, workspace, chunk)
+    family.prepare(inputs, workspace, chunk, resets)
     segmentation, transitions = segment_forward(inputs, workspace.terms, initial_state, link, chunk)
     if segmentation is not None and link.group is None:
         log_path(name, "the segments of long sequences in parallel, because the heads alone don't fill the card")
@@ -66,5 +67,5 @@ def run_backward(
 
 def run_summary(family: Family, inputs: DeltaInputs) -> tuple[Tensor, Tensor]:
     workspace = family.new_workspace(inputs, recorded=False)
-    family.prepare(inputs, workspace, CHUNK)
+    family.prepare(inputs, workspace, CHUNK, None)
     return summarise_sequences(inputs, workspace.terms)

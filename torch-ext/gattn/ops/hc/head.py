@@ -73,4 +73,5 @@ head_into_op = Op(
     fake=lambda out, x, weights, options: None,
     mutates=["out"],
     logged_as="hc_head",
+    eager=True,
 )

@@ -51,12 +51,14 @@ post_op = Op(
     kernels=run_kernel,
     reference=lambda inputs: naive.post(*inputs),
     fake=lambda inputs: inputs.x.new_empty(inputs.x.shape),
+    eager=True,
 )
 post_backward_op = BackwardOp(
     "hc_post_backward",
     kernels=run_backward_kernel,
     reference=run_backward_reference,
     fake=lambda d_out, inputs: new_gradients(leaves_of(inputs)),
+    eager=True,
 )
 post_op.define_backward(
     lambda ctx, out, inputs: save(ctx, inputs), lambda ctx, d_out: post_gradients(d_out, *saved(ctx))

@@ -74,5 +74,5 @@ def backward(ctx: Any, d_results: list[Tensor]) -> Gradients:
     return gradients | post_gradients(gradients["x"], mix)  # there, x is the streams before the mix
 
 
-post_pre_op = Op("hc_post_pre", kernels=run_kernels, reference=run_reference, fake=new_results)
+post_pre_op = Op("hc_post_pre", kernels=run_kernels, reference=run_reference, fake=new_results, eager=True)
 post_pre_op.define_backward(prepare_backward, backward)

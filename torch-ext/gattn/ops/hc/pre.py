@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..utils.autograd import Leaves, by_name, new_gradients, reference_gradients, save, saved
+from ..utils.autograd import Leaves, as_allocated, by_name, new_gradients, reference_gradients, save, saved
 from ..utils.op import BackwardOp, Gradients, Op
 from . import naive
 from .arguments import Options, Weights, check_streams, check_weights, checked_options
@@ -95,7 +95,9 @@ def run_backward_kernels(
     d_collapsed, *d_gates = d_results
     streams, d_stream = streams_of(x), streams_of(d_collapsed.unsqueeze(-2))
     d_pre = collapse_backward(streams, d_stream)
-    d_projection, factors, d_scale, d_base = gates_backward(streams, mixes, weights, options, d_pre, *d_gates)
+    d_projection, factors, d_scale, d_base = gates_backward(
+        streams, as_allocated(mixes), weights, options, d_pre, *d_gates
+    )
     dx = x.new_empty(x.shape)
     addend = None if other_dx is None else streams_of(other_dx)
     d_fn = project_backward(streams, weights.fn, d_projection, factors, d_stream, addend, dx)
@@ -124,7 +126,11 @@ def backward(ctx: Any, d_results: list[Tensor]) -> Gradients:
 
 def define_pre_op(name: str) -> Op:
     op = Op(
-        name, kernels=run_kernels, reference=run_reference, fake=lambda x, weights, options: new_results(x, weights.fn)
+        name,
+        kernels=run_kernels,
+        reference=run_reference,
+        fake=lambda x, weights, options: new_results(x, weights.fn),
+        eager=True,
     )
     op.define_backward(prepare_backward, backward)
     return op
@@ -136,4 +142,5 @@ pre_backward_op = BackwardOp(
     kernels=run_backward_kernels,
     reference=run_backward_reference,
     fake=lambda d_results, other_dx, mixes, x, weights, options: new_gradients(leaves_of(x, weights)),
+    eager=True,
 )

@@ -40,7 +40,7 @@ def checked_inputs(
     inputs, lower_bound = checked_tokens(KDA, keys, v, g, beta, cu_seqlens, options.scale), options.lower_bound
     if options.use_gate_in_kernel:
         if A_log is None and lower_bound is None:
-            raise ValueError("use_gate_in_kernel=True needs A_log or lower_bound, got neither")
+            A_log = g.new_zeros(g.shape[2])  # a rate of 1
         A_log = flat_parameter("A_log", A_log, "HV", g.shape[2], g.device)
         dt_bias = flat_parameter("dt_bias", dt_bias, "HV · K", g.shape[2] * g.shape[3], g.device)
         if lower_bound is not None:

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..common.gate import finite_log2, inverse_lengths, load_beta, log_gate
+from ..common.gate import finite_log2, inverse_lengths, load_beta, log_gate, with_resets
 from ..common.hopper import unmet_need
 from ..common.inputs import DeltaInputs
 from ..common.solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS, repeat_blocks, separated_at, solve
@@ -52,7 +52,7 @@ PREPARE = Stage(
 )
 
 
-def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int) -> None:
+def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int, resets: Tensor | None) -> None:
     sequences, heads = inputs.sequences, inputs.v.shape[2]
     q, k = strided(inputs.q), strided(inputs.k)
     kernel, config = PREPARE.choose(inputs, q, k)
@@ -70,6 +70,7 @@ def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int) -> None:
         GROUP=heads // inputs.q.shape[2],
         K=inputs.q.shape[3],
         SIGMOID_SCALE=inputs.beta_sigmoid_scale,
+        resets=resets,
         **config,
     )
 
@@ -128,6 +129,7 @@ def prepare_kernel(
     KP: tl.constexpr,
     NORMALIZE: tl.constexpr,
     SIGMOID_SCALE: tl.constexpr,
+    resets: tl.tensor,
 ) -> None:
     """Three passes over the channels, since a single pass would spill. The later two hit in the L2 cache."""
     operand: tl.constexpr = terms.queries.dtype.element_ty
@@ -155,6 +157,7 @@ def prepare_kernel(
         mask = valid & (channels < K)
         raw = tl.load(g_rows + channels, mask=mask, other=0.0)
         gate = finite_log2(log_gate(raw, mask, A_log, dt_bias, lower_bound, head, channels, K))
+        gate = with_resets(gate, resets, first + i, valid)
         query = to_operand(tl.load(q_rows + channels, mask=mask, other=0.0), pair_type)
         query = query.reshape(SUB_CHUNKS, SUB_CHUNK, TILE)
         key = to_operand(tl.load(k_rows + channels, mask=mask, other=0.0), pair_type)

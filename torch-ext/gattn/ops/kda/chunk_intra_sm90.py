@@ -36,7 +36,7 @@ from ..common.fragments_sm90 import (
     store_square,
     warp_matmul,
 )
-from ..common.gate import NORM_EPS, load_beta, log_gate
+from ..common.gate import NORM_EPS, load_beta, log_gate, with_resets
 from ..common.solve import SUB_CHUNK, SUB_CHUNKS
 from ..common.solve_sm90 import solve, upper_in_shared
 from ..common.workspace import TILE, ChunkRecord, ChunkTerms
@@ -255,6 +255,7 @@ def prepare_sm90_kernel(
     GROUP: gl.constexpr,
     K: gl.constexpr,
     SIGMOID_SCALE: gl.constexpr,
+    resets: gl.tensor,
 ) -> None:
     chunk_index, head = gl.program_id(0) // HV, gl.program_id(0) % HV
     batch, first, count = locate_chunk(chunk_index, cu_seqlens, sequences, length, CHUNK)
@@ -272,6 +273,7 @@ def prepare_sm90_kernel(
     raw = gl.load(token_pointers(g, batch, first + i, head) + channels, i < count, 0.0)
     prefetch_chunk(q, k, g, batch, first + gl.cdiv(AHEAD, HV) * CHUNK, head, cu_seqlens, sequences, length, GROUP)
     gate = log_gate(raw, i < count, A_log, dt_bias, lower_bound, head, channels, K) * LOG2_E
+    gate = with_resets(gate, resets, first + i, i < count)
     gl.store(terms.decay + gl.program_id(0).to(gl.int64) * K + channels, gl.exp2(gl.sum(gate, 0))[None, :])
     gate = gl.inline_asm_elementwise("cvt.rn.satfinite.f16x2.f32 $0, $2, $1;", "=r,r,r", [gate], gl.float16, True, 2)
     if record is not None:

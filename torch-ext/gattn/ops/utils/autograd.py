@@ -35,6 +35,11 @@ def saved(ctx: Any) -> list[Any]:
     return [flat[place] if make is None else make(flat[place]) for make, place in ctx.layout]
 
 
+def as_allocated(x: Tensor) -> Tensor:
+    """A result of the forward, dense and aligned as it was made. A saved-tensor hook may give it back as any view."""
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
 def given(**inputs: Tensor | None) -> Leaves:
     return {name: x for name, x in inputs.items() if x is not None}
 

@@ -17,7 +17,7 @@ from .launch import choose_kernels, runs_kernels
 from .precompile import run_precompiled
 from .private import is_in_mode_or_transform
 
-PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 Gradients = Mapping[str, Tensor | None]  # by the name of the parameter or field
 
 
@@ -125,7 +125,7 @@ class Op:
         if not self.eager or is_traced():
             return self.registered(*flat)
         tensors = self.tensors(flat)
-        if not runs_kernels(tensors[0]) or any(type(x) not in PLAIN_TENSORS for x in tensors):
+        if not runs_kernels(tensors[0]) or not PLAIN_TENSORS.issuperset(map(type, tensors)):
             return self.registered(*flat)
         if self.needs_graph(tensors):  # with no backward, the registered op leaves a node that raises
             return self.registered(*flat) if self.autograd is None else self.autograd.apply(*flat)

@@ -66,7 +66,7 @@ def planned(name: str) -> Callable[[Callable[..., Planned | None]], Callable[...
     def decorate(make_plan: Callable[..., Planned | None]) -> Callable[..., Planned | None]:
         @functools.wraps(make_plan)
         def find_plan(tensors: Tensors, *options: Hashable) -> Planned | None:
-            if (key := call_key(tensors, (make_plan, *options))) is None:
+            if (key := call_key(tensors, (find_plan, *options))) is None:
                 return None
             try:
                 return PLANS[key]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...utils.autograd import Leaves, by_name, given, new_gradients, reference_gradients, save, saved
+from ...utils.autograd import Leaves, as_allocated, by_name, given, new_gradients, reference_gradients, save, saved
 from ...utils.checks import check_shape, check_tensor, checked_count
 from ...utils.launch import check_fp8_support
 from ...utils.op import BackwardOp, Gradients, Op
@@ -106,6 +106,7 @@ def leaves_of(x: Attention, with_keys: bool) -> Leaves:
 
 
 def run_backward_kernels(d_out: Tensor, out: Tensor, lse: Tensor, x: Attention, with_keys: bool) -> list[Tensor]:
+    out, lse = as_allocated(out), as_allocated(lse)
     d_keys = lse.new_zeros(*x.kv.shape[:-1], x.q.shape[2]) if with_keys else None
     dq, delta = attend_backward(x, out, lse, d_out, None if d_keys is None else d_keys.flatten(0, -2))
     gradients = [dq]
@@ -143,11 +144,12 @@ def backward(ctx: Any, d_out: Tensor | None, d_lse: None) -> Gradients:
     return by_name(leaves_of(x, with_keys), attention_backward_op(d_out, out, lse, x, with_keys))
 
 
-attention_op = Op("sparse_attention", kernels=run_kernels, reference=run_reference, fake=new_results)
+attention_op = Op("sparse_attention", kernels=run_kernels, reference=run_reference, fake=new_results, eager=True)
 attention_backward_op = BackwardOp(
     "sparse_attention_backward",
     kernels=run_backward_kernels,
     reference=run_backward_reference,
     fake=lambda d_out, out, lse, x, with_keys: new_gradients(leaves_of(x, with_keys)),
+    eager=True,
 )
 attention_op.define_backward(prepare_backward, backward)

@@ -32,7 +32,7 @@ def attend_backward(
 ) -> tuple[Tensor, Tensor]:
     """Returns dq and delta. dKV is added to d_keys, if given: fp32 [rows, D], with k_rope's columns last."""
     queries, heads, _ = x.q.shape
-    dq, delta, keys = x.q.new_empty(x.q.shape), lse.new_empty(lse.shape), keys_of(x.kv, x.k_rope)
+    dq, delta, keys = x.q.new_empty(x.q.shape), lse.new_empty(lse.shape), keys_of(x.kv, x.k_rope, x.block_table)
     topk = 0 if x.indices is None or d_keys is None else x.indices.shape[1]
     stored_shape = (topk, 2, -(-heads // 16) * 16)  # dS and P for each top-k position and head
 

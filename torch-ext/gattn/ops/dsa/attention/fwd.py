@@ -19,7 +19,7 @@ from ...utils.hopper import gluon_for_hopper
 from ...utils.launch import launch
 from ...utils.stage import Stage, portable
 from ...utils.tiles import LOG2_E, dense, power_of_two, to_operand
-from ..common.arguments import Attention
+from ..common.arguments import Attention, count_positions
 from ..common.cache import KeySelection, selection_of
 from ..common.heads import Heads, heads_of
 from ..common.keys import (
@@ -99,15 +99,25 @@ FORWARD: Stage[tuple[Callable[..., None], Tiling]] = Stage(
 )
 
 
+def count_splits(x: Attention, tiling: Tiling) -> tuple[int, int]:
+    """This call's splits, and the most that a longer cache would give. The latter chooses the compiled variants."""
+    work_tiles = x.q.shape[0] * triton.cdiv(x.q.shape[1], tiling.heads)
+    resident_programs = current_card().multiprocessors * max(8 // tiling.warps, 1)
+    most = max(min(resident_programs // max(work_tiles, 1), MOST_SPLITS), 1)
+    topk = 0 if x.indices is None else x.indices.shape[1]
+    if x.starts is None:
+        splits = min(most, max(triton.cdiv(topk, FEWEST_KEYS), 1))
+        return splits, splits
+    return min(most, max(triton.cdiv(topk + count_positions(x.kv, x.block_table), FEWEST_KEYS), 2)), most
+
+
 def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
     """Write out [Q, H, value_dim] and lse [Q, H]."""
-    keys, selection = keys_of(x.kv, x.k_rope), selection_of(x.kv, x.indices, x.starts, x.ends, x.block_table)
+    keys = keys_of(x.kv, x.k_rope, x.block_table)
+    selection = selection_of(x.kv, x.indices, x.starts, x.ends, x.block_table)
     q, (queries, heads, _) = heads_of(x.q), x.q.shape
     launcher, tiling = FORWARD.choose(q, keys, x.scale, x.value_dim)
-    work_tiles = queries * triton.cdiv(heads, tiling.heads)
-    most_keys = selection.indices.size + (0 if x.starts is None else selection.length)
-    resident_programs = current_card().multiprocessors * max(8 // tiling.warps, 1)
-    splits = max(min(resident_programs // max(work_tiles, 1), triton.cdiv(most_keys, FEWEST_KEYS), MOST_SPLITS), 1)
+    splits, most_splits = count_splits(x, tiling)
     split_out, split_lse = out, lse
     if splits > 1:
         split_out, split_lse = (
@@ -116,7 +126,7 @@ def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
         )
     launcher(q, keys, selection, dense(x.sink), x.scale, heads_of(split_out), split_lse, splits, tiling)
     if splits > 1:
-        most = next(size for size in (4, 16, MOST_SPLITS) if splits <= size)
+        most = next(size for size in (4, 16, MOST_SPLITS) if most_splits <= size)
         columns = min(power_of_two(x.value_dim), MERGE_TILE // most)
         launch(merge_kernel, queries * heads, triton.cdiv(x.value_dim, columns))(
             split_out, split_lse, out, lse, splits, heads, x.value_dim, most, columns

@@ -25,7 +25,7 @@ class Cache(NamedTuple):
 
     data: Buffer
     block_stride: int
-    page: int | tl.constexpr
+    page: int | tl.constexpr  # from `encode_page`
     row_stride: tl.constexpr
     UNEVEN: tl.constexpr
     WIDTH: tl.constexpr
@@ -49,28 +49,42 @@ class KeySelection(NamedTuple):
     indices: Lists
     starts: Buffer
     ends: Buffer
-    length: int  # N
+    length: int  # N, from `encode_size`
     block_table: Lists
     blocks: int
-    page: int | tl.constexpr
+    page: int | tl.constexpr  # from `encode_page`
     PAGED: tl.constexpr
 
 
-def page_size(size: int) -> int | tl.constexpr:
+def encode_size(size: int) -> int:
+    """A size that grows at each decode step, as an odd number above 1. `decode_size` undoes it.
+
+    Triton compiles a variant for an integer that is 1 or a multiple of 16, and `do_not_specialize` skips records.
+    """
+    return 2 * size + 3
+
+
+@triton.jit
+def decode_size(encoded: tl.tensor) -> tl.tensor:
+    return tl.cast((encoded >> 1) - 1, tl.int32)
+
+
+def encode_page(size: int, block_table: Tensor | None) -> int | tl.constexpr:
     """A constexpr for the usual page sizes, which makes the division by them cheap.
 
-    Other sizes stay run-time values. A cache [B, T, D] that is passed as one page a query grows at each decode step,
-    and would recompile each time.
+    Not so with one page a query. That is how a cache [B, T, D] is passed, and its T goes through every size.
     """
-    return tl.constexpr(size) if size in (16, 32, 64, 128, 256) else size
+    is_fixed = block_table is not None and block_table.shape[1] > 1 and size in (16, 32, 64, 128, 256)
+    return tl.constexpr(encode_size(size)) if is_fixed else encode_size(size)
 
 
-def cache_of(keys: Tensor) -> Cache:
+def cache_of(keys: Tensor, block_table: Tensor | None = None) -> Cache:
     """The keys are copied only if their last dimension is not contiguous."""
     keys = keys if keys.stride(-1) == 1 or keys.shape[-1] == 1 else keys.contiguous()
     uneven = keys.ndim == 3 and keys.stride(0) != keys.shape[1] * keys.stride(1)
     block_stride, page = (keys.stride(0), keys.shape[1]) if uneven else (0, 0)
-    return Cache(keys, block_stride, page_size(page), *map(tl.constexpr, (keys.stride(-2), uneven, keys.shape[-1])))
+    constants = map(tl.constexpr, (keys.stride(-2), uneven, keys.shape[-1]))
+    return Cache(keys, block_stride, encode_page(page, block_table), *constants)
 
 
 def lists_of(x: Tensor | None) -> Lists:
@@ -85,9 +99,10 @@ def selection_of(
     block_table: Tensor | None = None,
 ) -> KeySelection:
     blocks, page = (0, 0) if block_table is None else keys.shape[:2]
-    length = count_positions(keys, block_table)
+    length = encode_size(count_positions(keys, block_table))
     table, paged = lists_of(block_table)._replace(size=0), tl.constexpr(block_table is not None)
-    return KeySelection(lists_of(indices), dense(starts), dense(ends), length, table, blocks, page_size(page), paged)
+    page_size = encode_page(page, block_table)
+    return KeySelection(lists_of(indices), dense(starts), dense(ends), length, table, blocks, page_size, paged)
 
 
 @triton.jit
@@ -111,16 +126,16 @@ def load_bound(bounds: tl.tensor, queries: tl.tensor, length: tl.tensor) -> tl.t
 @triton.jit
 def load_range(selection: KeySelection, queries: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The queries' dense ranges, clamped so that 0 <= start <= end <= N."""
-    start = load_bound(selection.starts, queries, selection.length)
-    return start, tl.maximum(load_bound(selection.ends, queries, selection.length), start)
+    length = decode_size(selection.length)
+    start = load_bound(selection.starts, queries, length)
+    return start, tl.maximum(load_bound(selection.ends, queries, length), start)
 
 
 @triton.jit
 def load_indices(selection: KeySelection, query: tl.tensor, topk_positions: tl.tensor) -> tl.tensor:
     """indices[query, topk_positions], with −1 for padding and for any index outside [0, N)."""
-    return below(
-        load_list(selection.indices, query, topk_positions, topk_positions < selection.indices.size), selection.length
-    )
+    indices = load_list(selection.indices, query, topk_positions, topk_positions < selection.indices.size)
+    return below(indices, decode_size(selection.length))
 
 
 @triton.jit
@@ -140,18 +155,17 @@ def find_topk_length(selection: KeySelection, query: tl.tensor) -> tl.tensor:
 def rows_at(selection: KeySelection, query: tl.tensor, positions: tl.tensor) -> tl.tensor:
     """Translate positions to rows through the block table, if there is one."""
     if selection.PAGED:
-        blocks = below(
-            load_list(selection.block_table, query, positions // selection.page, positions >= 0), selection.blocks
-        )
-        positions = tl.where(blocks >= 0, blocks * selection.page + positions % selection.page, -1)
+        page = decode_size(selection.page)
+        blocks = below(load_list(selection.block_table, query, positions // page, positions >= 0), selection.blocks)
+        positions = tl.where(blocks >= 0, blocks * page + positions % page, -1)
     return positions
 
 
 @triton.jit
 def row_pointers(cache: Cache, rows: tl.tensor) -> tl.tensor:
     if cache.UNEVEN:
-        offsets = (rows // cache.page).to(tl.int64) * cache.block_stride
-        offsets += (rows % cache.page).to(tl.int64) * cache.row_stride
+        page = decode_size(cache.page)
+        offsets = (rows // page).to(tl.int64) * cache.block_stride + (rows % page).to(tl.int64) * cache.row_stride
     else:
         offsets = rows.to(tl.int64) * cache.row_stride
     return cache.data + offsets

@@ -15,7 +15,18 @@ from torch import Tensor
 
 from ...utils.tiles import power_of_two, side, to_operand
 from .arguments import MAX_MAIN_WIDTH
-from .cache import Cache, KeySelection, below, cache_of, find_topk_length, load_list, load_range, load_rows, rows_at
+from .cache import (
+    Cache,
+    KeySelection,
+    below,
+    cache_of,
+    decode_size,
+    find_topk_length,
+    load_list,
+    load_range,
+    load_rows,
+    rows_at,
+)
 from .fp8_cache import load_scales, views_of
 from .heads import Heads, load_heads, store_heads
 
@@ -35,21 +46,20 @@ class Keys(NamedTuple):
         return self._replace(COLUMN_BLOCK=tl.constexpr(min(columns, self.COLUMN_BLOCK.value)))
 
 
-def keys_of(kv: Tensor, k_rope: Tensor | None) -> Keys:
+def keys_of(kv: Tensor, k_rope: Tensor | None, block_table: Tensor | None = None) -> Keys:
     if kv.dtype == torch.uint8:
         views = views_of(kv)
-        main, scales, rest = map(cache_of, views)
+        main, scales, rest = (cache_of(view, block_table) for view in views)
         return Keys(main, rest, scales, tl.constexpr(views.group), rest.WIDTH)
     width = kv.shape[-1]
     half = power_of_two(width) // 2
     if k_rope is None and half >= 64 and (width - half <= half // 2 or width > MAX_MAIN_WIDTH):
         kv, k_rope = kv[..., :half], kv[..., half:]
-    main = cache_of(kv)
+    main = cache_of(kv, block_table)
     if k_rope is None:
         return Keys(main, main._replace(WIDTH=tl.constexpr(0)), NO_SCALES, tl.constexpr(side(width)), tl.constexpr(0))
-    return Keys(
-        main, cache_of(k_rope), NO_SCALES, tl.constexpr(side(kv.shape[-1])), tl.constexpr(side(k_rope.shape[-1]))
-    )
+    rest = cache_of(k_rope, block_table)
+    return Keys(main, rest, NO_SCALES, tl.constexpr(side(kv.shape[-1])), tl.constexpr(side(k_rope.shape[-1])))
 
 
 class LoopBounds(NamedTuple):
@@ -105,7 +115,7 @@ def step_rows(
     offsets: tl.tensor,
 ) -> tl.tensor:
     """The cache rows of a step's keys: from its prefetched `indices`, or from the range once those are used up."""
-    positions = below(indices, selection.length)
+    positions = below(indices, decode_size(selection.length))
     if selection.starts is not None:
         ranged = bounds.start + (step - bounds.topk_steps) * offsets.shape[0] + offsets
         positions = tl.where(step < bounds.topk_steps, positions, below(ranged, bounds.end))

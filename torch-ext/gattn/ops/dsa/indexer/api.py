@@ -111,8 +111,10 @@ def run_topk_reference(x: Indexer, topk: int) -> Tensor:
     return indices
 
 
-logits_op = Op("indexer_logits", kernels=run_logits_kernel, reference=run_logits_reference, fake=new_logits)
-indexer_topk_op = Op("indexer_topk", kernels=run_topk_kernels, reference=run_topk_reference, fake=new_indices)
+logits_op = Op("indexer_logits", kernels=run_logits_kernel, reference=run_logits_reference, fake=new_logits, eager=True)
+indexer_topk_op = Op(
+    "indexer_topk", kernels=run_topk_kernels, reference=run_topk_reference, fake=new_indices, eager=True
+)
 
 
 def slab_inputs(x: Indexer, slab: slice) -> Indexer:

@@ -18,12 +18,13 @@ from torch import Tensor
 from ...utils.card import INTERPRETED, current_card
 from ...utils.launch import launch
 from ...utils.tiles import deinterleave, in_registers, power_of_two, side
-from ..common.arguments import FP8, Indexer
+from ..common.arguments import FP8, Indexer, count_positions
 from ..common.cache import (
     Cache,
     KeySelection,
     below,
     cache_of,
+    decode_size,
     load_range,
     load_rows,
     row_pointers,
@@ -77,13 +78,14 @@ def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
     heads = min(side(heads), config.columns)
     together = config.columns // heads if grouped else 1
     groups = triton.cdiv(queries, together)
-    splits = min(triton.cdiv(PROGRAMS, max(groups, 1)), triton.cdiv(selection.length, 4 * config.keys))
-    k = cache_of(x.k)
+    length = count_positions(x.k, x.block_table)
+    splits = min(triton.cdiv(PROGRAMS, max(groups, 1)), triton.cdiv(length, 4 * config.keys))
+    k = cache_of(x.k, x.block_table)
     launch(score_kernel, groups * splits)(
         heads_of(x.q),
         k,
         heads_of(x.weights),
-        k._replace(WIDTH=tl.constexpr(0)) if x.k_scale is None else cache_of(x.k_scale[..., None]),
+        k._replace(WIDTH=tl.constexpr(0)) if x.k_scale is None else cache_of(x.k_scale[..., None], x.block_table),
         selection,
         logits,
         logits.stride(0),
@@ -135,7 +137,8 @@ def visible_bounds(
     The ranges are loaded one query at a time, so that the bounds are scalars and a loop over them can count in uniform
     registers.
     """
-    any_start, any_end, all_start, all_end = selection.length, 0, position, selection.length
+    length = decode_size(selection.length)
+    any_start, any_end, all_start, all_end = length, 0, position, length
     for member in tl.static_range(group.members.shape[1]):
         start, end = load_range(selection, tl.minimum(group.first + member, group.last))
         start = tl.maximum(start, position)
@@ -267,7 +270,7 @@ def score_kernel(
     low = tl.minimum(low, high) // KEYS * KEYS
     if FILL:
         fill_unseen(group, split * FILL_TILE, low, splits * FILL_TILE)
-        fill_unseen(group, high + split * FILL_TILE, selection.length, splits * FILL_TILE)
+        fill_unseen(group, high + split * FILL_TILE, decode_size(selection.length), splits * FILL_TILE)
     keys_per_split = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
     begin, end = low + split * keys_per_split, tl.minimum(low + (split + 1) * keys_per_split, high)
     # The whole tiles that every query of the group sees need no masks.

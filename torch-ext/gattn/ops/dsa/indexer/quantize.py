@@ -49,7 +49,7 @@ def run_kernel(x: Tensor) -> tuple[Tensor, Tensor]:
     return values, scale
 
 
-quantize_op = Op("quantize_fp8", kernels=run_kernel, reference=naive.quantize_fp8, fake=new_results)
+quantize_op = Op("quantize_fp8", kernels=run_kernel, reference=naive.quantize_fp8, fake=new_results, eager=True)
 
 
 @triton.jit(do_not_specialize=["count", "inner"])

@@ -128,11 +128,12 @@ def backward(ctx: Any, d_loss: Tensor | None, unused: None) -> Gradients:
     return {} if d_loss is None else by_name(trained._asdict(), loss_backward_op(d_loss, d_logits, trained, indices))
 
 
-loss_op = Op("indexer_kl_loss", kernels=run_kernels, reference=run_reference, fake=new_results)
+loss_op = Op("indexer_kl_loss", kernels=run_kernels, reference=run_reference, fake=new_results, eager=True)
 loss_backward_op = BackwardOp(
     "indexer_kl_loss_backward",
     kernels=run_backward_kernels,
     reference=run_backward_reference,
     fake=lambda d_loss, d_logits, trained, indices: new_gradients(trained._asdict()),
+    eager=True,
 )
 loss_op.define_backward(prepare_backward, backward)

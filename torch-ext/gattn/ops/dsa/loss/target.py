@@ -12,7 +12,7 @@ from torch import Tensor
 from ...utils.card import current_card
 from ...utils.launch import launch
 from ...utils.tiles import LOG2_E, dense, side
-from ..common.cache import KeySelection, below, find_topk_length, selection_of
+from ..common.cache import KeySelection, below, decode_size, find_topk_length, selection_of
 from ..common.heads import Heads, heads_of
 from ..common.keys import Keys, keys_of, load_keys, load_tiles, prefetch_indices, transposed
 from ..common.softmax import NO_LOGIT, softmax_step
@@ -73,7 +73,8 @@ def target_kernel(
             largest, total = tl.full((HEADS,), NO_LOGIT, tl.float32), tl.zeros((HEADS,), tl.float32)
             indices = prefetch_indices(selection, query, 0, offsets)
             for step in tl.range(steps, num_stages=STAGES):
-                rows, indices = below(indices, selection.length), prefetch_indices(selection, query, step + 1, offsets)
+                rows = below(indices, decode_size(selection.length))
+                indices = prefetch_indices(selection, query, step + 1, offsets)
                 k_columns = transposed(load_keys(keys, rows, dtype))
                 if always(step < steps, PIPELINE_HINTS):
                     logits = qk_matmul(q_tiles, k_columns, True, False, TRANSPOSED) * (scale * LOG2_E)
@@ -85,7 +86,8 @@ def target_kernel(
 
         indices = prefetch_indices(selection, query, 0, offsets)
         for step in tl.range(steps, num_stages=STAGES):
-            rows, indices = below(indices, selection.length), prefetch_indices(selection, query, step + 1, offsets)
+            rows = below(indices, decode_size(selection.length))
+            indices = prefetch_indices(selection, query, step + 1, offsets)
             k_columns = transposed(load_keys(keys, rows, dtype))
             if always(step < steps, PIPELINE_HINTS):
                 logits = qk_matmul(q_tiles, k_columns, True, False, TRANSPOSED) * (scale * LOG2_E)

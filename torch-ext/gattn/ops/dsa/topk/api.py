@@ -40,4 +40,4 @@ def run_kernels(logits: Tensor, topk: int, starts: Tensor | None, ends: Tensor |
     return indices
 
 
-topk_op = Op("topk_indices", kernels=run_kernels, reference=naive.topk_indices, fake=new_indices)
+topk_op = Op("topk_indices", kernels=run_kernels, reference=naive.topk_indices, fake=new_indices, eager=True)

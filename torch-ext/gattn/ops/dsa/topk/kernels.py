@@ -48,7 +48,7 @@ def choose_config(rows: int, length: int, topk: int) -> Config:
         return Config(tile, warps, 1, registers=80 if tile <= 8192 else None)
     # The splits' winners form the second round's row. With √(length / topk) splits, both rounds take equally long.
     splits = min(int((length / topk) ** 0.5), multiprocessors // rows)
-    return Config(tile, warps, splits if splits >= 6 else 1)
+    return Config(tile, warps, splits if splits >= 6 and length > tile else 1)
 
 
 def workspace_size(length: int, tile: int) -> int:
