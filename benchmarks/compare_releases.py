@@ -18,6 +18,9 @@ from package import ROOT
 from releases.cases import CASES
 from report import GRADIENT_BOUND, Results, checked_error, figure, table, write_document
 
+# At its power limit a card's clock swings. Where a contender's rounds differ by this much, all take more rounds.
+NOISY_SPREAD, NOISY_FACTOR = 0.06, 5
+
 
 class Contender:
     def __init__(self, label: str, triton: str, checkout: str) -> None:
@@ -42,6 +45,11 @@ class Contender:
         return json.loads(line)
 
 
+def is_noisy(turns: dict[str, list[dict[str, float]]]) -> bool:
+    totals = [[sum(times.values()) for times in kernels] for kernels in turns.values()]
+    return any(max(each) > (1 + NOISY_SPREAD) * min(each) for each in totals)
+
+
 def measure_case(contenders: list[Contender], name: str, rounds: int) -> Results:
     """For each part and contender: the median time, each kernel's time in that round, and all the rounds' times."""
     expected, *others = [each.answer() for each in [each.ask("prepare", name) for each in contenders]]
@@ -51,7 +59,10 @@ def measure_case(contenders: list[Contender], name: str, rounds: int) -> Results
             pairs = [tuple(map(torch.tensor, pair)) for pair in zip(samples[part], expected[part], strict=True)]
             checked_error("gattn", pairs, GRADIENT_BOUND)
         turns: dict[str, list[dict[str, float]]] = {each.label: [] for each in contenders}
-        for number in range(rounds):  # heavy work lowers the card's clock for the next, so each round has another order
+        for number in range(NOISY_FACTOR * rounds):
+            if number == rounds and not is_noisy(turns):
+                break
+            # Heavy work lowers the card's clock for the next, so each round has another order.
             for each in random.Random(number).sample(contenders, len(contenders)):
                 turns[each.label].append(each.ask("measure", part).answer())
         rows[f"{name}: {part}"] = {

@@ -41,7 +41,7 @@ class OfflineDriver:
         return GPUTarget("cuda", self.arch, 32)
 
     def get_current_device(self):
-        return 0
+        return -1  # that of the CPU tensors, which torch's guards pass over
 
     def get_current_stream(self, device=None):
         return 0
@@ -61,6 +61,8 @@ def every_kernel():
         with without_gluon():
             results(gattn.chunk_kda, case)
             results(gattn.chunk_comba, comba)
+    many = torch.zeros(100, dtype=torch.int32)
+    gattn.chunk_kda(**case | {"cu_seqlens": many, "initial_state": None, "output_final_state": False})
     gattn.fused_recurrent_comba(**comba)
     slots = torch.zeros(2, 5, dtype=torch.int32)
     gattn.fused_recurrent_kda(**case, ssm_state_indices=slots, num_accepted_tokens=slots[:, 0])
@@ -328,10 +330,10 @@ def main():
     launches, run = [], JITFunction.run
 
     def compile_only(function, *arguments, grid, warmup, **options):
-        known = len(function.device_caches[0][0])
+        known = len(function.device_caches[-1][0])
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
         if not warmup:  # a precompiled launch comes again
-            new = len(function.device_caches[0][0]) > known
+            new = len(function.device_caches[-1][0]) > known
             facts = {"name": function.__name__, "shared": kernel.metadata.shared, "compiled_in_turn": new}
             facts["module"] = function.__module__.removeprefix(f"{gattn.__name__}.")
             facts["hinted_tiles"] = count_hinted_tiles(arguments, options)

@@ -45,7 +45,8 @@ def test_reports_its_swaps_and_keeps_signatures_and_checkpoint(name):
     assert swapped.keys() == expected | ({"model"} if name == "deepseek_v4" else set())
     for path, (layer,) in swapped.items():
         forward = model.get_submodule(path).forward
-        assert forward.__func__ is getattr(gattn.layers, layer).forward and layer in gattn.layers.__all__
+        assert gattn.layers.hooks.bound_forward(model.get_submodule(path)) is getattr(gattn.layers, layer).forward
+        assert layer in gattn.layers.__all__
         assert arguments(forward) == arguments(stock.get_submodule(path).forward)
     torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
@@ -111,12 +112,6 @@ def test_packed_documents_are_kept_apart(name):
     if name == "deepseek_v32":
         other = inputs | {"input_ids": torch.cat([tokens(2, 2)[1:], inputs["input_ids"][:, 2:]], 1)}
         assert torch.equal(model(**inputs).logits[:, 2:], model(**other).logits[:, 2:])
-
-
-@pytest.mark.parametrize("use_cache", [False, None])
-def test_deepseek_v4_packs_its_window_just_where_stock_does(use_cache):
-    inputs = {"input_ids": tokens(1, 7), "position_ids": positions_of([3, 4])}
-    check_logits(*stock_and_kernelized("deepseek_v4"), inputs, use_cache=use_cache)
 
 
 def new_cache(kind, model):

@@ -17,7 +17,6 @@ from helpers.tiny_models import (
     error,
     gradients,
     logits_one_by_one,
-    mute_attention,
     offsets_of,
     positions_of,
     stock_and_kernelized,
@@ -183,14 +182,6 @@ def test_several_rows_packed_by_their_positions():
     assert error(model.lm_head(hidden), logits_one_by_one(stock, ids, lengths)) < TOLERANCE
 
 
-@torch.no_grad()
-def test_positions_beside_a_mask_are_no_packing():
-    stock, model = stock_and_kernelized()
-    ids = tokens(1, 9)
-    inputs = {"position_ids": positions_of([6, 3]), "attention_mask": torch.ones_like(ids), "use_cache": False}
-    assert error(model(ids, **inputs).logits, stock(ids, **inputs).logits) < TOLERANCE
-
-
 def test_offsets_that_skip_the_padding_of_several_rows_are_refused():
     _, model = stock_and_kernelized()
     mask = torch.tensor([[1, 1, 1, 1, 0, 0], [1] * 6], device=DEVICE)
@@ -202,7 +193,7 @@ def test_offsets_that_skip_the_padding_of_several_rows_are_refused():
 @torch.no_grad()
 def test_decoding_continues_the_last_packed_document(lengths):
     """A prompt shorter than the convolution, a last document shorter than it, and an ordinary one."""
-    stock, model = mute_attention(*stock_and_kernelized())
+    stock, model = stock_and_kernelized()
     ids = tokens(1, sum(lengths) + 1)
     prompt = model(ids[:, :-1], cu_seq_lens_q=offsets_of(lengths))
     step = model(ids[:, -1:], cache=prompt.cache, cu_seq_lens_q=offsets_of(lengths))
@@ -214,7 +205,7 @@ def test_decoding_continues_the_last_packed_document(lengths):
 
 @torch.no_grad()
 def test_each_rows_first_packed_document_continues_the_cache():
-    stock, model = mute_attention(*stock_and_kernelized())
+    stock, model = stock_and_kernelized()
     ids = tokens(2, 8)
     cache = DynamicCache(config=model.config)
     start, middle, step = ids.split([5, 2, 1], dim=1)

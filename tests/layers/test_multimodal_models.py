@@ -5,24 +5,13 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from helpers.dsa_models import SETTINGS, check_training, dsa_model, same_topk_indices
+from helpers.packing import MIXED
 from helpers.support import DEVICE, gattn
 from helpers.tiny_models import COMMON, CONFIGS, TOLERANCE, TOWER, VOCABULARY, error, tokens
 
 pytestmark = pytest.mark.usefixtures("own_mapping")
 
 IMAGE_TOKEN = VOCABULARY - 1
-# As in the released model, its windowed layers have no indexer, and widths of their own.
-DOTS3_WINDOW = {
-    "layer_types": ["indexed_attention", "sliding_attention"],
-    "sliding_window": 3,
-    "swa_num_attention_heads": 2,
-    "swa_num_key_value_heads": 2,
-    "swa_q_lora_rank": 16,
-    "swa_kv_lora_rank": 16,
-    "swa_head_dim": 24,
-    "swa_qk_nope_head_dim": 16,
-    "swa_v_head_dim": 8,
-}
 
 
 def hy_v4_vl():
@@ -35,7 +24,7 @@ def dots3_note():
     tower = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "adapter_out_dim": COMMON["hidden_size"]}
     config = AutoConfig.for_model(
         "dots3_note",
-        text_config=CONFIGS["dots3_note"] | SETTINGS["dots3_note"] | DOTS3_WINDOW,
+        text_config=CONFIGS["dots3_note"] | SETTINGS["dots3_note"] | MIXED["dots3_note"],
         vision_config=tower | {"mlp_layer_types": ["dense"], "patch_size": 2, "adapter_in_dim": TOWER["hidden_size"]},
         audio_config=tower | {"downsample_hidden_size": 8, "adapter_input_size": TOWER["hidden_size"]},
         image_token_id=IMAGE_TOKEN,

@@ -41,7 +41,7 @@ def kept_bytes(op, case):
 @each_op
 def test_empty_documents_change_no_bit(op, expected_op, make, at_most_three):
     case = make(lengths=[70, 5, 20], **STATELESS)
-    padded = case | {"cu_seqlens": boundaries([0, 0, 70, 0, 5, 20] + [0] * 1000)}
+    padded = case | {"cu_seqlens": boundaries([0, 0, 70] + [0] * 2100 + [5, 20] + [0] * 3000)}
     assert_same_bits(results(op, padded), results(op, case))
 
 

@@ -69,6 +69,8 @@ def kda_cases(draw: Inputs) -> Iterator[Case]:
     gate = {"g": draw.normal(1, 100, 1, 128), "A_log": draw.normal_fp32(1), "dt_bias": draw.normal_fp32(128) - 3}
     fused = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
     yield Case(kda.chunk_kda, "fused gate", delta_arguments(draw, "qk", 1, 100) | gate | fused, (*tokens, "dt_bias"))
+    short = delta_arguments(draw, "qk", 1, 140) | documents(*range(0, 140, 2))
+    yield Case(kda.chunk_kda, "many short documents", short)
     yield Case(kda.fused_recurrent_kda, "", delta_arguments(draw, "qk", 3, 2) | states(draw, 3))
     yield Case(kda.kda_summary, "", delta_arguments(draw, "k", 1, 100))
 

@@ -4,7 +4,6 @@ import os
 import platform
 import textwrap
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 from dataclasses import dataclass
 
@@ -13,8 +12,9 @@ import triton
 
 from .._ops import add_op_namespace_prefix
 from ..ops.utils import releases
-from ..ops.utils.card import INTERPRETED
+from ..ops.utils.card import INTERPRETED, card_of
 from ..ops.utils.launch import interpreter_is_patched
+from ..ops.utils.threads import NewThreads
 from .cases import FAMILIES, Case, Inputs
 from .compare import Outcome, check_case
 
@@ -58,12 +58,13 @@ def self_check(families: Iterable[str] | None = None) -> Report:
     if not INTERPRETED and not torch.cuda.is_available():
         raise NothingToCheck("torch sees no CUDA GPU, so there is no kernel to check: CPU tensors run the reference")
     device = torch.device("cpu") if INTERPRETED else torch.device("cuda", torch.cuda.current_device())
+    card_of(device.index)  # it refuses another maker's GPU
     print(describe_platform(device), flush=True)
 
     outcomes = []
     # Most of the time goes to the compiler, which runs in parallel. New threads also start with none of the caller's
     # modes, such as autocast or no_grad. The interpreter's state is global.
-    with ThreadPoolExecutor(1 if INTERPRETED else min(len(os.sched_getaffinity(0)), 16)) as threads:
+    with NewThreads(1 if INTERPRETED else min(len(os.sched_getaffinity(0)), 16)) as threads:
         cases = threads.submit(cases_for, chosen, device).result()
         for outcome in threads.map(lambda case: Context().run(check_case, case, device), cases):
             print(describe_outcome(outcome), flush=True)
@@ -85,7 +86,7 @@ def cases_for(families: list[str], device: torch.device) -> list[Case]:
     if INTERPRETED:
         has_bf16 = has_fp8 = interpreter_is_patched()
     else:
-        has_bf16, has_fp8 = True, torch.cuda.get_device_capability(device) >= (8, 9)
+        has_bf16, has_fp8 = True, card_of(device.index).capability >= 89
     dtype = torch.bfloat16 if has_bf16 else torch.float16
     return [case for family in families for case in FAMILIES[family](Inputs(dtype, has_fp8, INTERPRETED))]
 

@@ -10,6 +10,14 @@ from torch import Tensor
 
 Forward: TypeAlias = Callable[..., Any]
 
+# The ops' options that change a result, and that no layer passes on.
+OP_KEYWORDS = {
+    *("cp_context", "scale", "residual", "block_table", "ssm_state_indices", "num_accepted_tokens"),
+    *("initial_state", "output_final_state", "inplace_final_state", "return_intermediate_states"),
+    *("state_v_first", "transpose_state_layout", "use_qk_l2norm_in_kernel", "use_beta_sigmoid_in_kernel"),
+    *("allow_neg_eigval", "use_gate_in_kernel", "A_log", "dt_bias", "lower_bound"),
+}
+
 
 def accepts_past_key_values(forward: Forward) -> Forward:
     """Accept `past_key_values`, the deprecated name of the `cache` argument."""
@@ -31,6 +39,23 @@ def is_checkpointed(module: Any) -> bool:
 def in_graph(x: Tensor) -> bool:
     """Whether the call is being compiled or captured, so that it can't sync."""
     return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def can_sync(x: Tensor) -> bool:
+    """Whether x has values, and the host may read them."""
+    from transformers.utils.import_utils import is_tracing
+
+    return not (is_tracing(x) or x.is_meta)
+
+
+def refuse_op_keywords(kwargs: dict[str, Any]) -> None:
+    """A layer ignores the keywords that a model passes down for its other layers, but never one of the ops' own."""
+    for name in kwargs:
+        if name in OP_KEYWORDS and kwargs[name] is not None and kwargs[name] is not False:
+            raise TypeError(
+                f"{name} is not supported by gattn's layers and kernelized models: "
+                "build on the ops that take it, such as gattn.chunk_kda"
+            )
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

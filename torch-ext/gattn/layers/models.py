@@ -13,7 +13,8 @@ from .dsa import compressed, indexers, latent, window
 from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyperConnection, has_supported_streams
 from .hc.decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
 from .packing import add_document_offsets
-from .swaps import AddPreHook, ReplaceForward, ReplaceHooks, SetAttribute, Swap
+from .packing.forward import keep_documents_apart
+from .swaps import AddPreHook, ReplaceForward, ReplaceHooks, SetAttribute, Swap, WrapForward
 
 
 class Rule(NamedTuple):
@@ -50,7 +51,7 @@ KDA = ReplaceHooks(
         "causal_conv1d_update": causal_conv1d_update,
     }
 )
-PACKING = AddPreHook(add_document_offsets)
+PACKING_IN_PICKLES = AddPreHook(add_document_offsets)
 hc = partial(ReplaceForward, supports=has_supported_streams)
 indexer = partial(ReplaceForward, supports=indexers.has_supported_heads)
 mla = partial(ReplaceForward, supports=latent.can_absorb)
@@ -76,16 +77,16 @@ V4_ATTENTION = ReplaceForward(compressed.DeepseekV4Attention, supports_v4_attent
 V4_MODEL = ReplaceForward(window.DeepseekV4Model)
 V4_GENERATE = SetAttribute("create_masks_for_generate", window.MasksForGenerate(), supports_v4_generation)
 
-RULES = (
+LAYER_RULES = (
     Rule("kda", "kimi_linear", "KimiLinearDeltaAttention", KDA),
     Rule("kda", "kimi_linear", "KimiLinearDeltaAttention", ReplaceForward(KimiLinearDeltaAttention)),
-    Rule("kda", "kimi_linear", "KimiLinearModel", PACKING),
+    Rule("kda", "kimi_linear", "KimiLinearModel", PACKING_IN_PICKLES),
     Rule("kda", "bailing_hybrid", "BailingHybridDeltaAttention", KDA),
     Rule("kda", "bailing_hybrid", "BailingHybridDeltaAttention", ReplaceForward(BailingHybridDeltaAttention)),
-    Rule("kda", "bailing_hybrid", "BailingHybridModel", PACKING),
+    Rule("kda", "bailing_hybrid", "BailingHybridModel", PACKING_IN_PICKLES),
     Rule("kda", "glm5_next", "Glm5NextTextLinearAttention", KDA),
     Rule("kda", "glm5_next", "Glm5NextTextLinearAttention", ReplaceForward(Glm5NextTextLinearAttention)),
-    Rule("kda", "glm5_next", "Glm5NextTextModel", PACKING),
+    Rule("kda", "glm5_next", "Glm5NextTextModel", PACKING_IN_PICKLES),
     Rule("hc", "deepseek_v4", "DeepseekV4DecoderLayer", hc(DeepseekV4DecoderLayer)),
     Rule("hc", "deepseek_v4", "DeepseekV4HyperConnection", hc(ManifoldHyperConnection)),
     Rule("hc", "deepseek_v4", "DeepseekV4HyperHead", hc(HyperHead)),
@@ -118,4 +119,22 @@ RULES = (
     Rule("dsa", "deepseek_v4", "DeepseekV4Attention", V4_ATTENTION),
     Rule("dsa", "deepseek_v4", "DeepseekV4Compressor", V4_COMPRESSOR),
     Rule("dsa", "deepseek_v4", "DeepseekV4Indexer", indexer(compressed.DeepseekV4Indexer)),
+)
+TEXT_MODELS = {
+    "kimi_linear": "KimiLinearModel",
+    "bailing_hybrid": "BailingHybridModel",
+    "glm5_next": "Glm5NextTextModel",
+    "deepseek_v4": "DeepseekV4Model",
+    "deepseek_v32": "DeepseekV32Model",
+    "glm_moe_dsa": "GlmMoeDsaModel",
+    "hy_v4": "HYV4Model",
+    "hy_v4_vl": "HYV4VLTextModel",
+    "dots3_note": "Dots3NoteTextModel",
+    "axk2": "AXK2Model",
+    "mistral_large4": "MistralLarge4TextModel",
+}
+# Whichever of its families is swapped in, a model keeps packed documents apart or refuses them.
+RULES = LAYER_RULES + tuple(
+    Rule(family, model_type, TEXT_MODELS[model_type], WrapForward(keep_documents_apart))
+    for family, model_type in dict.fromkeys((rule.family, rule.model_type) for rule in LAYER_RULES)
 )

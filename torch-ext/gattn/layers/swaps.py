@@ -15,6 +15,7 @@ from ..ops.utils.private import NO_GRAD_MODULE, REPLICATE_METHOD
 from .agreement.tested import RELEASES
 
 Layer = type[nn.Module]
+INNER_FORWARD = "_gattn_inner_forward"
 # The modules that a stock forward and its decorators come from.
 STOCK_SOURCES = ("transformers.", "kernels.", NO_GRAD_MODULE)
 # transformers declares its kernel hooks only if it finds the release of `kernels` that this extra installs.
@@ -162,7 +163,7 @@ class ReplaceForward:
         state, attribute = vars(module), forward_attribute(module)
         if "_gattn_displaced_forward" not in state:
             return
-        del state[REPLICATE_METHOD]
+        state.pop(REPLICATE_METHOD, None)
         if (displaced := state.pop("_gattn_displaced_forward")) is not None:
             state[attribute] = displaced
         elif attribute == "forward":
@@ -181,11 +182,59 @@ def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
 
 
 def forward_attribute(module: nn.Module) -> str:
-    """The attribute that holds the module's own forward.
+    """The attribute that holds the module's own forward, inside any wrapper of `WrapForward`'s or accelerate's."""
+    return INNER_FORWARD if is_wrapped(module) else _outer_attribute(module)
 
-    Under a device_map, `forward` is accelerate's wrapper, which moves the weights and then calls `_old_forward`.
-    """
+
+def _outer_attribute(module: nn.Module) -> str:
+    """Under a device_map, `forward` is accelerate's wrapper, which moves the weights and then calls `_old_forward`."""
     return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+@dataclass(frozen=True)
+class WrapForward:
+    """Run `wrapper(module, forward, args, kwargs)` in place of whichever forward a module has.
+
+    A hook would not do, since callers such as PEFT run `forward` directly.
+    """
+
+    wrapper: Callable[..., Any]
+    layers = ()
+
+    def fits(self, module: nn.Module) -> bool:
+        return True
+
+    def prepare(self, module: nn.Module) -> Callable[[], None]:
+        wrapper = self.wrapper
+
+        def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return wrapper(self, getattr(self, INNER_FORWARD), args, kwargs)
+
+        vars(forward)["__wrapped__"] = type(module).forward  # `Trainer` reads its signature
+
+        def apply() -> None:
+            state, attribute = vars(module), _outer_attribute(module)
+            if not is_wrapped(module):
+                state[INNER_FORWARD] = getattr(module, attribute)
+                state[attribute] = MethodType(forward, module)
+                state[REPLICATE_METHOD] = MethodType(_replicate_for_data_parallel, module)
+
+        return apply
+
+    @staticmethod
+    def undo(module: nn.Module) -> None:
+        state, attribute = vars(module), _outer_attribute(module)
+        if (inner := state.pop(INNER_FORWARD, None)) is not None:
+            state.pop(REPLICATE_METHOD, None)
+            state[attribute] = inner
+            if attribute == "forward" and getattr(inner, "__func__", None) is type(module).forward:
+                del state[attribute]
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """A pickle turns the wrapper back into the class's forward, and leaves the inner one behind."""
+    outer = getattr(module, _outer_attribute(module))
+    return hasattr(module, INNER_FORWARD) and getattr(outer, "__func__", None) is not type(module).forward
 
 
 @dataclass(frozen=True)
@@ -238,4 +287,4 @@ class SetAttribute:
 
 
 # `prepare` makes every check and changes nothing; what it returns makes the change and can't fail.
-Swap = ReplaceHooks | ReplaceForward | AddPreHook | SetAttribute
+Swap = ReplaceHooks | ReplaceForward | WrapForward | AddPreHook | SetAttribute

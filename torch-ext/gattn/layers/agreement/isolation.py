@@ -4,13 +4,13 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
 
 from ...ops.utils.launch import FORCES_REFERENCE
+from ...ops.utils.threads import NewThreads
 
 Result = TypeVar("Result")
 
@@ -43,7 +43,7 @@ def isolated(function: Callable[[], Result]) -> Result:
         # transformers adds `warning_once`. What it logs only once is kept for the user's own calls.
         for method in ("handle", "warning_once"):
             stack.enter_context(patch.object(logging.Logger, method, _muted(getattr(logging.Logger, method))))
-        return stack.enter_context(ThreadPoolExecutor(1, THREAD_NAME)).submit(in_new_thread).result()
+        return stack.enter_context(NewThreads(name=THREAD_NAME)).submit(in_new_thread).result()
 
 
 def _muted(method: Callable[..., None]) -> Callable[..., None]:

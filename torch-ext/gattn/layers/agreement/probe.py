@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..packing.forward import stock_part
+from ..swaps import is_wrapped
+
 Results = dict[str, Tensor]
 Trial = Callable[[Any], Results]
 
@@ -30,8 +33,8 @@ def trials(family: str) -> dict[str, Trial]:
         "decoding": partial(_decoding, new_cache=DynamicCache),
         "decoding with a static cache": partial(_decoding, new_cache=partial(StaticCache, max_cache_len=LENGTH + 3)),
     }
-    if family == "kda":  # the stock layers let packed documents mix, and gattn's don't
-        return common | {"assisted decoding": partial(_decoding, new_cache=recording_cache)}
+    if family == "kda":
+        common["assisted decoding"] = partial(_decoding, new_cache=recording_cache)
     return common | {"a packed batch": _packed_prefill}
 
 
@@ -94,7 +97,10 @@ def _decoding(twin: Any, new_cache: Callable[..., Any]) -> Results:
 
 @torch.no_grad()
 def _packed_prefill(twin: Any) -> Results:
-    offsets = torch.tensor([0, 9, LENGTH], dtype=torch.int32)
-    positions = torch.cat([torch.arange(length) for length in offsets.diff().tolist()])[None]
-    output = twin.eval()(_tokens(1, LENGTH), position_ids=positions, cu_seq_lens_q=offsets, use_cache=False)
-    return {"output": output.last_hidden_state}
+    """A model that does not keep the documents apart, such as the stock one, runs them one by one."""
+    ids, lengths = _tokens(1, LENGTH), [9, LENGTH - 9]
+    if not is_wrapped(twin) or stock_part(twin):
+        outputs = [twin.eval()(document, use_cache=False).last_hidden_state for document in ids.split(lengths, 1)]
+        return {"output": torch.cat(outputs, 1)}
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    return {"output": twin.eval()(ids, position_ids=positions, use_cache=False).last_hidden_state}

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from ...ops import conv as ops
 from ...ops.conv.arguments import FUSED_ACTIVATIONS, MAX_WIDTH
 from ...ops.utils.op import needs_gradients
-from ..packing import document_offsets, join_rows, last_documents, with_row_prefix
+from ..calls import refuse_op_keywords
+from ..packing.offsets import document_offsets, join_rows, last_documents, with_row_prefix
 
 
 class causal_conv1d_fn(nn.Module):
@@ -35,6 +36,7 @@ class causal_conv1d_fn(nn.Module):
         dilation: int = 1,
         **kwargs: Any,
     ) -> Tensor:
+        refuse_op_keywords(kwargs)
         offsets = document_offsets(kwargs, hidden_states.device)
         if offsets is not None and hidden_states.stride(2) == 1:
             (rows, _, length), width = hidden_states.shape, weight.shape[1]
@@ -77,6 +79,7 @@ class causal_conv1d_forward(nn.Module):
         state_idx: int = 0,
         **kwargs: Any,
     ) -> Tensor:
+        refuse_op_keywords(kwargs)
         weight, bias = conv1d.weight.squeeze(1), conv1d.bias
         rows, _, new_tokens = hidden_states.shape
         recording = cache is not None and cache.is_recording_past(layer_idx)

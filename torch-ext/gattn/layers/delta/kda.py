@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ...ops.kda import chunk_kda, fused_recurrent_kda
 from ...ops.utils.op import needs_gradients
-from ..packing import document_offsets, first_documents, join_rows, last_documents
+from ..calls import refuse_op_keywords
+from ..packing.offsets import document_offsets, first_documents, join_rows, last_documents
 
 
 class chunk_kimi_delta_attention(nn.Module):
@@ -33,6 +34,7 @@ class chunk_kimi_delta_attention(nn.Module):
         use_qk_l2norm_in_kernel: bool = False,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
+        refuse_op_keywords(kwargs)
         offsets = document_offsets(kwargs, query.device)
         options = {"output_final_state": output_final_state, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
         return chunked((query, key, value, g, beta), initial_state, offsets, **options)
@@ -56,6 +58,7 @@ class recurrent_kimi_delta_attention(nn.Module):
         use_qk_l2norm_in_kernel: bool = False,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
+        refuse_op_keywords(kwargs)
         # A row of one token has no boundary, and `generate` repeats the prompt's offsets on every step.
         offsets = None if query.shape[1] == 1 else document_offsets(kwargs, query.device)
         inputs = (query, key, value, g, beta)

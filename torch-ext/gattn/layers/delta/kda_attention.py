@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from ...ops.kda.layer_step import LayerWeights, layer_step
 from ...ops.norm.api import ACTIVATIONS
 from ...ops.utils.op import needs_gradients
+from ..calls import refuse_op_keywords
 from ..hooks import is_plain_linear, is_watched, runs_stock_forward
-from ..packing import document_offsets
+from ..packing.offsets import document_offsets
 from . import conv, kda
 from .norm import RMSNormGated
 
@@ -67,6 +68,7 @@ class BailingHybridDeltaAttention(nn.Module):
 
 
 def _forward(module: Any, gates: Gates, x: Tensor, cache: Any, mask: Tensor | None, kwargs: dict[str, Any]) -> Tensor:
+    refuse_op_keywords(kwargs)
     recording = cache is not None and cache.is_recording_past(module.layer_idx)
     if recording or "cache_params" in kwargs:
         # The stock forward keeps a state for each drafted token, and knows the cache's old name. It runs the hooks.

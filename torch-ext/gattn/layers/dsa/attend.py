@@ -52,7 +52,7 @@ def attend(
         "members": selected.members,
     }
     out, losses = in_slabs(run, {**queries, **scored}, {**keys, "index_k": scoring.k})
-    kwargs[KEYWORD].answer(attention.layer_idx, losses.sum() / (scoring.counts > 0).sum().clamp_min(1))
+    kwargs[KEYWORD].answer(attention.layer_idx, losses.sum(), (scoring.counts > 0).sum())
     return out
 
 

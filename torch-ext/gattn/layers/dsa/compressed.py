@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from ...ops.dsa.common.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
 from ..calls import accepts_past_key_values
 from .attend import attend, checked_indexer_output, indices_of
+from .groups import Groups, pool
 from .indexers import Scored, indexer_forward
-from .refusals import UnsupportedCall, attention_forward
-from .selection import query_counts, select_keys
+from .refusals import UnsupportedCall, attention_forward, refuse_unread_packing
+from .selection import query_counts, select_in_ranges, select_keys
 from .window import with_dense_window
 
 # With this keyword a compressor returns its indexer's output, or None, in place of the stock attention's dense mask.
@@ -29,16 +30,24 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return apply_rotary_pos_emb(x, cos, sin, unsqueeze_dim=2)
 
 
-def _compressed_keys(module: Any, name: str, overlap: int, hidden_states: Tensor, mask: Tensor, cache: Any) -> Tensor:
-    """A compressor's or an indexer's [B, N, D], with what the cache holds under `name`."""
-    from transformers.models.deepseek_v4.modeling_deepseek_v4 import compress_kv
-
-    tail = None if cache is None else cache.get_compression_tail(module.layer_idx, name=name)
-    projected = module.kv_proj(hidden_states), module.gate_proj(hidden_states)
-    keys, positions, tail, groups = compress_kv(*projected, module.position_bias, mask, tail, overlap)
+def _finished(module: Any, keys: Tensor, positions: Tensor) -> Tensor:
     keys = module.kv_norm(keys)
     cos, sin = module.rotary_emb(keys, position_ids=positions, layer_type="compress")
-    keys = _rotated(keys[:, :, None], cos, sin).squeeze(2)
+    return _rotated(keys[:, :, None], cos, sin).squeeze(2)
+
+
+def _compressed_keys(
+    module: Any, name: str, overlap: int, hidden_states: Tensor, mask: Tensor | Groups, cache: Any
+) -> Tensor:
+    """A compressor's or an indexer's [B, N, D], with what the cache holds under `name`. Packed keys are not cached."""
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import compress_kv
+
+    projected = module.kv_proj(hidden_states), module.gate_proj(hidden_states)
+    if isinstance(mask, Groups):
+        return _finished(module, pool(*projected, module.position_bias, mask, overlap), mask.positions)
+    tail = None if cache is None else cache.get_compression_tail(module.layer_idx, name=name)
+    keys, positions, tail, groups = compress_kv(*projected, module.position_bias, mask, tail, overlap)
+    keys = _finished(module, keys, positions)
     if cache is None:
         return keys
     options = {"group_size": module.compress_rate, "name": name, "tail": tail, "groups": groups}
@@ -57,7 +66,7 @@ class DeepseekV4Indexer(nn.Module):
         hidden_states: Tensor,
         q_residual: Tensor,
         position_ids: Tensor,
-        attention_mask: Tensor,
+        attention_mask: Tensor | Groups,
         cache: Any = None,
         **kwargs: Any,
     ) -> Scored:
@@ -66,7 +75,10 @@ class DeepseekV4Indexer(nn.Module):
         q = _rotated(q, *self.rotary_emb(hidden_states, position_ids=position_ids, layer_type="compress"))
         weights = self.scorer.weights_proj(hidden_states).float()
         weights = weights * (self.scorer.weights_scaling * self.scorer.softmax_scale)
-        scoring = select_keys(q, k, weights, attention_mask, self.index_topk, self.compress_rate)
+        if isinstance(groups := attention_mask, Groups):
+            scoring = select_in_ranges(q, k, weights, groups.starts, groups.ends, groups.real, self.index_topk)
+        else:
+            scoring = select_keys(q, k, weights, groups, self.index_topk, self.compress_rate)
         return Scored(scoring.topk_indices, scoring, scoring.topk_indices[..., None])
 
 
@@ -80,7 +92,7 @@ class DeepseekV4Compressor(nn.Module):
         hidden_states: Tensor,
         q_residual: Tensor,
         position_ids: Tensor,
-        attention_mask: Tensor,
+        attention_mask: Tensor | Groups,
         cache: Any = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Any]:
@@ -102,6 +114,8 @@ def _stock_forward(
     cache: Any = None,
     **kwargs: Any,
 ) -> Any:
+    if "groups" in attention_mask and self.compressor is not None:
+        raise ValueError("the stock attention of DeepSeek V4 can't keep packed documents apart: pad the batch")
     masks = with_dense_window(attention_mask, cache, self.layer_idx, hidden_states.dtype)
     return type(self).forward(self, hidden_states, position_embeddings, position_ids, masks, cache, **kwargs)
 
@@ -116,10 +130,11 @@ class DeepseekV4Attention(nn.Module):
         hidden_states: Tensor,
         position_embeddings: dict[str, tuple[Tensor, Tensor]],
         position_ids: Tensor,
-        attention_mask: dict[str, Tensor],
+        attention_mask: dict[str, Any],
         cache: Any = None,
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
+        refuse_unread_packing(kwargs, "cu_seq_lens_q")
         if "window" not in attention_mask:
             raise UnsupportedCall(
                 "gattn's sparse attention takes no dense mask: it needs the whole DeepseekV4Model kernelized and "
@@ -134,13 +149,16 @@ class DeepseekV4Attention(nn.Module):
 
         queries, selected = {"q": q, "indices": attention_mask["window"]}, None
         if self.compressor is not None:
-            mask, first = attention_mask["compression"], kv.shape[2]
+            rate, first = self.compressor.compress_rate, kv.shape[2]
+            mask = attention_mask["groups"][rate] if "groups" in attention_mask else attention_mask["compression"]
             compressed, selected = self.compressor(
                 hidden_states, q_residual, position_ids, mask, cache, **kwargs, **{AS_INDICES: True}
             )
             kv = torch.cat([kv, compressed], 2)
-            if selected is None:
-                ends = first + query_counts(mask, q.shape[1])[1] // self.compressor.compress_rate
+            if selected is None and isinstance(mask, Groups):
+                queries |= {"starts": first + mask.starts, "ends": first + mask.ends}
+            elif selected is None:
+                ends = first + query_counts(mask, q.shape[1])[1] // rate
                 queries |= {"starts": torch.full_like(ends, first), "ends": ends}
             else:
                 topk_indices = _after(first, indices_of(selected))

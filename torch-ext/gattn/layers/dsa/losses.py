@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...ops.utils.checks import check_finite
 from ...ops.utils.private import active_ddp_module, is_in_backward, unshard_before_backward_of
+from ..calls import warn
 from ..swaps import AddPreHook, check_model, forward_attribute
 
 KEYWORD = "gattn_indexer_losses"
@@ -22,6 +24,7 @@ class Block(NamedTuple):
     """One `with` block."""
 
     losses: list[Tensor]
+    items: Tensor | None  # `num_items_in_batch`
     sharded_units: dict[int, Any]  # by layer: the FSDP2 module that holds the indexer's weights among others
 
 
@@ -33,24 +36,29 @@ class Request:
 
     def __init__(self) -> None:
         self.wants_gradients = torch.is_grad_enabled()
-        self.losses: dict[int, Tensor] | None = {}
+        self.losses: dict[int, tuple[Tensor, Tensor]] | None = {}
 
-    def answer(self, layer_idx: int, loss: Tensor) -> None:
+    def answer(self, layer_idx: int, total: Tensor, tokens: Tensor) -> None:
+        """The sum of a layer's losses, and the number of tokens that are not padding."""
         if self.losses is not None:
-            self.losses[layer_idx] = loss
+            self.losses[layer_idx] = total, tokens
 
 
 @contextmanager
-def indexer_losses(model: nn.Module) -> Iterator[list[Tensor]]:
+def indexer_losses(model: nn.Module, *, num_items_in_batch: Tensor | int | None = None) -> Iterator[list[Tensor]]:
     """Collect the KL losses that train the indexers of a kernelized model.
 
         with gattn.indexer_losses(model) as losses:
             loss = model(**batch).loss
         (loss + sum(losses)).backward()
 
+    Args:
+        num_items_in_batch: the count that `Trainer` hands to `compute_loss`, of the labels in all of a step's batches.
+
     Yields:
-        A list. In each forward pass, each layer that has an indexer adds an fp32 scalar to it: the mean over the tokens
-        that are not padding. Its gradient reaches that indexer's parameters alone.
+        A list. In each forward pass, each layer that has an indexer adds an fp32 scalar to it: the sum over the tokens
+        that are not padding, divided by `num_items_in_batch` or else by their number. Its gradient reaches that
+        indexer's parameters alone.
     """
     from torch.distributed.fsdp import FSDPModule
     from transformers import PreTrainedModel
@@ -59,12 +67,13 @@ def indexer_losses(model: nn.Module) -> Iterator[list[Tensor]]:
     attentions: dict[str, Any] = {path: module for path, module in model.named_modules() if _gives_losses(module)}
     if not attentions:
         raise ValueError(f"{type(model).__name__} has no gattn attention with an indexer: call gattn.kernelize first")
-    callers, block = set(), Block([], {})
+    callers, block = set(), Block([], _checked_items(num_items_in_batch), {})
+    _warn_of_untrainable_weights(attentions)
     for path, attention in attentions.items():
         # A model may be called through any of its wrappers, but the innermost model always runs.
         callers.add(_innermost(PreTrainedModel, model, path, model))
         unit = _innermost(FSDPModule, model, path, None)
-        if unit is not None and not isinstance(_indexer_of(attention), FSDPModule):
+        if unit is not None and not isinstance(indexer_of(attention), FSDPModule):
             block.sharded_units[attention.layer_idx] = unit
     for caller in callers:
         AddPreHook(add_request, hand_over).prepare(caller)()  # they stay, since each new hook would have to be compiled
@@ -82,12 +91,49 @@ def indexer_losses(model: nn.Module) -> Iterator[list[Tensor]]:
                 del state[ATTRIBUTE]
 
 
-def _indexer_of(attention: nn.Module) -> nn.Module | None:
+def _checked_items(count: Any) -> Tensor | None:
+    """As a tensor, so that another count needs no new compile."""
+    if count is None:
+        return None
+    if not isinstance(count, Tensor):
+        return torch.tensor(check_finite("num_items_in_batch", count, signed=False), device="cpu")
+    if count.numel() != 1:
+        raise ValueError(f"num_items_in_batch must be one number, got shape {list(count.shape)}")
+    return count.detach().reshape(())
+
+
+def _warn_of_untrainable_weights(attentions: dict[str, Any]) -> None:
+    if not torch.is_grad_enabled():
+        return
+    quantized, trains = [], False
+    for attention in attentions.values():
+        indexer: Any = indexer_of(attention)
+        trains |= any(x.requires_grad for x in indexer.parameters())
+        for name, module in indexer.named_modules():
+            weight = getattr(module, "weight", None)
+            # PEFT's wrapper trains an adapter in place of its `base_layer`.
+            is_adapted = hasattr(module, "base_layer") or name.endswith("base_layer")
+            if isinstance(weight, Tensor) and _is_quantized(weight) and not is_adapted:
+                quantized.append(name)
+    if quantized:
+        warn(
+            f"the indexers' {', '.join(dict.fromkeys(quantized))} are quantized, and get no gradient from "
+            "gattn.indexer_losses: load them unquantized, or train adapters on them"
+        )
+    elif not trains:
+        warn("the indexers are frozen, and get no gradient from gattn.indexer_losses: call requires_grad_() on them")
+
+
+def _is_quantized(weight: Tensor) -> bool:
+    return weight.element_size() == 1 or not weight.is_floating_point()
+
+
+def indexer_of(attention: nn.Module) -> nn.Module | None:
     return getattr(getattr(attention, "compressor", attention), "indexer", None)
 
 
 def _gives_losses(module: nn.Module) -> bool:
-    return runs_our_attention(module) and _indexer_of(module) is not None
+    return runs_our_attention(module) and indexer_of(module) is not None
 
 
 def runs_our_attention(module: nn.Module) -> bool:
@@ -102,7 +148,14 @@ def _innermost(kind: type, model: nn.Module, path: str, default: Any) -> Any:
 
 
 def add_request(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    return args, kwargs if getattr(module, ATTRIBUTE, None) is None else kwargs | {KEYWORD: Request()}
+    if (block := getattr(module, ATTRIBUTE, None)) is None:
+        return args, kwargs
+    if block.items is None and kwargs.get("num_items_in_batch") is not None:
+        warn(
+            "the model got num_items_in_batch and gattn.indexer_losses did not, so the indexers' losses grow with the "
+            "number of accumulated batches: pass num_items_in_batch to gattn.indexer_losses too"
+        )
+    return args, kwargs | {KEYWORD: Request()}
 
 
 def hand_over(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
@@ -113,8 +166,13 @@ def hand_over(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output
     """
     if KEYWORD not in kwargs:
         return output
-    block, losses = getattr(module, ATTRIBUTE), kwargs[KEYWORD].losses
+    block, answers = getattr(module, ATTRIBUTE), kwargs[KEYWORD].losses
     kwargs[KEYWORD].losses = None
+    losses = {
+        layer_idx: total
+        / (tokens if block.items is None else block.items.to(total, non_blocking=total.is_cuda)).clamp_min(1)
+        for layer_idx, (total, tokens) in answers.items()
+    }
     for layer_idx, unit in block.sharded_units.items():
         if layer_idx in losses:
             unshard_before_backward_of(unit, losses[layer_idx])

@@ -3,7 +3,7 @@
 from functools import wraps
 from typing import Any
 
-from ..calls import Forward, accepts_past_key_values, warn
+from ..calls import Forward, accepts_past_key_values, refuse_op_keywords, warn
 from .losses import KEYWORD, check_request
 
 # `kernelize` sets this on an attention that it swapped without being asked for DSA, in a model with another family.
@@ -27,6 +27,12 @@ def _check_call(attention: Any, kwargs: dict[str, Any]) -> None:
         raise UnsupportedCall(f"gattn's sparse attention would pass over the function registered as attention {name!r}")
 
 
+def refuse_unread_packing(kwargs: dict[str, Any], name: str) -> None:
+    """An attention reads its documents from its mask. A kernelized text model makes that, and keeps these keywords."""
+    if kwargs.get(name) is not None:
+        raise ValueError(f"got {name}, which an attention layer can't read: call gattn.kernelize on the whole model")
+
+
 def stock_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     return type(self).forward(self, *args, **kwargs)
 
@@ -37,6 +43,10 @@ def attention_forward(forward: Forward, stock: Forward = stock_forward) -> Forwa
     @accepts_past_key_values
     @wraps(forward)
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        refuse_op_keywords(kwargs)
+        if kwargs.get("cu_seq_lens_q") is None:  # from that, the stock model makes a packed mask too
+            refuse_unread_packing(kwargs, "cu_seqlens")
+            refuse_unread_packing(kwargs, "seq_idx")
         check_request(self, kwargs)
         try:
             _check_call(self, kwargs)

@@ -37,11 +37,15 @@ def query_counts(mask: Tensor, length: int) -> tuple[Tensor, Tensor]:
 def select_keys(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor, topk: int, group: int = 1) -> Scoring:
     """Each query's top-k keys. It sees its own document's complete groups of tokens, up to itself."""
     starts, counts = query_counts(mask, q.shape[1])
-    ranges = {"starts": starts, "ends": counts}
-    if group > 1:
-        ranges = {name: bounds // group for name, bounds in ranges.items()}
+    starts, ends = (starts, counts) if group == 1 else (starts // group, counts // group)
+    return select_in_ranges(q, k, weights, starts, ends, counts, topk)
+
+
+def select_in_ranges(
+    q: Tensor, k: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, counts: Tensor, topk: int
+) -> Scoring:
     k = k.to(q.dtype)
-    queries = {"q": q.detach(), "weights": weights.detach()} | ranges
+    queries = {"q": q.detach(), "weights": weights.detach(), "starts": starts, "ends": ends}
     (topk_indices,) = in_slabs(lambda **slab: (indexer_topk(**slab, topk=topk),), queries, {"k": k.detach()})
     return Scoring(q, k, weights, counts, topk_indices)
 

@@ -6,13 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..calls import accepts_past_key_values, is_checkpointed
+from ..calls import accepts_past_key_values
+from ..packing.documents import find_layout
+from ..swaps import is_wrapped
 from .losses import runs_our_attention
 
 
 def masks_of(
-    config: Any, tokens: Tensor, mask: Tensor | None, cache: Any, documents: Tensor | None
-) -> dict[str, Tensor]:
+    config: Any,
+    tokens: Tensor,
+    mask: Tensor | None,
+    cache: Any,
+    documents: Tensor | None,
+    with_compression: bool = True,
+) -> dict[str, Any]:
     """The window is int32 [B, S, sliding_window]: indices into the keys that the cache returns, or −1."""
     from transformers.masking_utils import create_compression_mask, prepare_padding_mask
 
@@ -29,7 +36,7 @@ def masks_of(
     if documents is not None:
         visible = visible & (documents[:, window[0].clamp_min(0)] == documents[..., None])
     masks = {"window": window.where(visible, -1)}
-    if any(kind != "sliding_attention" for kind in config.layer_types):
+    if with_compression and any(kind != "sliding_attention" for kind in config.layer_types):
         masks["compression"] = create_compression_mask(config, tokens, mask, cache)
     return masks
 
@@ -69,15 +76,13 @@ class DeepseekV4Model(nn.Module):
         use_cache: bool | None = None,
         **kwargs: Any,
     ) -> Any:
-        from transformers.masking_utils import find_packed_sequence_indices
-
         tokens = inputs_embeds if input_ids is None else input_ids
         if tokens is not None and _has_plain_window(self.config, attention_mask, kwargs):
-            makes_cache = (self.config.use_cache if use_cache is None else use_cache) and not is_checkpointed(self)
-            documents = None
-            if position_ids is not None and attention_mask is None and cache is None and not makes_cache:
-                documents = find_packed_sequence_indices(position_ids.to(tokens.device))
-            attention_mask = masks_of(self.config, tokens, attention_mask, cache, documents)
+            if not is_wrapped(self) and tokens.shape[1] > 1:  # then nothing has looked for documents
+                layout = find_layout(tokens, attention_mask, position_ids, kwargs)
+                if layout is not None and layout.documents is not None:
+                    raise ValueError("DeepSeek V4 keeps packed documents apart only after gattn.kernelize(model)")
+            attention_mask = masks_of(self.config, tokens, attention_mask, cache, None)
         if not all(runs_our_attention(layer.self_attn) for layer in self.layers):
             dtype = self.embed_tokens.weight.dtype if inputs_embeds is None else inputs_embeds.dtype
             attention_mask = with_dense_window(attention_mask, cache, 0, dtype)

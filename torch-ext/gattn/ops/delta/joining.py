@@ -9,12 +9,17 @@ call with no initial or final states need not pay that. Its offsets are cut down
 """
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from ..common.inputs import DeltaInputs
 from ..common.workspace import CHUNK
+from ..utils.launch import launch
+from ..utils.sequences import load_boundary
 
 NEVER_JOINED = 64  # documents
+TILE = tl.constexpr(2048)
 
 
 def most_sequences(length: int) -> int:
@@ -33,11 +38,42 @@ def joined_shapes(inputs: DeltaInputs) -> DeltaInputs:
 def join_documents(inputs: DeltaInputs) -> tuple[DeltaInputs, Tensor | None]:
     """The inputs with at most `most_sequences`, and for each token whether it has a reset, or None if none has."""
     cu_seqlens, length = inputs.cu_seqlens, inputs.q.shape[1]
-    if cu_seqlens is None or len(cu_seqlens) - 1 <= (most := most_sequences(length)):
+    if cu_seqlens is None or cu_seqlens.shape[0] - 1 <= (most := most_sequences(length)):
         return inputs, None
-    bounds = cu_seqlens.long().clamp(0, length)
-    filled = (bounds.diff() > 0).cumsum(0)  # the documents that have tokens, up to each document
-    per_sequence = (filled[-1:] + (most - 1)) // most
-    kept = bounds[torch.searchsorted(filled, torch.arange(most + 1, device=bounds.device) * per_sequence, right=True)]
-    resets = bounds.new_zeros(length + 1, dtype=torch.int8).index_fill_(0, bounds, 1).index_fill_(0, kept, 0)
-    return inputs._replace(cu_seqlens=kept.to(cu_seqlens.dtype)), resets
+    kept, resets = cu_seqlens.new_empty(most + 1), cu_seqlens.new_empty(length, dtype=torch.int8)
+    launch(join_kernel, 1)(kept, resets, most, *inputs.sequences.kernel_arguments)
+    return inputs._replace(cu_seqlens=kept), resets
+
+
+@triton.jit
+def load_documents(
+    first: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of documents: where each starts, and whether it has tokens."""
+    n = first + tl.arange(0, TILE)
+    start = load_boundary(cu_seqlens, tl.minimum(n, sequences), length)
+    return start, load_boundary(cu_seqlens, tl.minimum(n + 1, sequences), length) > start
+
+
+@triton.jit(do_not_specialize=["most", "sequences", "length"])
+def join_kernel(
+    kept: tl.tensor, resets: tl.tensor, most: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor
+) -> None:
+    """One program. It deals the documents that have tokens to the sequences, in equal runs."""
+    count, end = 0, load_boundary(cu_seqlens, sequences, length)
+    for first in range(0, sequences, TILE):
+        count += tl.sum(load_documents(first, cu_seqlens, sequences, length)[1].to(tl.int32))
+    for first in range(0, tl.maximum(length, most + 1), TILE):
+        places = first + tl.arange(0, TILE)
+        tl.store(resets + places, 0, mask=places < length)
+        tl.store(kept + places, end, mask=places <= most)
+    tl.debug_barrier()  # orders those defaults before the stores below, which come from other threads
+
+    per_sequence, before = tl.cdiv(tl.maximum(count, 1), most), 0
+    for first in range(0, sequences, TILE):
+        start, is_filled = load_documents(first, cu_seqlens, sequences, length)
+        number = before + tl.cumsum(is_filled.to(tl.int32), 0) - 1
+        leads = number % per_sequence == 0
+        tl.store(kept + number // per_sequence, start, mask=is_filled & leads)
+        tl.store(resets + start, 1, mask=is_filled & ~leads)
+        before += tl.sum(is_filled.to(tl.int32))

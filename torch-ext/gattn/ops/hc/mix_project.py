@@ -24,6 +24,7 @@ from torch import Tensor
 from ..utils.card import INTERPRETED, current_card
 from ..utils.hopper import safe_stages
 from ..utils.launch import launch
+from ..utils.releases import EARLY_LOADS
 from ..utils.tiles import dense, opaque
 from .matmul import add_halves, dot_halves, halves, stack_halves
 from .mix import load_factors, load_sources, mix, mixed_stream
@@ -91,7 +92,7 @@ def mix_and_project(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn:
         STAGES=safe_stages(stages),
         PREFETCH=hopper and not few,
         num_warps=warps,
-        maxnreg=168 if few else None,  # told no limit, Triton 3.8's ptxas saves registers by issuing fn's loads late
+        **(EARLY_LOADS if few else {}),
     )
     return out, partial_sums
 

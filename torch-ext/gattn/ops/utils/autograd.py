@@ -1,11 +1,12 @@
 """What the ops' backwards share: saving records, naming gradients, and differentiating a PyTorch reference."""
 
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .threads import NewThreads
 
 Leaves = dict[str, Tensor]  # the inputs that get a gradient, by name, in the order in which a backward op returns them
 
@@ -67,5 +68,5 @@ def reference_gradients(
         return [dx.detach().clone(memory_format=torch.contiguous_format) for dx in gradients]
 
     # Inside an op autograd is off. The dispatcher's state is thread-local, so a new thread has it on.
-    with ThreadPoolExecutor(1) as thread:
+    with NewThreads() as thread:
         return thread.submit(differentiate).result()

@@ -3,6 +3,7 @@
 import functools
 from typing import Literal, NamedTuple, TypeVar
 
+import torch
 import triton
 
 Config = TypeVar("Config")
@@ -33,13 +34,20 @@ def current_card() -> Card:
     return card_of(None if INTERPRETED else triton.runtime.driver.active.get_current_device())
 
 
+def card_holding(x: torch.Tensor) -> Card:
+    return card_of(x.get_device())
+
+
 @functools.cache
 def card_of(device: int | None) -> Card:
     """None is the interpreter, which stands in for an H100."""
     if device is None:
         return H100
     driver = triton.runtime.driver.active
+    with torch.cuda.device(device):
+        target = driver.get_current_target()
+    if target.backend != "cuda":  # ROCm's tensors are CUDA tensors to torch
+        name = torch.cuda.get_device_name(device)
+        raise ValueError(f"{name} ({target.arch}) is not supported: gattn's kernels need an NVIDIA GPU")
     properties = driver.utils.get_device_properties(device)
-    return Card(
-        driver.get_current_target().arch, properties["max_shared_mem"] // 1024, properties["multiprocessor_count"]
-    )
+    return Card(target.arch, properties["max_shared_mem"] // 1024, properties["multiprocessor_count"])

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .card import INTERPRETED, current_card
+from .card import INTERPRETED, card_holding
 from .releases import LAUNCH_OPTIONS
 
 logger = logging.getLogger("gattn")
@@ -61,9 +61,8 @@ def check_fp8_support(subject: str, x: torch.Tensor) -> None:
 
 
 def check_architecture(subject: str, x: torch.Tensor, least: int) -> None:
-    with torch.cuda.device_of(x):
-        if (found := current_card().capability) < least:
-            raise ValueError(f"{subject} needs a GPU of compute capability {least / 10} or more, got {found / 10}")
+    if (found := card_holding(x).capability) < least:
+        raise ValueError(f"{subject} needs a GPU of compute capability {least / 10} or more, got {found / 10}")
 
 
 def log_path(op: str, path: str) -> None:

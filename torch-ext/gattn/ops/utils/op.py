@@ -15,7 +15,7 @@ from torch import Tensor
 from ..._ops import add_op_namespace_prefix
 from .launch import choose_kernels, runs_kernels
 from .precompile import run_precompiled
-from .private import is_in_mode_or_transform
+from .private import is_in_mode_or_transform, may_have_tangents
 
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 Gradients = Mapping[str, Tensor | None]  # by the name of the parameter or field
@@ -23,7 +23,7 @@ Gradients = Mapping[str, Tensor | None]  # by the name of the parameter or field
 
 def is_traced() -> bool:
     """Whether a compiler, a tracer, a mode or a transform must see each op."""
-    return torch.compiler.is_compiling() or is_in_mode_or_transform() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or is_in_mode_or_transform()
 
 
 def needs_gradients(*tensors: Tensor | None) -> bool:
@@ -100,14 +100,14 @@ class Op:
         class EagerOp(torch.autograd.Function):
             @staticmethod
             def forward(ctx: Any, *flat: Any) -> Any:
-                arguments = op.unflatten(flat)
-                prepare(ctx, results := op.run(arguments, op.tensors(flat)), *arguments)
+                arguments, tensors = flat[-1]  # autograd needs the fields, and the op has a use for their records
+                prepare(ctx, results := op.run(arguments, tensors), *arguments)
                 ctx.returns_list = isinstance(results, list)
                 return tuple(results) if ctx.returns_list else results
 
             @staticmethod
             def backward(ctx: Any, *d_results: Any) -> Any:
-                return formula(ctx, list(d_results)) if ctx.returns_list else formula(ctx, *d_results)
+                return *(formula(ctx, list(d_results)) if ctx.returns_list else formula(ctx, *d_results)), None
 
         self.registered.register_autograd(formula, setup_context=setup_context)
         self.autograd = EagerOp
@@ -122,13 +122,15 @@ class Op:
                 flat.append(argument)
             else:
                 flat.extend(argument)
-        if not self.eager or is_traced():
-            return self.registered(*flat)
         tensors = self.tensors(flat)
+        if not self.eager or is_traced():
+            if may_have_tangents(tensors):  # `torch.library` would give tangents of zero
+                raise NotImplementedError(f"{self.name} has no forward-mode derivative (jvp): use a backward pass")
+            return self.registered(*flat)
         if not runs_kernels(tensors[0]) or not PLAIN_TENSORS.issuperset(map(type, tensors)):
             return self.registered(*flat)
         if self.needs_graph(tensors):  # with no backward, the registered op leaves a node that raises
-            return self.registered(*flat) if self.autograd is None else self.autograd.apply(*flat)
+            return self.registered(*flat) if self.autograd is None else self.autograd.apply(*flat, (arguments, tensors))
         for index in self.mutated:
             torch.autograd.graph.increment_version(flat[index])
         return self.run(arguments, tensors)

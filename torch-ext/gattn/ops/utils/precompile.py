@@ -4,7 +4,6 @@ Before a chain of kernels first runs, the same Python runs once with each `launc
 """
 
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
 
@@ -12,6 +11,7 @@ import triton
 
 from .card import INTERPRETED
 from .launch import PRECOMPILING
+from .threads import NewThreads
 
 Result = TypeVar("Result")
 
@@ -26,7 +26,7 @@ def run_precompiled(key: Hashable, chain: Callable[[], Result]) -> Result:
 
     def precompile() -> None:
         PRECOMPILING.set(True)
-        with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
+        with NewThreads() as threads, triton.AsyncCompileMode(threads):
             chain()
 
     if not INTERPRETED and key not in PRECOMPILED:

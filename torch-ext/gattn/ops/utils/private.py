@@ -14,8 +14,24 @@ REPLICATE_METHOD = "_replicate_for_data_parallel"  # by which `nn.DataParallel` 
 
 
 def is_in_mode_or_transform() -> bool:
-    """Whether a `TorchDispatchMode`, or a `torch.func` transform such as vmap, is active."""
-    return torch.utils._python_dispatch.is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active()
+    """Whether a `TorchDispatchMode`, a `torch.func` transform, forward mode or the JIT's tracer is active."""
+    return (
+        torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
+def may_have_tangents(tensors: list[Tensor]) -> bool:
+    """For forward-mode differentiation. A transform inside `jvp`, such as `grad`, hides its tensors' tangents."""
+    if torch.autograd.forward_ad._current_level < 0:
+        return False
+    innermost = torch._C._functorch.peek_interpreter_stack()
+    if innermost is not None and innermost.key() != torch._C._functorch.TransformType.Jvp:
+        return True
+    nested = torch._functorch.eager_transforms.JVP_NESTING > 1
+    return nested or any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
 def is_in_backward() -> bool:

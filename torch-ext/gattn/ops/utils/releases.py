@@ -22,5 +22,7 @@ REINTERPRET = "_reinterpret" if release() in ("3.6", "3.7", "3.8") else "reinter
 
 # The options of every launch. From 3.10 on, Triton fuses no multiply and add into an FMA unless asked to.
 LAUNCH_OPTIONS = {"enable_fp_fusion": True}
+# Options for a kernel bound by its loads' latency. From 3.8 on, ptxas otherwise issues them late, to save registers.
+EARLY_LOADS = {} if release() in ("3.6", "3.7") else {"maxnreg": 168}
 # Options for a kernel at its limit of registers, where the ptxas 13.4 of Triton 3.9 spills more than earlier ones.
 FEWER_SPILLS = {} if release() in ("3.6", "3.7", "3.8") else {"ptx_options": "--register-usage-level=2"}

@@ -1,0 +1,360 @@
+"""However a batch says that it is packed, each document gives what it gives alone, or the call raises."""
+
+import pickle
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import StaticCache, modeling_flash_attention_utils
+
+from helpers.dsa_models import SETTINGS, indexers
+from helpers.packing import FORMS, MODELS, Packed, kernelized_model, mixed_model
+from helpers.support import DEVICE, gattn
+from helpers.tiny_models import TOLERANCE, assert_same_gradients, compiled, error, gradients, offsets_of, tokens
+
+# Most of these tests are about masks, so on a CPU they take the reference, which is the faster.
+pytestmark = pytest.mark.usefixtures("own_mapping")
+on_the_reference = pytest.mark.usefixtures("no_interpreter")
+
+ONE_ROW = Packed([[7, 1, 1, 11, 2]])
+SEVERAL_ROWS = Packed([[5, 8], [13], [1, 9, 3]])
+PADDED = Packed([[-2, 7, 4], [3, -1, 7, -2]])
+ONE_A_ROW = Packed([[9], [9]])
+BATCHES = {"one row": ONE_ROW, "several rows": SEVERAL_ROWS, "padded": PADDED, "one a row": ONE_A_ROW}
+KINDS = ["kimi_linear", "glm5_next", "deepseek_v32", "deepseek_v4"]
+every_model, every_kind = pytest.mark.parametrize("name", MODELS), pytest.mark.parametrize("name", KINDS)
+
+
+def alone(model, batch):
+    return torch.cat([model(ids, use_cache=False).logits[0] for ids in batch.documents])
+
+
+def assert_apart(model, batch, expected, **inputs):
+    logits = model(batch.ids, **inputs).logits
+    assert logits.shape[:2] == batch.ids.shape and logits.isfinite().all()
+    assert error(logits[batch.real], expected) < TOLERANCE
+
+
+def keeping_every_key(name):
+    """On a GPU, rounding could swap two keys that nearly tie."""
+    return {"index_topk": 64} if DEVICE == "cuda" and name in SETTINGS else {}
+
+
+@on_the_reference
+@every_model
+@torch.no_grad()
+def test_every_form_gives_what_the_stock_model_gives_each_document(name, subtests):
+    stock, model = (make(name, **keeping_every_key(name)) for make in (mixed_model, kernelized_model))
+    for batch_name, batch in BATCHES.items():
+        expected = alone(stock, batch)
+        for form_name, form in FORMS.items():
+            with subtests.test(f"{batch_name}, {form_name}"):
+                assert_apart(model, batch, expected, **form(batch))
+
+
+def training_step(model, calls):
+    """Each call is its inputs and its real tokens. The indexers' losses are sums."""
+    model.train().zero_grad()
+    has_indexer, logits, losses = bool(indexers(model)), [], []
+    for inputs, real in calls:
+        with gattn.indexer_losses(model, num_items_in_batch=1) if has_indexer else mock.MagicMock() as found:
+            logits.append(model(**inputs).logits[real])
+        losses.append(torch.stack(found) if has_indexer else logits[0].new_ones(1) * real.sum())
+    logits, losses = torch.cat(logits), sum(losses)
+    (F.cross_entropy(logits, tokens(2, len(logits))[1]) + losses.sum() / len(logits)).backward()
+    return logits, losses, {key: x.clone() for key, x in gradients(model).items() if "rotary_emb" not in key}
+
+
+def check_training(model, batch, **inputs):
+    found = training_step(model, [({"input_ids": batch.ids} | inputs, batch.real)])
+    expected = training_step(model, [({"input_ids": ids}, ids > 0) for ids in batch.documents])
+    assert error(found[0], expected[0]) < TOLERANCE and error(found[1], expected[1]) < TOLERANCE
+    assert_same_gradients(found[2], expected[2])
+
+
+@on_the_reference
+@pytest.mark.parametrize("batch", [ONE_ROW, PADDED], ids=["one row", "padded"])
+@every_model
+def test_gradients_and_the_indexers_losses(name, batch):
+    check_training(kernelized_model(name, **keeping_every_key(name)), batch, **FORMS["positions"](batch))
+
+
+@pytest.mark.parametrize("name", ["glm5_next", "deepseek_v4"])
+def test_with_the_kernels_and_checkpointing(name):
+    model, batch = kernelized_model(name, index_topk=64), Packed([[7, 2], [3, 6]])
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    check_training(model, batch, position_ids=batch.positions)
+
+
+@on_the_reference
+@pytest.mark.parametrize("seed", range(6))
+@torch.no_grad()
+def test_deepseek_v4_packs_any_lengths(seed):
+    """At the released model's rates, a document may have no compressed key, or end just before or after one."""
+    rates = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+    options = {"compress_rates": rates, "sliding_window": 16, "index_topk": 128 if DEVICE == "cuda" else 8}
+    stock, model = (make("deepseek_v4", **options) for make in (mixed_model, kernelized_model))
+    choices = torch.tensor([1, 3, 4, 5, 19, 21, 127, 128, 129, 260])
+    batch = Packed([choices[torch.randint(10, (4,), generator=torch.Generator().manual_seed(seed))].tolist()])
+    assert_apart(model, batch, alone(stock, batch), cu_seq_lens_q=batch.offsets)
+
+
+@on_the_reference
+@every_kind
+def test_tokens_outside_the_offsets_are_padding(name):
+    batch = Packed([[-2, 7, 5, -3]])
+    check_training(kernelized_model(name, **keeping_every_key(name)), batch, cu_seqlens=batch.offsets[1:-1])
+
+
+@on_the_reference
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("name", ["kimi_linear", "bailing_hybrid"])
+@torch.no_grad()
+def test_a_dense_mask(name, implementation):
+    stock, model = mixed_model(name), kernelized_model(name)
+    model.set_attn_implementation(implementation)
+    for batch in BATCHES.values():
+        expected, causal = alone(stock, batch), (torch.ones_like(batch.dense_mask) & batch.real[:, None, None]).tril()
+        additive, causal = (torch.where(mask, 0, torch.finfo().min) for mask in (batch.dense_mask, causal))
+        assert_apart(model, batch, expected, position_ids=batch.positions, attention_mask=batch.real)
+        assert_apart(model, batch, expected, attention_mask=additive)
+        assert_apart(model, batch, expected, attention_mask=causal, cu_seqlens=batch.offsets)
+        if implementation == "sdpa":
+            assert_apart(model, batch, expected, attention_mask=batch.dense_mask)
+
+
+@pytest.fixture
+def flash_attention(monkeypatch):
+    """A stand-in for FlashAttention's kernels, below transformers' own choice among them."""
+
+    def attend(q, k, v, softmax_scale, **_):
+        q, k, v = (x.transpose(-2, -3) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=softmax_scale).transpose(-2, -3)
+
+    def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, **options):
+        lengths = cu_seqlens_q.diff().tolist()
+        assert cu_seqlens_q.dtype == torch.int32 and cu_seqlens_q[0] == 0 and max(lengths) <= max_seqlen_q
+        return torch.cat(
+            [attend(*document, **options) for document in zip(*(x.split(lengths) for x in (q, k, v)), strict=True)]
+        )
+
+    functions = (attend, varlen, None, None, None), (dict, dict)
+    monkeypatch.setattr(modeling_flash_attention_utils, "lazy_import_flash_attention", lambda name: functions)
+    monkeypatch.setattr(modeling_flash_attention_utils, "fa_peft_integration_check", lambda q, k, v, dtype: (q, k, v))
+
+
+@on_the_reference
+@torch.no_grad()
+def test_flash_attention_gets_the_offsets(flash_attention):
+    stock, model = mixed_model("kimi_linear"), kernelized_model("kimi_linear")
+    model.config._attn_implementation_internal = "flash_attention_2"
+    for batch in (ONE_ROW, SEVERAL_ROWS, Packed([[3, 4, -2], [9]])):
+        for form in ("positions and a mask", "seq_idx", "cu_seqlens", "a numbered mask"):
+            assert_apart(model, batch, alone(stock, batch), **FORMS[form](batch))
+    with pytest.raises(ValueError, match="FlashAttention can skip padding only after a packed document"):
+        model(PADDED.ids, **FORMS["positions"](PADDED))
+
+
+@on_the_reference
+@pytest.mark.parametrize("at_padding", [0, 1])
+@every_model
+@torch.no_grad()
+def test_left_padding_and_a_forward_jump_cut_nothing(name, at_padding):
+    stock, model = (make(name, **keeping_every_key(name)) for make in (mixed_model, kernelized_model))
+    batch = Packed([[-4, 6], [10]])
+    positions = batch.positions.masked_fill(~batch.real, at_padding) + 3 * (torch.arange(10, device=DEVICE) > 7)
+    inputs = {"position_ids": positions, "attention_mask": batch.real.long()}
+    assert_apart(model, batch, stock(batch.ids, **inputs).logits[batch.real], **inputs)
+
+
+# An image of 2 × 3 tokens between text, in three axes. The first document begins with it.
+IMAGE = torch.tensor([[0, 0, 0, 0, 0, 0], [0, 0, 0, 1, 1, 1], [0, 1, 2, 0, 1, 2]])
+IMAGE_FIRST = torch.cat([IMAGE, torch.arange(3, 5).expand(3, -1)], 1)[:, None]
+IMAGE_LAST = torch.cat([torch.arange(2).expand(3, -1), IMAGE + 2], 1)[:, None]
+
+
+@on_the_reference
+@torch.no_grad()
+def test_an_images_positions_cut_nothing_and_its_documents_are_found():
+    stock, model = (make("hy_v4_vl", **keeping_every_key("hy_v4_vl")) for make in (mixed_model, kernelized_model))
+    batch, positions = Packed([[8, 8, 8]]), [x.to(DEVICE) for x in (IMAGE_FIRST, IMAGE_LAST, IMAGE_FIRST)]
+    expected = [stock(ids, position_ids=x).logits[0] for ids, x in zip(batch.documents, positions, strict=True)]
+    for ids, x, logits in zip(batch.documents, positions, expected, strict=True):
+        assert error(model(ids, position_ids=x).logits[0], logits) < TOLERANCE
+    axes = torch.cat(positions, 2)
+    for given in (axes, torch.cat([batch.positions[None], axes])):
+        assert_apart(model, batch, torch.cat(expected), position_ids=given)
+
+
+@on_the_reference
+@torch.no_grad()
+def test_positions_that_start_above_zero_or_repeat_inside_a_document():
+    stock, model = mixed_model("kimi_linear"), kernelized_model("kimi_linear")
+    assert_apart(model, ONE_ROW, alone(stock, ONE_ROW), position_ids=ONE_ROW.positions + 2)
+    batch = Packed([[7]])
+    assert_apart(model, batch, alone(stock, batch), position_ids=torch.tensor([[0, 1, 2, 2, 2, 3, 4]], device=DEVICE))
+
+
+@on_the_reference
+@every_kind
+@torch.no_grad()
+def test_the_text_models_own_forward_and_its_other_outputs(name):
+    model, batch = kernelized_model(name, **keeping_every_key(name)), SEVERAL_ROWS
+    text_model, expected = model.get_decoder(), alone(model, batch)
+    # DeepSeek V4 routes by the tokens' ids.
+    inputs = {"input_ids": batch.ids} if name == "deepseek_v4" else {"inputs_embeds": text_model.embed_tokens(batch.ids)}
+    for output in (
+        text_model.forward(batch.ids, None, batch.positions, output_hidden_states=True),
+        text_model(**inputs, position_ids=batch.positions, output_hidden_states=True, return_dict=False),
+    ):
+        assert error(model.lm_head(output[0])[batch.real], expected) < TOLERANCE
+        hidden_states = output.hidden_states if isinstance(output, dict) else output[-1]
+        assert {x.shape[:2] for x in hidden_states} == {batch.ids.shape}
+
+
+@on_the_reference
+@pytest.mark.parametrize("name", ["kimi_linear", "bailing_hybrid"])
+@torch.no_grad()
+def test_generation_continues_each_rows_last_document(name):
+    stock, model = mixed_model(name), kernelized_model(name)
+    batch, options = (
+        Packed([[5, 4], [7, 2]]),
+        {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True},
+    )
+    found = torch.stack(model.generate(batch.ids, position_ids=batch.positions, **options).logits, 1)
+    expected = [torch.stack(stock.generate(ids, **options).logits, 1) for ids in batch.documents[1::2]]
+    assert error(found, torch.cat(expected)) < TOLERANCE
+
+    cache, new = model(batch.ids, position_ids=batch.positions).cache, tokens(2, 3)
+    found = torch.cat([model(ids, cache=cache).logits for ids in new.split([1, 2], 1)], 1)
+    whole = [torch.cat([ids, more[None]], 1) for ids, more in zip(batch.documents[1::2], new, strict=True)]
+    assert error(found, torch.cat([stock(ids).logits[:, -3:] for ids in whole])) < TOLERANCE
+    cache.reset()
+    assert error(model(new, cache=cache).logits, stock(new).logits) < TOLERANCE
+
+
+@on_the_reference
+@every_kind
+@torch.no_grad()
+def test_offsets_of_one_document_leave_a_cache_that_continues(name):
+    model, ids = kernelized_model(name, **keeping_every_key(name)), tokens(1, 12)
+    cache = model(ids[:, :7], cu_seq_lens_q=offsets_of([7])).cache
+    steps = [model(new, cache=cache, cu_seq_lens_q=offsets_of([4])).logits for new in ids[:, 7:].split([4, 1], 1)]
+    assert error(torch.cat(steps, 1), model(ids).logits[:, 7:]) < TOLERANCE
+
+
+def after(model, **first_call):
+    return {"cache": model(ONE_ROW.ids, **first_call).cache}
+
+
+PACKED = {"position_ids": ONE_ROW.positions}
+REFUSALS = {
+    "a packed cache": ("deepseek_v32", None, lambda model: after(model, **PACKED), "can't continue from the cache"),
+    "V4's packed cache": ("deepseek_v4", None, lambda model: after(model, **PACKED), "can't continue from the cache"),
+    "a past": ("glm5_next", None, lambda model: after(model) | PACKED, "can't extend a cache"),
+    "static": ("kimi_linear", None, lambda model: {"cache": StaticCache(model.config, 30)} | PACKED, "static cache"),
+    "stock KDA": ("glm5_next", ["dsa", "hc"], lambda model: PACKED, "stock Glm5NextTextLinearAttention .family 'kda'"),
+    "stock V4": ("deepseek_v4", ["hc"], lambda model: PACKED, "stock attention of DeepSeek V4 .family 'dsa'"),
+    "V4's weights": ("deepseek_v4", None, lambda model: PACKED | {"output_attentions": True}, "pad the batch"),
+    "4-D": ("deepseek_v32", None, lambda model: {"attention_mask": ONE_ROW.dense_mask}, "takes no 4-D attention_mask"),
+    "lengths": ("hy_v4", None, lambda model: {"packed_seq_lengths": ONE_ROW.lengths}, "got packed_seq_lengths"),
+    "2-D offsets": ("hy_v4", None, lambda model: {"cu_seqlens": ONE_ROW.offsets[None]}, "cu_seqlens must have shape"),
+    "not causal": ("kimi_linear", None, lambda model: PACKED | {"is_causal": False}, "needs a causal model"),
+    "unpadded offsets": (
+        "deepseek_v32",
+        None,
+        lambda model: {"attention_mask": Packed([[-2, 20]]).real, "cu_seq_lens_q": offsets_of([9, 11])},
+        "offsets end at 20, expected 1 rows × 22 tokens",
+    ),
+}
+
+
+@on_the_reference
+@pytest.mark.filterwarnings("ignore:.*stock attention runs")
+@pytest.mark.parametrize(("name", "families", "make_inputs", "message"), REFUSALS.values(), ids=REFUSALS)
+@torch.no_grad()
+def test_what_cannot_be_kept_apart_is_refused(name, families, make_inputs, message):
+    model = kernelized_model(name, families)
+    inputs = make_inputs(model)
+    before = inputs["cache"].get_seq_length() if "cache" in inputs else None
+    with pytest.raises(ValueError, match=message):
+        model(ONE_ROW.ids, **inputs)
+    assert before is None or inputs["cache"].get_seq_length() == before
+
+
+@pytest.mark.parametrize("bounds", [[0, 5, 3, 12], [0, 4, 12], [0, 6, 0]], ids=["order", "across rows", "zeros"])
+def test_offsets_that_do_not_fit_the_rows_are_refused(bounds):
+    """On the CPU, since a failed assertion on a GPU would end every later test of the process."""
+    with pytest.raises(RuntimeError, match="must not decrease, and each row must begin a document"):
+        kernelized_model("kimi_linear", device="cpu")(tokens(2, 6, "cpu"), cu_seqlens=torch.tensor(bounds))
+
+
+@on_the_reference
+@pytest.mark.parametrize(("name", "families"), [("hy_v4", ["hc"]), ("glm5_next", ["kda"])])
+@torch.no_grad()
+def test_a_stock_indexer_keeps_them_apart_too(name, families):
+    model = kernelized_model(name, families, **keeping_every_key(name))
+    assert_apart(model, PADDED, alone(model, PADDED), **FORMS["positions"](PADDED))
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
+def test_layers_without_their_model_refuse_offsets(name):
+    model = mixed_model(name)
+    gattn.kernelize(model.model.layers)
+    with pytest.raises(ValueError, match="got cu_seqlens, .* call gattn.kernelize on the whole model"):
+        model(ONE_ROW.ids, cu_seqlens=ONE_ROW.offsets)
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["model", "layers"])
+@pytest.mark.parametrize("keyword", ["cp_context", "initial_state", "ssm_state_indices"])
+@every_kind
+def test_no_keyword_of_the_ops_is_dropped(name, keyword, whole):
+    model = mixed_model(name)
+    gattn.kernelize(model if whole else model.get_decoder().layers)
+    with pytest.raises(TypeError, match=f"^{keyword} is not supported"):
+        model(tokens(1, 4), **{keyword: object()})
+
+
+@on_the_reference
+@torch.no_grad()
+def test_a_pickled_kda_model_still_keeps_them_apart():
+    model = kernelized_model("kimi_linear")
+    assert_apart(
+        pickle.loads(pickle.dumps(model)), SEVERAL_ROWS, alone(model, SEVERAL_ROWS), position_ids=SEVERAL_ROWS.positions
+    )
+
+
+@on_the_reference
+@pytest.mark.parametrize(
+    "name", [*KINDS[::3], *(pytest.param(name, marks=pytest.mark.thorough) for name in KINDS[1:3])]
+)
+@torch.no_grad()
+def test_given_offsets_it_compiles_whole(name):
+    model, batch = kernelized_model(name, **keeping_every_key(name)), SEVERAL_ROWS
+    assert_apart(compiled(model), batch, alone(model, batch), cu_seq_lens_q=batch.offsets)
+
+
+def count_syncs(call):
+    call()
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            call()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("use_cache", [False, None])
+@every_model
+def test_given_offsets_and_no_mask_nothing_syncs_and_otherwise_one_thing(name, use_cache):
+    text_model, counts = kernelized_model(name).get_decoder(), {}
+    for batch_name, batch in BATCHES.items():
+        for form_name, form in FORMS.items():
+            inputs = {"input_ids": batch.ids, "use_cache": use_cache} | form(batch)
+            allowed = "attention_mask" in inputs or not {"cu_seqlens", "cu_seq_lens_q"} & inputs.keys()
+            counts[batch_name, form_name] = count_syncs(lambda inputs=inputs: text_model(**inputs)) - allowed
+    assert {key: count for key, count in counts.items() if count > 0} == {}

@@ -1,0 +1,53 @@
+"""DeepSeek V4's compressed keys in a packed row. Each document's groups of tokens start at its own first token.
+
+Only a complete group has a key, so a row of T tokens has at most T / rate keys, however many documents it holds. They
+are stored in order, with no gap between documents.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..packing.documents import Documents
+
+
+class Groups(NamedTuple):
+    """For one compression rate. Keys past the last complete group are made of any tokens, and no query sees them."""
+
+    tokens: Tensor  # [N, 2, rate]: the tokens of the group before each key's, and of its own
+    positions: Tensor  # [1, N]: of each group's first token, within its document
+    starts: Tensor  # [1, T]: each query sees the keys from its document's first, ...
+    ends: Tensor  # ... to the last group that it completes or follows
+    real: Tensor  # [1, T]
+
+
+def compressed_groups(documents: Documents, rate: int) -> Groups:
+    real, ranks = documents.real[0], documents.ranks()[0]
+    length, device, counts = real.shape[0], real.device, real.cumsum(0)
+    ends = (real & ((ranks + 1) % rate == 0)).cumsum(0)
+    keys = torch.arange(torch.sym_max(length // rate, 1), device=device)
+    last = torch.searchsorted(ends, keys + 1).clamp_max(length - 1)  # the token that completes each group
+    members = counts[last, None] + torch.arange(1 - 2 * rate, 1, device=device)  # by their counts, to skip padding
+    tokens = torch.searchsorted(counts, members).clamp_max(length - 1).view(-1, 2, rate)
+    starts = ends - (ranks + 1) // rate * real
+    return Groups(tokens, (ranks[last] + 1 - rate).clamp_min(0)[None], starts[None], ends[None], real[None])
+
+
+def pool(kv: Tensor, gate: Tensor, position_bias: Tensor, groups: Groups, overlap: int) -> Tensor:
+    """[1, N, D]: each group's kv [1, T, (1 + overlap) · D], weighted by a softmax of its gates.
+
+    With overlap, a key also pools the group before its own, if its document has one. That group gives the first D
+    columns, and its own group the last D.
+    """
+    rate, width = groups.tokens.shape[2], kv.shape[2] // (1 + overlap)
+    rows = groups.tokens[:, 1]
+    if overlap:  # as rows of [2 T, D]
+        rows = torch.cat([2 * groups.tokens[:, 0], 2 * rows + 1], 1)
+        position_bias = torch.cat(position_bias.chunk(2, 1))
+    kv, gate = (x.reshape(-1, width).index_select(0, rows.flatten()).view(*rows.shape, width) for x in (kv, gate))
+    gate = gate + position_bias
+    if overlap:
+        is_missing = (groups.positions.T == 0) & (torch.arange(2 * rate, device=rows.device) < rate)
+        gate = gate.masked_fill(is_missing[..., None], -torch.inf)
+    return (kv * gate.softmax(1, dtype=torch.float32).to(kv.dtype)).sum(1)[None]

@@ -1,0 +1,54 @@
+"""What a packed call leaves in a cache, and the calls that follow it.
+
+Attention caches every token of a row, while a later token may see only its last document. So the cache object gets a
+note of which tokens those are. An indexer's keys are stored in a packed layout that no later call can extend.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .documents import Documents
+from .masks import has_indexer, key_numbers, takes_offsets
+
+LAST_DOCUMENT = "_gattn_last_document"  # bool [B, cached tokens]
+REMEDY = "Pad the prompts instead, or pass use_cache=False"
+
+
+def check_cache(config: Any, cache: Any, documents: Documents) -> None:
+    if cache is None or documents.is_one_a_row:
+        return
+    if cache.is_compileable:
+        raise ValueError(f"a packed batch can't use a static cache. {REMEDY}")
+    if cache.get_seq_length() > 0 and (has_indexer(config) or takes_offsets(config)):
+        raise ValueError(f"a packed batch can't extend a cache under an indexer or FlashAttention. {REMEDY}")
+
+
+def last_document(documents: Documents, mask: Any, past: int) -> Tensor:
+    """The note for the cache, after this call."""
+    numbers = key_numbers(documents, past + documents.real.shape[1])
+    in_last = (numbers == numbers[:, -1:]) & F.pad(documents.real, (past, 0), value=True)
+    return in_last & mask.to(in_last.device) if isinstance(mask, Tensor) and mask.ndim == 2 else in_last
+
+
+def continue_last_document(config: Any, cache: Any, tokens: Tensor, inputs: dict[str, Any]) -> dict[str, Any]:
+    """After a packed call: the `attention_mask` and `position_ids` under which the earlier documents are padding."""
+    if (noted := getattr(cache, LAST_DOCUMENT, None)) is None:
+        return {}
+    if (past := cache.get_seq_length()) == 0:  # it was reset
+        setattr(cache, LAST_DOCUMENT, None)
+        return {}
+    (rows, length), mask = tokens.shape[:2], inputs.get("attention_mask")
+    if has_indexer(config):
+        raise ValueError(f"a model with an indexer can't continue from the cache of a packed batch. {REMEDY}")
+    if noted.shape[0] != rows or not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)):
+        raise ValueError(f"the cache of a packed batch needs its {noted.shape[0]} rows and a 2-D mask. {REMEDY}")
+    noted = noted[:, :past].to(tokens.device)  # it may have been cropped
+    seen = F.pad(noted, (0, past + length - noted.shape[1]), value=True)
+    mask = seen if mask is None else mask.to(seen.device) * seen
+    positions = inputs.get("position_ids")
+    if positions is None:
+        positions = ((mask != 0).cumsum(1, dtype=torch.long) - 1).clamp_min(0)[:, past:]
+    return {"attention_mask": mask, "position_ids": positions}

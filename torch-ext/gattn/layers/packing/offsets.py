@@ -1,0 +1,62 @@
+"""The offsets of packed documents, as the delta rules' layers get and use them.
+
+The *offsets* are FlashAttention's `cu_seqlens`: they count tokens through the rows of a batch laid end to end. Each row
+starts a document. A cache has one state for each row. That is the initial state of the row's first document, and is
+replaced by the final state of its last.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ops.utils.checks import INDICES, check_rank, check_tensor
+
+OFFSET_KEYWORDS = ("cu_seqlens", "cu_seq_lens_q")
+
+
+def given_offsets(kwargs: dict[str, Any], device: torch.device) -> Tensor | None:
+    for name in OFFSET_KEYWORDS:
+        if (offsets := kwargs.get(name)) is not None:
+            check_tensor(name, offsets, None, INDICES)
+            check_rank(name, offsets, "[N + 1]", 1)
+            return offsets.to(device, non_blocking=offsets.is_cpu)
+    return None
+
+
+def document_offsets(kwargs: dict[str, Any], device: torch.device) -> Tensor | None:
+    """The offsets among the keywords that a model passes down, or None for a batch that is not packed."""
+    offsets = given_offsets(kwargs, device)
+    if offsets is None and kwargs.get("seq_idx") is not None:
+        raise ValueError(
+            "got seq_idx without cu_seq_lens_q, which the layers need to keep packed documents apart; "
+            "DataCollatorWithFlattening(return_flash_attn_kwargs=True) provides it"
+        )
+    return offsets
+
+
+def join_rows(x: Tensor) -> Tensor:
+    """[B, T, ...] as [1, B * T, ...]."""
+    return x.flatten(0, 1).unsqueeze(0)
+
+
+def first_documents(offsets: Tensor, rows: int, row_length: int) -> Tensor:
+    """The number of the document that holds each row's first token, [rows]."""
+    return _document_at(offsets, torch.arange(rows, device=offsets.device) * row_length)
+
+
+def last_documents(offsets: Tensor, rows: int, row_length: int) -> Tensor:
+    """The number of the document that holds each row's last token, [rows]."""
+    return _document_at(offsets, torch.arange(1, rows + 1, device=offsets.device) * row_length - 1)
+
+
+def _document_at(offsets: Tensor, tokens: Tensor) -> Tensor:
+    # Searching from the right passes over empty documents. Tokens past the last offset count as the last real one.
+    tokens = torch.minimum(tokens, offsets[-1] - 1)
+    return (torch.searchsorted(offsets.contiguous(), tokens, right=True) - 1).clamp_min(0)
+
+
+def with_row_prefix(offsets: Tensor, row_length: Tensor | int, prefix: Tensor | int) -> Tensor:
+    """The offsets once `prefix` more tokens stand before each row, as part of its first document."""
+    rows_begun = (offsets + (row_length - 1)) // row_length
+    return offsets + prefix * rows_begun
