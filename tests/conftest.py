@@ -57,6 +57,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "large: needs most of an 80 GB GPU's memory, and so runs one at a time")
     config.addinivalue_line("markers", "thorough: a slow variant of other tests, so CI leaves it out")
     config.addinivalue_line("markers", "early: takes a minute or more, so a worker runs it before its other tests")
+    config.addinivalue_line("markers", "kernels_only: under `each_path`, a test of launches or copies")
     config.addinivalue_line("markers", "kernels_ci: the quick subset that kernel-builder runs")
     if DEVICE == "cpu" and os.environ["TRITON_INTERPRET"] != "1":
         raise pytest.UsageError("Without a GPU the kernels run only in the interpreter: unset TRITON_INTERPRET")
@@ -71,6 +72,12 @@ def pytest_ignore_collect(collection_path, config):
     if config.option.markexpr == "kernels_ci" and collection_path.match("test_*.py"):
         return "mark.kernels_ci" not in collection_path.read_text() or None
     return None
+
+
+def pytest_generate_tests(metafunc):
+    needs_kernels = any(metafunc.definition.get_closest_marker(name) for name in ("gpu", "large", "kernels_only"))
+    if "each_path" in metafunc.fixturenames and DEVICE == "cpu" and not needs_kernels:
+        metafunc.parametrize("each_path", ["kernels", "reference"], indirect=True)
 
 
 @pytest.hookimpl(trylast=True)  # after the markers have been chosen
@@ -135,6 +142,13 @@ def no_interpreter(monkeypatch):
     """CPU tensors get the PyTorch reference, as they do for users."""
     monkeypatch.setattr(gattn.ops.utils.launch, "INTERPRETED", False)
     forget_plans()  # they would launch the kernels without asking
+
+
+@pytest.fixture
+def each_path(request):
+    """With no GPU, a test runs twice: on the kernels in the interpreter, and on the PyTorch reference."""
+    if getattr(request, "param", None) == "reference":
+        request.getfixturevalue("no_interpreter")
 
 
 @pytest.fixture

@@ -105,7 +105,7 @@ def dsa_kernels():
         dsa_step(dsa.ATTENTION, 1, backward=False, page=64, **attention)
     if has_fp8:
         dsa_step(dsa.FP8_ATTENTION, 2, backward=False, H=16, D=512, paged=True)
-    dsa_step(dsa.LOSS, 2, **{"N": 64, "topk": 2048, "index_width": 128} | dsa.LOSSES["deepseek_v32"])
+    dsa_step(dsa.LOSS, 2, lse=True, **{"N": 64, "topk": 2048, "index_width": 128} | dsa.LOSSES["deepseek_v32"])
 
 
 def dsa_models():
@@ -127,6 +127,7 @@ def widest_dsa():
         dsa_step(dsa.LOGITS, dsa.MANY, H=128, D=256, dtype=dtype)
         dsa_step(dsa.ATTENTION, 2, H=128, D=640, window=128, page=16, dtype=dtype)
         dsa_step(dsa.LOSS, 2, index_heads=128, index_width=256, H=128, D=640, dtype=dtype)
+        dsa_step(dsa.LOSS, 2, backward=False, H=128, D=640, dtype=dtype, lse=True)
 
 
 def largest_heads():

@@ -12,6 +12,7 @@ import torch
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
+from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from helpers.dsa_models import (
     batch,
@@ -231,6 +232,45 @@ def test_a_loss_that_would_be_lost_is_an_error(prepare, message):
     with pytest.raises(RuntimeError, match=message), gattn.indexer_losses(model):
         call(**batch(length=2))
     assert not any("_gattn_indexer_losses" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("count", [7, torch.tensor(7.0), torch.tensor([7], device=DEVICE)], ids=str)
+@torch.no_grad()
+def test_a_count_of_items_takes_the_place_of_the_number_of_tokens(count):
+    (_, model), inputs = stock_and_kernelized("glm_moe_dsa"), batch("left", 5)
+    with gattn.indexer_losses(model) as means:
+        with pytest.warns(UserWarning, match="the model got num_items_in_batch and gattn.indexer_losses did not"):
+            model(**inputs, num_items_in_batch=count)
+        with gattn.indexer_losses(model, num_items_in_batch=count) as shares:
+            model(**inputs, num_items_in_batch=count)
+    assert shares[0].shape == () and shares[0].dtype == torch.float32
+    assert error(7 * shares[0], means[0] * inputs["attention_mask"].sum()) < 1e-6
+
+
+@pytest.mark.parametrize(("count", "kind"), [("7", TypeError), (-1, ValueError), (torch.ones(2), ValueError)], ids=str)
+def test_a_count_must_be_one_number(count, kind):
+    with pytest.raises(kind, match="^num_items_in_batch must be"):
+        contextlib.ExitStack().enter_context(gattn.indexer_losses(stock_and_kernelized()[1], num_items_in_batch=count))
+
+
+def enter(model):
+    with gattn.indexer_losses(model):
+        pass
+
+
+@pytest.mark.filterwarnings("error:the indexers")
+def test_weights_that_would_get_no_gradient_are_named():
+    _, model = stock_and_kernelized()
+    enter(model)
+    for indexer in indexers(model):
+        for name in ("wq_b", "wk"):
+            setattr(indexer, name, FP8Linear(*getattr(indexer, name).weight.shape[::-1]))
+    with pytest.warns(UserWarning, match="^the indexers' wq_b, wk are quantized, and get no gradient"):
+        enter(model)
+    with torch.no_grad():
+        enter(model)
+    with pytest.warns(UserWarning, match="^the indexers are frozen"):
+        enter(stock_and_kernelized()[1].requires_grad_(False))
 
 
 def test_the_stock_attention_does_not_stand_in():

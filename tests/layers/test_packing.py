@@ -204,7 +204,9 @@ def test_the_text_models_own_forward_and_its_other_outputs(name):
     model, batch = kernelized_model(name, **keeping_every_key(name)), SEVERAL_ROWS
     text_model, expected = model.get_decoder(), alone(model, batch)
     # DeepSeek V4 routes by the tokens' ids.
-    inputs = {"input_ids": batch.ids} if name == "deepseek_v4" else {"inputs_embeds": text_model.embed_tokens(batch.ids)}
+    inputs = (
+        {"input_ids": batch.ids} if name == "deepseek_v4" else {"inputs_embeds": text_model.embed_tokens(batch.ids)}
+    )
     for output in (
         text_model.forward(batch.ids, None, batch.positions, output_hidden_states=True),
         text_model(**inputs, position_ids=batch.positions, output_hidden_states=True, return_dict=False),

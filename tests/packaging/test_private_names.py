@@ -22,7 +22,22 @@ def test_is_in_mode_or_transform():
     with RecordOps():
         seen.append(private.is_in_mode_or_transform())
     torch.vmap(lambda x: seen.append(private.is_in_mode_or_transform()) or x)(torch.ones(2))
-    assert seen == [False, True, True]
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(private.is_in_mode_or_transform())
+    assert seen == [False, True, True, True]
+
+
+def test_may_have_tangents():
+    seen, x = [], torch.ones(())
+
+    def look(y):
+        seen.append((private.may_have_tangents([y]), private.may_have_tangents([x])))
+        return y * 2
+
+    look(x)
+    torch.func.jvp(look, (x,), (x,))
+    torch.func.jvp(torch.func.grad(look), (x,), (x,))
+    assert seen == [(False, False), (True, False), (True, True)]
 
 
 def test_is_in_backward():

@@ -27,6 +27,8 @@ from helpers.delta_checks import check_merge, check_summary, expected_final, exp
 from helpers.promises import check_device_guards
 from helpers.support import DEVICE, gattn
 
+pytestmark = pytest.mark.usefixtures("each_path")
+
 each_family = pytest.mark.parametrize("make", [kda_case, comba_case], ids=["kda", "comba"])
 
 
@@ -111,6 +113,7 @@ def test_merged_summaries_give_the_states_and_their_gradients_at_any_boundaries(
     assert_close(d_initial, torch.autograd.grad(expected[-1], state, d_final)[0], 6e-3)
 
 
+@pytest.mark.kernels_only
 @pytest.mark.parametrize(
     ("function", "make"),
     [

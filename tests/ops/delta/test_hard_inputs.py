@@ -31,6 +31,8 @@ from helpers.delta_calls import repeated_key_case
 from helpers.promises import check_another_gpu, check_device_guards, check_nothing_is_copied
 from helpers.support import DEVICE, gattn
 
+pytestmark = pytest.mark.usefixtures("each_path")
+
 
 def small_comba_case(**options):
     return comba_case(**{"heads": 1, "V": 32} | options)
@@ -226,6 +228,21 @@ def test_boundaries_out_of_order_stay_in_bounds(op, expected_op, make, backward)
 
 
 @pytest.mark.parametrize(
+    "bounds", [[0, 3, 9, 0, 0], [0, 7, 3, 9], [0, 7, 3] + [9] * 70], ids=["zeros", "overlap", "many"]
+)
+@pytest.mark.parametrize("name", ["chunk", "comba", "conv"])
+def test_boundaries_out_of_order_give_nan(name, bounds):
+    op, _, make, _ = OPS[name]
+    case = make(batch=1, length=9, initial_state=None, output_final_state=False)
+    assert op(**case, cu_seqlens=torch.tensor(bounds, dtype=torch.int32, device=DEVICE))[0].isnan().all()
+
+
+def test_gate_parameters_without_the_fused_gate_are_not_dropped_in_silence():
+    with pytest.warns(UserWarning, match="A_log and dt_bias have no effect without use_gate_in_kernel"):
+        gattn.chunk_kda(**kda_case(length=3), A_log=torch.zeros(2, device=DEVICE))
+
+
+@pytest.mark.parametrize(
     "relayout", [fused_slice, misaligned, reversed_dimensions, pytest.param(time_innermost, marks=pytest.mark.thorough)]
 )
 @each_op
@@ -247,6 +264,7 @@ def test_expanded_inputs_and_gradients(op, expected_op, make, backward):
         assert_close(actual, expected, 1e-2)
 
 
+@pytest.mark.kernels_only
 @each_op
 def test_a_slice_of_a_fused_projection_is_not_copied(op, expected_op, make, backward):
     case = with_tokens(make(batch=2, length=20, output_final_state=False), fused_slice)
@@ -366,6 +384,7 @@ def test_tensors_on_another_gpu_than_the_current(op, expected_op, make, backward
     check_another_gpu(op, make(batch=1, length=70), backward)
 
 
+@pytest.mark.kernels_only
 @each_op
 def test_every_launch_is_made_on_the_inputs_device(op, expected_op, make, backward, monkeypatch):
     """What can be checked of the test above with one device or none."""

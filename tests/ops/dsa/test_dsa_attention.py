@@ -25,6 +25,8 @@ from helpers.dsa_cases import (
 )
 from helpers.support import DEVICE, gattn
 
+pytestmark = pytest.mark.usefixtures("each_path")
+
 PAGED = FORMS["paged attention"]
 
 

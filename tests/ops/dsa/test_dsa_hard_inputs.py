@@ -32,6 +32,8 @@ from helpers.dsa_cases import (
 )
 from helpers.promises import check_another_gpu, check_device_guards, check_nothing_is_copied
 
+pytestmark = pytest.mark.usefixtures("each_path")
+
 WITH_KEYS = [name for name in FORMS if name != "quantize"]
 WITH_RANGES = ["logits", "topk", "paged indexer_topk", "paged attention"]
 PAGED = ["paged logits", "paged indexer_topk", "paged attention"]
@@ -193,6 +195,7 @@ def test_expanded_and_strided_gradients(form, deterministic):
         assert all(map(torch.equal, gradients(dy), gradients(dy.contiguous())))
 
 
+@pytest.mark.kernels_only
 @each_form
 def test_a_slice_of_a_fused_projection_is_not_copied(form):
     projected = ["x", "logits", "index_q", "index_k", "q", "k", "weights", "kv", "k_rope"]
@@ -211,6 +214,7 @@ def test_tensors_on_another_gpu_than_the_current(form, deterministic):
     check_another_gpu(form, form.case(), form.trains)
 
 
+@pytest.mark.kernels_only
 @each_fullest_op
 def test_every_launch_is_made_on_the_inputs_device(form, monkeypatch):
     """What can be checked of the test above with one device or none."""

@@ -22,6 +22,8 @@ from helpers.dsa_cases import (
 )
 from helpers.support import DEVICE, gattn
 
+pytestmark = pytest.mark.usefixtures("each_path")
+
 
 @pytest.mark.kernels_ci
 @pytest.mark.parametrize("dtype", [*DTYPES, FP8], ids=str)

@@ -17,6 +17,8 @@ from helpers.cases import (
 from helpers.dsa_cases import FEW, FORMS, LOSS, LOSSES, MANY, check_dsa, few_and_many, integers, on_gpu, windows
 from helpers.support import DEVICE, gattn
 
+pytestmark = pytest.mark.usefixtures("each_path")
+
 POOLED = FORMS["pooled loss"]
 TRAINED = ["index_q", "index_k", "weights"]
 
@@ -25,6 +27,19 @@ TRAINED = ["index_q", "index_k", "weights"]
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_types(dtype):
     check_dsa(LOSS, LOSS.case(dtype=dtype, topk=100))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [{"topk": 40}, pytest.param({"N": 2560, "topk": 2048, "H": 32, "D": 576, "R": 64}, marks=pytest.mark.gpu)],
+    ids=str,
+)
+def test_a_sink_that_outweighs_every_key_leaves_the_target_as_it_is(sizes, dtype):
+    """Each query's probabilities shrink by another factor, down to e^−300."""
+    case = LOSS.case(lse=True, dtype=dtype, **sizes)
+    case["lse"] = case["lse"].float() + torch.linspace(60, 300, len(case["lse"]), device=DEVICE)[:, None]
+    assert check_dsa(LOSS, case)["loss"].all()
 
 
 def test_mixed_types():

@@ -10,6 +10,8 @@ from helpers.dsa_cases import TOPK, check_topk, integers, on_gpu
 from helpers.dsa_scores import SCORES, columns
 from helpers.support import DEVICE
 
+pytestmark = pytest.mark.usefixtures("each_path")
+
 # Q, N and topk.
 PATHS = {
     "one tile": (2, 700, 100),

@@ -35,6 +35,8 @@ from helpers.hc_cases import (
 from helpers.promises import check_another_gpu, check_device_guards, check_nothing_is_copied, step
 from helpers.support import DEVICE, gattn
 
+pytestmark = pytest.mark.usefixtures("each_path")
+
 
 @each("post", "post_pre")
 def test_stream_i_goes_to_stream_j_by_comb_i_j(form):
@@ -177,6 +179,7 @@ def test_expanded_and_strided_gradients(form):
         assert all(map(torch.equal, found, expected)), name
 
 
+@pytest.mark.kernels_only
 @each_op
 def test_a_slice_of_a_fused_projection_is_not_copied(form):
     case = form.case((2, 2))
@@ -249,6 +252,7 @@ def test_tensors_on_another_gpu_than_the_current(form):
     check_another_gpu(form, form.case(), backward=True)
 
 
+@pytest.mark.kernels_only
 @each_op
 def test_every_launch_is_made_on_the_inputs_device(form, monkeypatch):
     """What can be checked of the test above with one device or none."""

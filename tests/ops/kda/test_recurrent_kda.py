@@ -9,6 +9,8 @@ from helpers.delta_calls import HEAD_SIZES, KDA_OPTIONS, POOL_CALLS
 from helpers.delta_checks import check_pool_call
 from helpers.support import DEVICE, gattn
 
+pytestmark = pytest.mark.usefixtures("each_path")
+
 
 def check_recurrent(case):
     return check(gattn.fused_recurrent_kda, oracle.kda, case, backward=False)

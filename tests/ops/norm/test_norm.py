@@ -32,6 +32,8 @@ from helpers.promises import (
 )
 from helpers.support import DEVICE, gattn
 
+pytestmark = pytest.mark.usefixtures("each_path")
+
 op, expected_op = with_pair(gattn.rms_norm_gated), with_pair(oracle.rms_norm_gated)
 AS_IN_A_MODEL = {"bias": None, "residual": None, "prenorm": False, "activation": "sigmoid"}
 
@@ -77,6 +79,7 @@ def test_strides(relayout):
     check(op, expected_op, converted(norm_case(), relayout))
 
 
+@pytest.mark.kernels_only
 def test_the_heads_of_a_fused_projections_slice_are_not_copied():
     case = norm_case(**AS_IN_A_MODEL)
     case["g"] = fused_slice(case["g"].flatten(2)).view(case["g"].shape)
@@ -84,6 +87,7 @@ def test_the_heads_of_a_fused_projections_slice_are_not_copied():
     check_nothing_is_copied(op, case)
 
 
+@pytest.mark.kernels_only
 def test_a_planned_call_gives_the_same_bits():
     for options in ({}, {"eps": 0.5}, {"activation": "sigmoid"}, {"prenorm": False}):
         tracked = results(op, norm_case(**options))
@@ -103,6 +107,7 @@ def test_promises(promise):
     promise(op, norm_case(**AS_IN_A_MODEL if promise is check_fullgraph else {}), True)
 
 
+@pytest.mark.kernels_only
 def test_every_launch_is_made_on_the_inputs_device(monkeypatch):
     check_device_guards(op, norm_case(), True, monkeypatch)
 

@@ -8,8 +8,14 @@ from torch import Tensor, nn
 from ...ops import conv as ops
 from ...ops.conv.arguments import FUSED_ACTIVATIONS, MAX_WIDTH
 from ...ops.utils.op import needs_gradients
+from ...ops.utils.private import assert_on_device
 from ..calls import refuse_op_keywords
 from ..packing.offsets import document_offsets, join_rows, last_documents, with_row_prefix
+
+AMBIGUOUS_TAIL = (
+    "gattn: the tokens past cu_seqlens could be padding or a cache's. For padding, pass a transposed view "
+    "of [B, T, D]; with a cache, map causal_conv1d_forward too"
+)
 
 
 class causal_conv1d_fn(nn.Module):
@@ -22,6 +28,9 @@ class causal_conv1d_fn(nn.Module):
 
     - It is contiguous in time, which the model's own tensor, a transposed view, is not.
     - A row has exactly W tokens more than the offsets cover, or exactly W in all.
+
+    That is sure for `cu_seq_lens_q`, which in transformers covers every token. Under `cu_seqlens`, the same signs could
+    be padding, so they are an error.
     """
 
     has_backward = True
@@ -42,7 +51,11 @@ class causal_conv1d_fn(nn.Module):
             (rows, _, length), width = hidden_states.shape, weight.shape[1]
             new_tokens = (offsets[-1:] // rows).clamp_min(1)
             from_cache = (length - new_tokens == width) | (length == width)
-            offsets = with_row_prefix(offsets, new_tokens, from_cache * (length - new_tokens))
+            prefix = from_cache * (length - new_tokens)
+            if kwargs.get("cu_seqlens") is None:
+                offsets = with_row_prefix(offsets, new_tokens, prefix)
+            else:
+                assert_on_device(prefix == 0, AMBIGUOUS_TAIL)
         return convolve(hidden_states, _dilated(weight, dilation), bias, activation, offsets)
 
 

@@ -42,7 +42,12 @@ def matrix_of(projection: Any, width: int, like: Tensor, optional: bool) -> Tens
     identity = torch.eye(width, dtype=like.dtype, device=like.device)
     signs = (1 - 2 * (torch.arange(width, device=like.device) % 2)).to(like.dtype)
     probe = torch.cat([identity, signs[None], torch.zeros_like(signs)[None]])
-    transposed, of_signs, of_zeros = projection(probe[None])[0].split([width, 1, 1])
+    if (unit := _exact_unit(projection, like)) is None:
+        result = projection(probe[None])[0]
+    else:
+        result = projection(probe[None] * unit.to(like.dtype))[0]
+        result = (result.float() / unit).to(result.dtype)
+    transposed, of_signs, of_zeros = result.split([width, 1, 1])
 
     with torch.no_grad():
         faulty = (of_zeros.abs() > 0).any()
@@ -56,6 +61,15 @@ def matrix_of(projection: Any, width: int, like: Tensor, optional: bool) -> Tens
     elif faulty:
         raise UnsupportedCall(NOT_LINEAR)
     return transposed.T
+
+
+def _exact_unit(projection: Any, like: Tensor) -> Tensor | None:
+    """Under a static fp8 scale for activations, an input near 1 that is quantised exactly. 1 could be off by 6%."""
+    for module in projection.modules():
+        if isinstance(scale := getattr(module, "activation_scale", None), Tensor) and not scale.is_meta:
+            scale = scale.detach().to(like.device, torch.float32).reshape(())
+            return scale * (-scale.log2()).round().clamp(-6, 8).exp2()
+    return None
 
 
 def _is_plain(projection: Any) -> bool:

@@ -72,6 +72,12 @@ class DeltaInputs(NamedTuple):
     def finished(self) -> naive.Tokens:
         fields = self._asdict()
         del fields["cu_seqlens"], fields["values_first"]
+        if self.cu_seqlens is not None:  # a NaN in a token outside the sequences must not reach any gradient
+            tokens = torch.arange(self.q.shape[1], device=self.q.device)
+            outside = (tokens < self.cu_seqlens.min()) | (tokens >= self.cu_seqlens.max())
+            for name in ("q", "k", "v", "g", "beta", "p"):
+                if (x := fields[name]) is not None:
+                    fields[name] = x.masked_fill(outside.view(-1, *[1] * (x.ndim - 2)), 0)
         return naive.finish_inputs(**fields)
 
     def token_ranges(self) -> list[range]:

@@ -27,6 +27,11 @@ class Tokens(NamedTuple):
 Step = Callable[[Tensor, Tokens], Tensor]
 
 
+def sigmoid(x: Tensor) -> Tensor:
+    """The gradient of `torch.sigmoid` is y (1 − y), which rounds to zero from x = 17 on."""
+    return F.logsigmoid(x).exp()
+
+
 def finish_inputs(
     q: Tensor,
     k: Tensor,
@@ -50,9 +55,9 @@ def finish_inputs(
     if A_log is not None or lower_bound is not None:
         g = g.clamp(-1e30, 1e30)  # keeps 0 · inf out of A_log's gradient
         rate = 1.0 if A_log is None else A_log.float().clamp(max=MAX_A_LOG).exp()[:, None]
-        g = -rate * F.softplus(g) if lower_bound is None else lower_bound * torch.sigmoid(rate * g)
+        g = -rate * F.softplus(g) if lower_bound is None else lower_bound * sigmoid(rate * g)
     if beta_sigmoid_scale is not None:
-        beta = beta_sigmoid_scale * beta.sigmoid()
+        beta = beta_sigmoid_scale * sigmoid(beta)
     return Tokens(scale * q, k, p, v, g.exp() if g.ndim == 4 else g.exp()[..., None], beta[..., None])
 
 
@@ -74,7 +79,7 @@ def recurrence(
     zero_state = tokens.v.new_zeros(batch, heads, key_size, tokens.v.shape[3])
     outputs, final_states, kept = [zero_state[:, :, 0]] * length, [], []
     for n, sequence in enumerate(sequences):
-        state = zero_state if initial_state is None else initial_state[n * batch : (n + 1) * batch].float()
+        state = zero_state if initial_state is None else initial_state[n * batch : (n + 1) * batch].to(zero_state)
         for index, (out, next_state) in enumerate(steps(step, tokens, sequence, state)):
             if keep_every and index % keep_every == 0:
                 kept.append(state)
@@ -88,12 +93,16 @@ def stack(tensors: list[Tensor], like: Tensor) -> Tensor:
 
 
 def summaries(step: Step, tokens: Tokens, sequences: list[range]) -> tuple[Tensor, Tensor]:
-    """Each sequence's transition and offset: its final state from [I | 0], with the values [0 | v]."""
+    """Each sequence's transition and offset: its final state from [I | 0], with the values [0 | v].
+
+    In fp64, since a weak write would be lost beside the transition's ones.
+    """
+    tokens = Tokens(*(x.double() for x in tokens))
     (batch, _, heads, key_size), value_size = tokens.k.shape, tokens.v.shape[3]
     start = torch.eye(key_size, key_size + value_size, dtype=tokens.k.dtype, device=tokens.k.device)
     widened = tokens._replace(v=F.pad(tokens.v, (key_size, 0)))
     both = recurrence(step, widened, sequences, start.expand(batch * len(sequences), heads, -1, -1))[1]
-    return both[..., :key_size].clone(), both[..., key_size:].clone()
+    return both[..., :key_size].float().contiguous(), both[..., key_size:].float().contiguous()
 
 
 def pooled(

@@ -42,24 +42,14 @@ class Segments(NamedTuple):
         return 2 * (sequences.length // self.length) + torch.sym_min(sequences.total, 2 * self.ends)
 
 
-def choose_segments(sequences: Sequences, programs: int, ends: int) -> Segments:
-    """Segments that fill the card, given the scan's `programs` for one sequence."""
+def plan_segments(sequences: Sequences, programs: int, ends: int) -> Segments | None:
+    """Segments that fill the card, given the scan's `programs` for one sequence. None if nothing is summarised."""
     count = torch.sym_max(MULTIPROCESSORS // (programs * torch.sym_max(sequences.batch, 1)), 1)
     count = torch.sym_min(count, MAX_SEGMENTS)
     tokens = CHUNK * torch.sym_max((sequences.length + CHUNK * count - 1) // (CHUNK * count), MIN_SEGMENT_CHUNKS)
-    return Segments(tokens, tokens if ends else BREAK_EVEN * tokens, ends)  # the ends' summaries are needed anyway
-
-
-def plan_segments(sequences: Sequences, programs: int, ends: int) -> Segments | None:
-    """None if nothing is summarised."""
-    segments = choose_segments(sequences, programs, ends)
-    return segments if ends or sequences.length > segments.longest else None
-
-
-def planned_rows(sequences: Sequences, programs: int, ends: int) -> int:
-    """The rows of `plan_segments`' result, or 0. It has no branch on a size, which the compiler would have to guard."""
-    segments = choose_segments(sequences, programs, ends)
-    return segments.rows(sequences) * (1 if ends else torch.sym_min(sequences.length // (segments.longest + 1), 1))
+    if ends:  # those summaries are needed anyway
+        return Segments(tokens, tokens, ends)
+    return Segments(tokens, BREAK_EVEN * tokens, 0) if sequences.length > BREAK_EVEN * tokens else None
 
 
 class Segment(NamedTuple):

@@ -79,7 +79,7 @@ def causal_conv1d(
     shape, x, residual = x.shape, x.flatten(2), None if residual is None else residual.flatten(2)
     channels, width = x.shape[2], weight.shape[1]
     check_shape("weight", weight, "[D, W]", (channels, width))
-    shard = None if cp_context is None else Shard(cp_context, "x", x)
+    shard = None if cp_context is None else Shard(cp_context, "x", x, cu_seqlens)
     count = check_packing(cu_seqlens, "x", x) if shard is None else shard.documents
     if initial_state is not None:
         check_tensor("initial_state", initial_state, x.device)
@@ -130,7 +130,8 @@ def run_kernels(inputs: ConvInputs) -> Tensor:
 
 
 def run_reference(inputs: ConvInputs) -> Tensor:
-    return naive.causal_conv1d(*inputs.operands, inputs.sequences.ranges())
+    y = naive.causal_conv1d(*inputs.operands, inputs.sequences.ranges())
+    return y if inputs.sequences.is_in_order() else y * torch.nan
 
 
 def new_output(inputs: ConvInputs) -> Tensor:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..utils.checks import INDICES, check_boundaries, check_tensor
+from ..utils.private import assert_on_device
 from .exchange import Link
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class CPContext:
     cu_seqlens: Tensor  # int32: the boundaries of the documents that have tokens here, counted from the shard's start
     cu_seqlens_cpu: Tensor
     _bounds: Tensor  # the same with the empty documents that lie here, so that the local ones are consecutive
+    _global_bounds: Tensor
     _first_document: int
     _documents: int  # in the whole batch
     _length: int
@@ -77,6 +79,7 @@ def build_cp_context(
         cu_seqlens=distinct.to(cu_seqlens.device, non_blocking=True),
         cu_seqlens_cpu=distinct,
         _bounds=local.to(cu_seqlens.device, non_blocking=True),
+        _global_bounds=cu_seqlens,
         _first_document=first,
         _documents=len(bounds) - 1,
         _length=length,
@@ -101,10 +104,22 @@ def checked_boundaries(cu_seqlens: Any, on_cpu: Any) -> list[int]:
     return bounds
 
 
+def check_same_boundaries(cu_seqlens: Any, context: CPContext) -> None:
+    """fla's callers pass `cu_seqlens` beside the context, which takes its place. It must not say anything else."""
+    if cu_seqlens is context.cu_seqlens or cu_seqlens is context._global_bounds:
+        return
+    check_boundaries(cu_seqlens, None)
+    message = "with cp_context, cu_seqlens must be None, the context's, or those that the context was built from"
+    known = [x for x in (context.cu_seqlens, context._global_bounds) if x.shape == cu_seqlens.shape]
+    if not known:
+        raise ValueError(f"{message}, got others of shape {list(cu_seqlens.shape)}")
+    assert_on_device((torch.stack(known).to(cu_seqlens.device) == cu_seqlens).all(1).any(), message)
+
+
 class Shard:
     """A context as an op uses it, checked against the op's tokens x [1, T / P, ...]."""
 
-    def __init__(self, context: Any, name: str, x: Tensor) -> None:
+    def __init__(self, context: Any, name: str, x: Tensor, cu_seqlens: Tensor | None) -> None:
         if not isinstance(context, CPContext):
             raise TypeError(f"cp_context must come from gattn.build_cp_context, got {type(context).__name__}")
         if x.shape[:2] != (1, context._length):
@@ -114,6 +129,8 @@ class Shard:
             )
         if context._bounds.device != x.device:
             raise ValueError(f"cp_context must be built from cu_seqlens on {x.device}, got {context._bounds.device}")
+        if cu_seqlens is not None:
+            check_same_boundaries(cu_seqlens, context)
         self.cu_seqlens, self.documents = context._bounds, context._documents
         self.link = Link(context._group_name, context._ranks_before, context._ranks_after)
         self.first, self.stop = context._first_document, context._first_document + context._bounds.shape[0] - 1

@@ -47,13 +47,14 @@ def call_chunk_op(
     op: Op, inputs: DeltaInputs, initial_state: Any, output_final_state: bool, cp_context: Any, setting: Any = None
 ) -> tuple[Any, ...]:
     """o, the final states or None, and any other results. `setting` stands in for the op's argument `training`."""
-    shard = None if cp_context is None else Shard(cp_context, "q", inputs.q)
+    shard = None if cp_context is None else Shard(cp_context, "q", inputs.q, inputs.cu_seqlens)
     check_initial_state(inputs, initial_state, inputs.sequences.total if shard is None else shard.documents)
     if shard is not None:
         inputs = inputs._replace(cu_seqlens=shard.cu_seqlens)
         initial_state = None if initial_state is None else shard.local_initial(initial_state)
     if setting is None:
-        setting = needs_gradients(*inputs.leaves(initial_state).values())
+        # What training keeps has sizes that an export would have to guard, so there the backward recomputes it.
+        setting = needs_gradients(*inputs.leaves(initial_state).values()) and not torch.compiler.is_exporting()
     link = ALONE if shard is None else shard.link
     o, final_state, *others = op(inputs, initial_state, link, bool(output_final_state), setting)
     if not output_final_state:
@@ -107,6 +108,7 @@ def run_reference(
     if link.group is not None:
         initial_state, _ = kept = reference.receive_state(family.step, inputs, initial_state, link)
     o, final_state, _ = inputs.reference(family.step, initial_state, output_final_state)
+    o = o if inputs.sequences.is_in_order() else o * torch.nan
     return [o, final_state, *(kept if training else ())]
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..common.inputs import DeltaInputs
 from ..common.workspace import CHUNK
 from ..utils.launch import launch
-from ..utils.sequences import load_boundary
+from ..utils.sequences import is_out_of_order, load_boundary
 
 NEVER_JOINED = 64  # documents
 TILE = tl.constexpr(2048)
@@ -68,6 +68,10 @@ def join_kernel(
         tl.store(resets + places, 0, mask=places < length)
         tl.store(kept + places, end, mask=places <= most)
     tl.debug_barrier()  # orders those defaults before the stores below, which come from other threads
+
+    if is_out_of_order(cu_seqlens, sequences, length):  # then so is the result
+        tl.store(kept + tl.arange(0, 2), tl.where(tl.arange(0, 2) == 0, length, 0))
+        return
 
     per_sequence, before = tl.cdiv(tl.maximum(count, 1), most), 0
     for first in range(0, sequences, TILE):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..common.inputs import DeltaInputs
 from ..common.scan import Segmentation, scan_programs
-from ..common.segments import EVERY_SEQUENCE, Segments, plan_segments, planned_rows
+from ..common.segments import EVERY_SEQUENCE, Segments, plan_segments
 from ..common.summary import new_offsets, summarise, summarise_backward
 from ..common.workspace import CHUNK, ChunkTerms
 from ..cp.exchange import Link, pass_gradient, pass_state
@@ -55,7 +55,8 @@ def segments_for(inputs: DeltaInputs, link: Link) -> Segments | None:
 
 
 def new_transitions(inputs: DeltaInputs, link: Link) -> Transitions:
-    rows = planned_rows(inputs.sequences, scan_programs(inputs), ends=0 if link.group is None else 1)
+    segments = segments_for(inputs, link)
+    rows = 0 if segments is None else segments.rows(inputs.sequences)
     return Transitions(inputs.new_transitions(rows), inputs.new_transitions(link.ranks_crossed))
 
 

@@ -127,8 +127,10 @@ def sparse_attention(
         positions.append(dense.where(dense < ends[:, None], -1))
     logits, keys = attention_logits(q, kv, k_rope, torch.cat(positions, 1), block_table, scale)
     if sink is not None:
-        logits = torch.cat([logits, sink.to(logits.dtype)[None, :, None].expand(q.shape[0], -1, 1)], -1)
+        finite_sink = sink.to(logits.dtype).clamp(max=torch.finfo(logits.dtype).max)  # or its gradient would be NaN
+        logits = torch.cat([logits, finite_sink[None, :, None].expand(q.shape[0], -1, 1)], -1)
     probabilities, lse = softmax(logits)
+    lse = lse if sink is None else lse.masked_fill(sink == INF, INF)
     out = (probabilities[..., : keys.shape[1]] @ keys[..., :value_dim]).to(q.dtype)
     return (out, lse.detach().contiguous()) if return_lse else out
 
@@ -160,8 +162,9 @@ def divergence(
     with torch.no_grad():
         groups = (indices[..., None] if kv_indices is None else kv_indices).where(found[..., None], -1)
         scores = attention_logits(q, kv, k_rope, groups.flatten(1), None, scale)[0]
-        probabilities = softmax(scores)[0] if lse is None else (scores - lse[..., None]).exp().where(scores != -INF, 0)
-        mass = probabilities.sum(1).view(groups.shape).sum(2)
+        exponents = (scores - (softmax(scores)[1] if lse is None else lse)[..., None]).where(scores != -INF, -INF)
+        # Normalised over all heads and keys, since a sink may leave each of their probabilities too small for fp32.
+        mass = softmax(exponents.flatten(1))[0].view(scores.shape).sum(1).view(groups.shape).sum(2)
         target = (mass / mass.sum(1, keepdim=True)).where(mass != 0, 0)
     loss = (target.xlogy(target) - target * (logits - normaliser[:, None]).where(target != 0, 0)).sum(1)
     return loss, predicted * target.sum(1, keepdim=True) - target

@@ -1,6 +1,7 @@
 """KDA's arguments as `DeltaInputs`."""
 
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +49,8 @@ def checked_inputs(
             if not -math.inf < lower_bound <= 0:
                 raise ValueError(f"lower_bound must be finite and at most 0, got {lower_bound}")
         inputs = inputs._replace(A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound)
+    elif (A_log is not None or dt_bias is not None) and not torch.compiler.is_compiling():
+        warnings.warn("A_log and dt_bias have no effect without use_gate_in_kernel=True", stacklevel=3)
     if options.use_beta_sigmoid_in_kernel:
         inputs = inputs._replace(beta_sigmoid_scale=2.0 if options.allow_neg_eigval else 1.0)
     elif options.allow_neg_eigval:

@@ -1,6 +1,7 @@
 """The gated norm in PyTorch: the definition, and what CPU tensors run."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -14,4 +15,5 @@ def rms_norm_gated(
         y = y * weight.float()
     if bias is not None:
         y = y + bias.float()
-    return y * (g * g.sigmoid() if silu else g.sigmoid()), total
+    gate = F.logsigmoid(g).exp()  # the gradient of `torch.sigmoid` rounds to zero from g = 17 on
+    return y * (g * gate if silu else gate), total

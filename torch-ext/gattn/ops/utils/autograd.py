@@ -63,7 +63,7 @@ def reference_gradients(
         inputs = list(tracked.values())
         loss = inputs[0].flatten()[:0].sum()  # has a graph even when there are no tokens
         for y, dy in zip(function(**tracked), d_outputs, strict=True):
-            loss = loss if dy is None else loss + (y * dy).sum()
+            loss = loss if dy is None else loss + (y * dy.contiguous()).sum()
         gradients = torch.autograd.grad(loss, inputs, materialize_grads=True)
         return [dx.detach().clone(memory_format=torch.contiguous_format) for dx in gradients]
 

@@ -6,7 +6,8 @@ for each sequence. So a grid depends only on shapes. A program finds its sequenc
 
 The chunk size is an argument, so segments and the convolution's tiles of tokens are indexed by the same functions.
 
-Boundaries are clamped to the tensor, so bad values in `cu_seqlens` cannot address memory outside it.
+Boundaries are clamped to the tensor, so bad values in `cu_seqlens` cannot address memory outside it. Raising on those
+that are out of order would take a sync, so they make every token's result NaN instead.
 """
 
 import itertools
@@ -55,6 +56,10 @@ class Sequences(NamedTuple):
         if self.cu_seqlens is None:
             return [range(n * self.length, (n + 1) * self.length) for n in range(self.batch)]
         return [range(*bounds) for bounds in itertools.pairwise(self.cu_seqlens.clamp(0, self.length).tolist())]
+
+    def is_in_order(self) -> bool:
+        """With packed input it syncs."""
+        return all(tokens.start <= tokens.stop for tokens in self.ranges())
 
     def used_chunk_indices(self, chunk: int) -> list[int]:
         """The chunk indices of a packed batch that hold tokens, in order. It syncs."""
@@ -137,15 +142,26 @@ def head_major_row(
     return row * length + token
 
 
+@triton.jit
+def is_out_of_order(cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor) -> tl.tensor:
+    falls = tl.zeros((1024,), tl.int32)
+    for first in range(0, sequences, 1024):
+        n = tl.minimum(first + tl.arange(0, 1024), sequences - 1)
+        falls |= (load_boundary(cu_seqlens, n + 1, length) < load_boundary(cu_seqlens, n, length)).to(tl.int32)
+    return tl.max(falls) > 0
+
+
 @triton.jit(do_not_specialize=["sequences", "length"])
 def zero_gaps_kernel(
     outputs: tl.tuple, widths: tl.tuple, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor
 ) -> None:
     start = load_boundary(cu_seqlens, 0, length)
-    covered = tl.maximum(load_boundary(cu_seqlens, sequences, length) - start, 0)
+    is_bad = is_out_of_order(cu_seqlens, sequences, length)
+    covered = tl.where(is_bad, 0, load_boundary(cu_seqlens, sequences, length) - start)
+    filling = tl.where(is_bad, float("nan"), 0.0)
     for gap in range(tl.program_id(0), length - covered, tl.num_programs(0)):
         token = tl.where(gap < start, gap, gap + covered).to(tl.int64)
         for index in tl.static_range(len(outputs)):
             for first in range(0, widths[index], 1024):
                 columns = first + tl.arange(0, 1024)
-                tl.store(outputs[index] + token * widths[index] + columns, 0.0, mask=columns < widths[index])
+                tl.store(outputs[index] + token * widths[index] + columns, filling, mask=columns < widths[index])

@@ -2,6 +2,9 @@
 
 A program takes one query of q [Q, H, D], and writes its row of fp32 [Q, topk]. For each block of heads it loops over
 tiles of gathered keys and recomputes QKᵀ. If the attention's lse is not given, an earlier pass over the keys finds it.
+
+Under a given lse, a sink or a range may leave all of a query's probabilities too small for fp32. The target is
+normalised, so `rescale_target_kernel` computes such rows again, relative to their largest probability.
 """
 
 import torch
@@ -12,11 +15,13 @@ from torch import Tensor
 from ...utils.card import current_card
 from ...utils.launch import launch
 from ...utils.tiles import LOG2_E, dense, side
-from ..common.cache import KeySelection, below, decode_size, find_topk_length, selection_of
+from ..common.cache import KeySelection, below, decode_size, find_topk_length, load_indices, selection_of
 from ..common.heads import Heads, heads_of
 from ..common.keys import Keys, keys_of, load_keys, load_tiles, prefetch_indices, transposed
 from ..common.softmax import NO_LOGIT, softmax_step
 from ..common.tiling import Tiling, always, copies_straight, has_fp32, head_operands, qk_matmul, supports_pipeline_hints
+
+TINY_MASS = tl.constexpr(2.0**-100)  # beside a larger one, what underflows counts for nothing
 
 
 def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
@@ -44,6 +49,10 @@ def attention_mass(
         mass,
         **tiling.options(),
     )
+    if lse is not None:
+        launch(rescale_target_kernel, q.shape[0])(
+            heads_of(q), keys.with_column_block(128), selection_of(kv, indices), dense(lse), scale, mass, num_stages=1
+        )
     return mass
 
 
@@ -96,3 +105,46 @@ def target_kernel(
                 pointers = mass + query * selection.indices.size + step * KEYS + offsets
                 tl.atomic_add(pointers, tl.sum(probabilities, 0), mask=rows >= 0, sem="relaxed")
         tl.debug_barrier()  # this block of heads' atomic adds come before the next block's
+
+
+@triton.jit
+def log2_probabilities(
+    q: Heads,
+    keys: Keys,
+    lse: tl.tensor,
+    scale: tl.tensor,
+    query: tl.tensor,
+    heads: tl.tensor,
+    rows: tl.tensor,
+) -> tl.tensor:
+    """[heads, keys], with −inf for the missing ones."""
+    dtype: tl.constexpr = q.data.dtype.element_ty
+    q_tiles, k_columns = load_tiles(q, keys, query, heads, dtype), transposed(load_keys(keys, rows, dtype))
+    normaliser = tl.load(lse + query * q.H + heads, mask=heads < q.H, other=float("inf")).to(tl.float32)
+    exponents = (qk_matmul(q_tiles, k_columns, True, False, False) * scale - normaliser[:, None]) * LOG2_E
+    return tl.where((rows >= 0)[None, :], exponents, -float("inf"))
+
+
+@triton.jit
+def rescale_target_kernel(
+    q: Heads, keys: Keys, selection: KeySelection, lse: tl.tensor, scale: tl.tensor, mass: tl.tensor
+) -> None:
+    """Nearly every program ends after one load, so the rest is written to be short rather than fast."""
+    query, topk = tl.program_id(0).to(tl.int64), selection.indices.size
+    mass += query * topk
+    checked, is_tiny = 0, True
+    while is_tiny & (checked < topk):
+        positions = checked + tl.arange(0, 512)
+        is_tiny = tl.min((tl.load(mass + positions, mask=positions < topk, other=0.0) < TINY_MASS).to(tl.int32)) > 0
+        checked += 512
+    if is_tiny:
+        tile, largest, topk_length = tl.arange(0, 16), NO_LOGIT, find_topk_length(selection, query)
+        for first in range(0, topk_length, 16):
+            rows = load_indices(selection, query, first + tile)
+            for head in range(0, q.H, 16):
+                largest = tl.maximum(largest, tl.max(log2_probabilities(q, keys, lse, scale, query, head + tile, rows)))
+        for first in range(0, topk_length, 16):
+            rows, total = load_indices(selection, query, first + tile), tl.zeros((16,), tl.float32)
+            for head in range(0, q.H, 16):
+                total += tl.sum(tl.exp2(log2_probabilities(q, keys, lse, scale, query, head + tile, rows) - largest), 0)
+            tl.store(mass + first + tile, total, mask=rows >= 0)
