@@ -108,6 +108,24 @@ def quantize(attention):
     attention.kv_b_proj = Int8Linear(attention.kv_b_proj)
 
 
+class StaticFp8Linear(nn.Linear):
+    """It rounds its inputs to fp8 under a fixed scale, by which 1 would become 0.94."""
+
+    def __init__(self, linear):
+        nn.Module.__init__(self)
+        self.weight, self.bias, self.activation_scale = linear.weight, None, torch.tensor(1 / 17, device=DEVICE)
+
+    def forward(self, x):
+        return (x / self.activation_scale).to(torch.float8_e4m3fn).to(x.dtype) * self.activation_scale @ self.weight.T
+
+
+@torch.no_grad()
+def test_a_static_scale_for_activations_does_not_scale_the_matrix():
+    stock, model = stock_and_kernelized()
+    first_attention(model).kv_b_proj = StaticFp8Linear(first_attention(model).kv_b_proj)
+    check_logits(stock, model)
+
+
 def hook(attention):
     attention.kv_b_proj.register_forward_hook(lambda module, args, output: 2 * output)
 

@@ -191,6 +191,8 @@ def test_a_model_compiled_outside_the_block_gives_them_and_then_compiles_no_more
     assert_same_losses(step(model, wrapper=graph), expected)
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert_same_losses(step(model, wrapper=graph), expected)
+    with pytest.warns(UserWarning, match="the model got num_items_in_batch"), gattn.indexer_losses(model):
+        graph(**inputs, use_cache=False, num_items_in_batch=5)
 
 
 def test_the_indexer_of_a_frozen_model_learns():

@@ -240,6 +240,29 @@ def test_packing_with_a_cache_under_the_stock_conv_forward():
     assert error(torch.cat(logits, dim=1), expected) < TOLERANCE
 
 
+def test_a_tail_that_could_be_a_caches_tokens_is_refused(no_interpreter):
+    """On the CPU, since a failed assertion on a GPU would end every later test of the process."""
+    x, weight, conv = torch.randn(1, 8, 12), torch.randn(8, 4), layer("causal_conv1d_fn")
+    padded = conv(x.mT.contiguous().mT, weight, cu_seqlens=torch.tensor([0, 3, 8]))
+    assert error(conv(x[..., :11], weight, cu_seqlens=torch.tensor([0, 3, 8])), padded[..., :11]) < TOLERANCE
+    with pytest.raises(RuntimeError, match="could be padding or a cache's"):
+        conv(x, weight, cu_seqlens=torch.tensor([0, 3, 8]))
+
+
+@pytest.mark.parametrize("keyword", ["cp_context", "scale", "A_log", "state_v_first"])
+def test_no_hook_drops_a_keyword_of_the_ops(keyword):
+    x, conv1d = randn(1, 3, HEADS, HEAD_SIZE), nn.Conv1d(3, 3, 2, groups=3, device=DEVICE)
+    arguments = {
+        "chunk_kimi_delta_attention": (x, x, x, x, x[..., 0]),
+        "recurrent_kimi_delta_attention": (x, x, x, x, x[..., 0], None, False),
+        "causal_conv1d_fn": (x[:, :, 0], conv1d.weight[:, 0]),
+        "causal_conv1d_forward": (conv1d, x[:, :, 0], None, 0),
+    }
+    for name, given in arguments.items():
+        with pytest.raises(TypeError, match=f"^{keyword} is not supported"):
+            layer(name)(*given, **{keyword: 1})
+
+
 @torch.no_grad()
 def test_the_gated_norm_under_its_hook(calls):
     model, ids = tiny_model(), tokens(1, 7)

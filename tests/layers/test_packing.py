@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from peft import PromptTuningConfig, get_peft_model
 from transformers import StaticCache, modeling_flash_attention_utils
 
 from helpers.dsa_models import SETTINGS, indexers
@@ -120,6 +121,8 @@ def test_a_dense_mask(name, implementation):
         additive, causal = (torch.where(mask, 0, torch.finfo().min) for mask in (batch.dense_mask, causal))
         assert_apart(model, batch, expected, position_ids=batch.positions, attention_mask=batch.real)
         assert_apart(model, batch, expected, attention_mask=additive)
+        if min(batch.lengths) > 2:
+            assert_apart(model, batch, expected, attention_mask=causal, position_ids=batch.positions)
         assert_apart(model, batch, expected, attention_mask=causal, cu_seqlens=batch.offsets)
         if implementation == "sdpa":
             assert_apart(model, batch, expected, attention_mask=batch.dense_mask)
@@ -225,9 +228,10 @@ def test_generation_continues_each_rows_last_document(name):
         Packed([[5, 4], [7, 2]]),
         {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True},
     )
-    found = torch.stack(model.generate(batch.ids, position_ids=batch.positions, **options).logits, 1)
     expected = [torch.stack(stock.generate(ids, **options).logits, 1) for ids in batch.documents[1::2]]
-    assert error(found, torch.cat(expected)) < TOLERANCE
+    for form in ("positions", "cu_seq_lens_q", "seq_idx"):
+        found = torch.stack(model.generate(batch.ids, **FORMS[form](batch), **options).logits, 1)
+        assert error(found, torch.cat(expected)) < TOLERANCE, form
 
     cache, new = model(batch.ids, position_ids=batch.positions).cache, tokens(2, 3)
     found = torch.cat([model(ids, cache=cache).logits for ids in new.split([1, 2], 1)], 1)
@@ -235,6 +239,37 @@ def test_generation_continues_each_rows_last_document(name):
     assert error(found, torch.cat([stock(ids).logits[:, -3:] for ids in whole])) < TOLERANCE
     cache.reset()
     assert error(model(new, cache=cache).logits, stock(new).logits) < TOLERANCE
+
+
+@on_the_reference
+@pytest.mark.parametrize("lengths", [[10], [4, 6]], ids=str)
+@every_kind
+@torch.no_grad()
+def test_generation_with_no_cache_continues_the_last_document(name, lengths):
+    model, batch = kernelized_model(name, **keeping_every_key(name)), Packed([lengths])
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "use_cache": False}
+    found = model.generate(batch.ids, cu_seq_lens_q=batch.offsets, **options).logits
+    assert error(torch.stack(found), torch.stack(model.generate(batch.documents[-1], **options).logits)) < TOLERANCE
+
+
+# Calls that only look packed.
+UNPACKED = {
+    "after right padding": {"position_ids": [[0, 1, 2, 3, 4, 0, 0, 1]], "attention_mask": [[1, 1, 1, 1, 1, 0, 0, 1]]},
+    "halved positions": {"position_ids": [[0, 0, 1, 1, 2, 2, 3, 3]]},
+    "a length for each row": {"attention_mask": [[1] * 8], "seq_lengths": [8]},
+    "a longer mask": {"attention_mask": [[1] * 10]},
+}
+
+
+@on_the_reference
+@pytest.mark.parametrize("inputs", UNPACKED.values(), ids=UNPACKED)
+@pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32"])
+@torch.no_grad()
+def test_what_only_looks_packed_is_not_cut(name, inputs):
+    models = [make(name, **keeping_every_key(name)) for make in (kernelized_model, mixed_model)]
+    inputs = {key: torch.tensor(x, device=DEVICE) for key, x in inputs.items()}
+    found, expected = (each(tokens(1, 8), **inputs, use_cache="attention_mask" not in inputs).logits for each in models)
+    assert error(found[:, -1], expected[:, -1]) < TOLERANCE
 
 
 @on_the_reference
@@ -255,13 +290,25 @@ PACKED = {"position_ids": ONE_ROW.positions}
 REFUSALS = {
     "a packed cache": ("deepseek_v32", None, lambda model: after(model, **PACKED), "can't continue from the cache"),
     "V4's packed cache": ("deepseek_v4", None, lambda model: after(model, **PACKED), "can't continue from the cache"),
-    "a past": ("glm5_next", None, lambda model: after(model) | PACKED, "can't extend a cache"),
+    "a past": ("glm5_next", None, lambda model: after(model) | {"cu_seqlens": ONE_ROW.offsets}, "can't extend a cache"),
     "static": ("kimi_linear", None, lambda model: {"cache": StaticCache(model.config, 30)} | PACKED, "static cache"),
     "stock KDA": ("glm5_next", ["dsa", "hc"], lambda model: PACKED, "stock Glm5NextTextLinearAttention .family 'kda'"),
     "stock V4": ("deepseek_v4", ["hc"], lambda model: PACKED, "stock attention of DeepSeek V4 .family 'dsa'"),
     "V4's weights": ("deepseek_v4", None, lambda model: PACKED | {"output_attentions": True}, "pad the batch"),
     "4-D": ("deepseek_v32", None, lambda model: {"attention_mask": ONE_ROW.dense_mask}, "takes no 4-D attention_mask"),
     "lengths": ("hy_v4", None, lambda model: {"packed_seq_lengths": ONE_ROW.lengths}, "got packed_seq_lengths"),
+    "lengths and positions": (
+        "hy_v4",
+        None,
+        lambda model: {"seq_lens": ONE_ROW.lengths, "position_ids": Packed([[22]]).positions},
+        "got seq_lens",
+    ),
+    "at the cache's end": (
+        "kimi_linear",
+        None,
+        lambda model: after(model) | {"position_ids": Packed([[22]]).positions},
+        "a new document begins with this call",
+    ),
     "2-D offsets": ("hy_v4", None, lambda model: {"cu_seqlens": ONE_ROW.offsets[None]}, "cu_seqlens must have shape"),
     "not causal": ("kimi_linear", None, lambda model: PACKED | {"is_causal": False}, "needs a causal model"),
     "unpadded offsets": (
@@ -286,11 +333,26 @@ def test_what_cannot_be_kept_apart_is_refused(name, families, make_inputs, messa
     assert before is None or inputs["cache"].get_seq_length() == before
 
 
-@pytest.mark.parametrize("bounds", [[0, 5, 3, 12], [0, 4, 12], [0, 6, 0]], ids=["order", "across rows", "zeros"])
+@pytest.mark.parametrize(
+    "bounds", [[0, 5, 3, 12], [0, 4, 12], [0, 6, 0], [0, 6, 9, 20]], ids=["order", "across rows", "zeros", "too many"]
+)
 def test_offsets_that_do_not_fit_the_rows_are_refused(bounds):
     """On the CPU, since a failed assertion on a GPU would end every later test of the process."""
-    with pytest.raises(RuntimeError, match="must not decrease, and each row must begin a document"):
+    with pytest.raises(RuntimeError, match="must not decrease, each row must begin a document"):
         kernelized_model("kimi_linear", device="cpu")(tokens(2, 6, "cpu"), cu_seqlens=torch.tensor(bounds))
+
+
+def test_what_code_outside_the_text_model_would_misread_is_refused():
+    """On the CPU too."""
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model, ids = get_peft_model(kernelized_model("deepseek_v32", device="cpu"), config), tokens(1, 6, "cpu")
+    with pytest.raises(RuntimeError, match="prompt tuning needs a padded batch"):
+        model(ids, cu_seq_lens_q=torch.tensor([0, 2, 6]))
+    numbered = torch.tensor([[1, 1, 2, 2, 2, 2]])
+    with pytest.raises(RuntimeError, match="the routers' loss would weigh tokens by the attention_mask"):
+        kernelized_model("deepseek_v4", device="cpu")(ids, attention_mask=numbered, output_router_logits=True)
+    with pytest.raises(RuntimeError, match="`generate` sums the attention_mask for positions"):
+        kernelized_model("bailing_hybrid", device="cpu").generate(ids, attention_mask=numbered, max_new_tokens=2)
 
 
 @on_the_reference

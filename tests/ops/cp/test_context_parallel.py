@@ -140,6 +140,19 @@ def test_a_wrong_shard_is_refused_before_any_collective(op, _, make, monkeypatch
             check_refusal(op, case, ValueError, message, monkeypatch)
 
 
+@pytest.mark.parametrize(("op", "_", "make"), ranks.OPS.values(), ids=ranks.OPS)
+def test_offsets_beside_a_context_must_agree_with_it(op, _, make, no_interpreter):
+    """On the CPU, since a failed assertion on a GPU would end every later test of the process."""
+    case, whole = on_cpu(make(batch=1, length=3, initial_state=None)), torch.tensor([0, 1, 3, 12])
+    with pretending(0, 4):
+        case["cp_context"] = context = gattn.build_cp_context(whole, None)
+        for same in (whole, whole.int(), context.cu_seqlens, context.cu_seqlens.long()):
+            assert torch.equal(op(**case, cu_seqlens=same)[0], op(**case)[0])
+        for other, error in (([0, 3], ValueError), ([0, 2, 3], RuntimeError)):
+            with pytest.raises(error, match="with cp_context, cu_seqlens must be None, the context's, or"):
+                op(**case, cu_seqlens=torch.tensor(other))
+
+
 @pytest.mark.parametrize("on_reference", [False, True])
 def test_intermediate_states_continue_from_the_earlier_ranks(on_reference, request):
     """The pretended ranks hold the same tokens, so the third sees them for the third time."""

@@ -18,6 +18,10 @@ from ..swaps import AddPreHook, check_model, forward_attribute
 
 KEYWORD = "gattn_indexer_losses"
 ATTRIBUTE = "_gattn_indexer_losses"
+UNCOUNTED = (
+    "the model got num_items_in_batch and gattn.indexer_losses did not, so the indexers' losses grow with the number "
+    "of accumulated batches: pass num_items_in_batch to gattn.indexer_losses too"
+)
 
 
 class Block(NamedTuple):
@@ -25,6 +29,7 @@ class Block(NamedTuple):
 
     losses: list[Tensor]
     items: Tensor | None  # `num_items_in_batch`
+    late_warnings: list[str]  # from compiled code, which can't warn
     sharded_units: dict[int, Any]  # by layer: the FSDP2 module that holds the indexer's weights among others
 
 
@@ -67,7 +72,7 @@ def indexer_losses(model: nn.Module, *, num_items_in_batch: Tensor | int | None 
     attentions: dict[str, Any] = {path: module for path, module in model.named_modules() if _gives_losses(module)}
     if not attentions:
         raise ValueError(f"{type(model).__name__} has no gattn attention with an indexer: call gattn.kernelize first")
-    callers, block = set(), Block([], _checked_items(num_items_in_batch), {})
+    callers, block = set(), Block([], _checked_items(num_items_in_batch), [], {})
     _warn_of_untrainable_weights(attentions)
     for path, attention in attentions.items():
         # A model may be called through any of its wrappers, but the innermost model always runs.
@@ -84,6 +89,8 @@ def indexer_losses(model: nn.Module, *, num_items_in_batch: Tensor | int | None 
         state[ATTRIBUTE] = block
     try:
         yield block.losses
+        for message in set(block.late_warnings):
+            warn(message)
     finally:
         for state, outer_block in zip(states, outer, strict=True):
             state[ATTRIBUTE] = outer_block
@@ -151,10 +158,9 @@ def add_request(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     if (block := getattr(module, ATTRIBUTE, None)) is None:
         return args, kwargs
     if block.items is None and kwargs.get("num_items_in_batch") is not None:
-        warn(
-            "the model got num_items_in_batch and gattn.indexer_losses did not, so the indexers' losses grow with the "
-            "number of accumulated batches: pass num_items_in_batch to gattn.indexer_losses too"
-        )
+        if torch.compiler.is_compiling():
+            block.late_warnings.append(UNCOUNTED)
+        warn(UNCOUNTED)
     return args, kwargs | {KEYWORD: Request()}
 
 

@@ -79,7 +79,9 @@ class DeepseekV4Model(nn.Module):
         tokens = inputs_embeds if input_ids is None else input_ids
         if tokens is not None and _has_plain_window(self.config, attention_mask, kwargs):
             if not is_wrapped(self) and tokens.shape[1] > 1:  # then nothing has looked for documents
-                layout = find_layout(tokens, attention_mask, position_ids, kwargs)
+                layout = find_layout(
+                    tokens, kwargs | {"attention_mask": attention_mask, "position_ids": position_ids}, cache
+                )
                 if layout is not None and layout.documents is not None:
                     raise ValueError("DeepSeek V4 keeps packed documents apart only after gattn.kernelize(model)")
             attention_mask = masks_of(self.config, tokens, attention_mask, cache, None)

@@ -13,7 +13,7 @@ from torch import Tensor
 from .documents import Documents
 from .masks import has_indexer, key_numbers, takes_offsets
 
-LAST_DOCUMENT = "_gattn_last_document"  # bool [B, cached tokens]
+LAST_DOCUMENT = "_gattn_last_document"
 REMEDY = "Pad the prompts instead, or pass use_cache=False"
 
 
@@ -26,11 +26,13 @@ def check_cache(config: Any, cache: Any, documents: Documents) -> None:
         raise ValueError(f"a packed batch can't extend a cache under an indexer or FlashAttention. {REMEDY}")
 
 
-def last_document(documents: Documents, mask: Any, past: int) -> Tensor:
-    """The note for the cache, after this call."""
+def last_document(documents: Documents, mask: Any, positions: Tensor, past: int) -> tuple[Tensor, Tensor]:
+    """The cache's note after this call: which tokens [B, cached] are the last document's, and its last position."""
     numbers = key_numbers(documents, past + documents.real.shape[1])
     in_last = (numbers == numbers[:, -1:]) & F.pad(documents.real, (past, 0), value=True)
-    return in_last & mask.to(in_last.device) if isinstance(mask, Tensor) and mask.ndim == 2 else in_last
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        in_last = in_last & mask
+    return in_last, (positions.to(in_last.device) * in_last[:, past:]).amax(-1, keepdim=True)
 
 
 def continue_last_document(config: Any, cache: Any, tokens: Tensor, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -43,12 +45,12 @@ def continue_last_document(config: Any, cache: Any, tokens: Tensor, inputs: dict
     (rows, length), mask = tokens.shape[:2], inputs.get("attention_mask")
     if has_indexer(config):
         raise ValueError(f"a model with an indexer can't continue from the cache of a packed batch. {REMEDY}")
-    if noted.shape[0] != rows or not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)):
-        raise ValueError(f"the cache of a packed batch needs its {noted.shape[0]} rows and a 2-D mask. {REMEDY}")
-    noted = noted[:, :past].to(tokens.device)  # it may have been cropped
-    seen = F.pad(noted, (0, past + length - noted.shape[1]), value=True)
-    mask = seen if mask is None else mask.to(seen.device) * seen
+    in_last, last_position = (x.to(tokens.device) for x in noted)
+    if len(in_last) != rows or not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)):
+        raise ValueError(f"the cache of a packed batch needs its {len(in_last)} rows and a 2-D mask. {REMEDY}")
+    kept = in_last[:, :past]  # the cache may have been cropped
+    seen = F.pad(kept, (0, past + length - kept.shape[1]), value=True)
     positions = inputs.get("position_ids")
     if positions is None:
-        positions = ((mask != 0).cumsum(1, dtype=torch.long) - 1).clamp_min(0)[:, past:]
-    return {"attention_mask": mask, "position_ids": positions}
+        positions = last_position + (past - in_last.shape[1]) + torch.arange(1, length + 1, device=tokens.device)
+    return {"attention_mask": seen if mask is None else mask.to(seen.device) * seen, "position_ids": positions}

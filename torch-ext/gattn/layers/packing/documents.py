@@ -4,15 +4,15 @@ In order of precedence:
 
 1. Offsets, in `cu_seqlens` or `cu_seq_lens_q`.
 2. `seq_idx` [B, T], each token's document.
-3. A 4-D `attention_mask`, in which a document's first token sees no earlier one.
-4. A 2-D `attention_mask` that numbers the documents, as in 1 1 2 2 2 0, or `position_ids` that restart.
+3. `position_ids` that restart, or the `attention_mask`. A 2-D one may number the documents, as in 1 1 2 2 2 0. In a 4-D
+   one, a document's first token sees no earlier one.
 
 A *real* token is one that is not padding. Each token is compared with the last real one before it, so the values at
 padding never matter.
 """
 
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -58,32 +58,53 @@ class Layout(NamedTuple):
     has_holes: bool = False  # whether any document has padding before one of its tokens
 
 
-def find_layout(tokens: Tensor, mask: Any, positions: Tensor | None, kwargs: dict[str, Any]) -> Layout | None:
-    """It syncs at most once, and not at all given offsets and no mask.
+def find_layout(tokens: Tensor, inputs: dict[str, Any], cache: Any) -> Layout | None:
+    """From a text model's inputs, by name. It syncs at most once, and not at all given offsets and no mask.
 
     None means that the batch is not packed, and that this was settled without a sync.
     """
-    rows, length = tokens.shape[:2]
-    offsets, padding = given_offsets(kwargs, tokens.device), padding_mask(mask, tokens)
+    (rows, length), mask = tokens.shape[:2], inputs.get("attention_mask")
+    offsets, padding = given_offsets(inputs, tokens.device), padding_mask(mask, tokens)
     real = tokens.new_ones(rows, length, dtype=torch.bool) if padding is None else padding[:, -length:]
     if offsets is not None:
         return _layout_of_offsets(offsets, real, padding)
-    restarts = _restarts(real, mask, positions, kwargs)
+    restarts = _restarts(real, inputs)
     if restarts is None:
+        _refuse_foreign_keywords(inputs, rows)
         return None
+    leaves_cache = _leaves_cache(real, padding, inputs, cache)
     if not can_sync(tokens):  # the number of documents is a shape
-        assert_on_device(~restarts.any(), "gattn: a compiled or captured model needs cu_seq_lens_q for packing")
+        message = "gattn: a compiled or captured model needs cu_seq_lens_q for packing"
+        assert_on_device(~(restarts.any() | leaves_cache), message)
         return None
 
     starts = F.pad(restarts[:, 1:], (1, 0), value=True)
-    first = _first_real(starts, real)
-    facts = restarts.sum(), ~(real if padding is None else padding).all(), _has_holes(starts, real)
-    count, is_padded, has_holes = torch.stack(facts).tolist()
+    facts = restarts.sum(), leaves_cache, ~(real if padding is None else padding).all(), _has_holes(starts, real)
+    count, is_left, is_padded, has_holes = torch.stack(facts).tolist()
+    if is_left:
+        raise ValueError("a new document begins with this call, and the cache holds an earlier one: use a new cache")
     if count == 0:
+        _refuse_foreign_keywords(inputs, rows)
         return Layout(None, bool(is_padded))
     numbers = starts.flatten().cumsum(0)
     offsets = torch.searchsorted(numbers, torch.arange(1, rows + count + 2, device=real.device), out_int32=True)
-    return Layout(Documents(offsets, real, first), bool(is_padded), bool(has_holes))
+    return Layout(Documents(offsets, real, _first_real(starts, real)), bool(is_padded), bool(has_holes))
+
+
+def _refuse_foreign_keywords(inputs: dict[str, Any], rows: int) -> None:
+    """For a batch in which nothing else shows packing. One length for each row is no sign of it either."""
+    for name in FOREIGN_KEYWORDS:
+        if (value := inputs.get(name)) is not None:
+            entries = sum(x.numel() if isinstance(x, Tensor) else 1 for x in _leaves(value))
+            if entries > rows + name.startswith("cu_") or name == "packed_seq_params":
+                raise ValueError(
+                    f"got {name}, which gattn does not read: "
+                    "mark the packed documents with cu_seq_lens_q, or with position_ids that restart"
+                )
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, list | tuple) else [value]
 
 
 def padding_mask(mask: Any, tokens: Tensor) -> Tensor | None:
@@ -119,57 +140,98 @@ def _layout_of_offsets(offsets: Tensor, real: Tensor, padding: Tensor | None) ->
     bounds, tokens = offsets.long().clamp(0, total), torch.arange(total, device=real.device).view(rows, length)
     starts = real.new_zeros(total + 1).index_fill_(0, bounds, True)[:total].view(rows, length)
     covered = (tokens >= bounds[:1]) & (tokens < bounds[-1:])
-    layout = Layout(Documents(offsets, real & covered, _first_real(starts, real & covered)), padding is not None, True)
-    if padding is None:
-        layout = layout._replace(has_holes=False)
-    elif can_sync(real):
-        # With a mask, FlashAttention's offsets skip the padding, and so stand for other tokens than they do here.
-        facts = bounds[-1], (real & ~covered).any(), ~padding.all(), _has_holes(starts, real)
-        end, is_cut_short, is_padded, has_holes = torch.stack(facts).tolist()
-        if is_padded and is_cut_short:
+    # With a mask, FlashAttention's offsets skip the padding, and so stand for other tokens than they do here.
+    is_cut_short, is_padded, has_holes = (real & ~covered).any(), padding is not None, padding is not None
+    if padding is not None and can_sync(real):
+        facts = bounds[-1], is_cut_short, ~padding.all(), _has_holes(starts, real)
+        end, is_short, is_padded, has_holes = torch.stack(facts).tolist()
+        if is_padded and is_short:
             raise ValueError(
                 f"the packed offsets end at {end}, expected {rows} rows × {length} tokens, padding included"
             )
-        layout = layout._replace(is_padded=bool(is_padded), has_holes=bool(has_holes))
-    else:
-        assert_on_device(padding.all() | ~(real & ~covered).any(), "gattn: the packed offsets must count padding")
-    in_order = (bounds.diff() >= 0).all() & (starts | ~covered)[:, 0].all()
-    assert_on_device(in_order, "gattn: the packed offsets must not decrease, and each row must begin a document")
-    return layout
+    elif padding is not None:
+        assert_on_device(padding.all() | ~is_cut_short, "gattn: the packed offsets must count padding")
+
+    fit = (bounds.diff() >= 0).all() & (starts | ~covered)[:, 0].all()
+    if offsets.shape[0] - 1 > rows:
+        fit &= offsets[-1] <= total
+    message = (
+        "gattn: the packed offsets must not decrease, each row must begin a document, and they must be this call's"
+    )
+    assert_on_device(fit, message)
+    real = real & covered
+    return Layout(Documents(offsets, real, _first_real(starts, real)), bool(is_padded), bool(has_holes))
 
 
-def _restarts(real: Tensor, mask: Any, positions: Tensor | None, kwargs: dict[str, Any]) -> Tensor | None:
+def with_open_end(documents: Documents, mask: Any) -> Documents:
+    """The tokens past the last offset as part of the last document."""
+    offsets, shape = documents.offsets, documents.real.shape
+    tail = (torch.arange(shape[0] * shape[1], device=offsets.device) >= offsets[-1:]).view(shape)
+    if (padding := padding_mask(mask, documents.real)) is not None:
+        tail = tail & padding[:, -shape[1] :]
+    is_end = (offsets >= offsets[-1:]) & (offsets > offsets[:1])
+    return Documents(offsets.masked_fill(is_end, shape[0] * shape[1]), documents.real | tail, documents.first)
+
+
+def _restarts(real: Tensor, inputs: dict[str, Any]) -> Tensor | None:
     """[B, T]: the real tokens that begin a document, but for each row's first. None if nothing could say so."""
-    length, signs = real.shape[1], []
-    if (seq_idx := kwargs.get("seq_idx")) is not None:
+    length, signs, mask, positions = real.shape[1], [], inputs.get("attention_mask"), inputs.get("position_ids")
+    if (seq_idx := inputs.get("seq_idx")) is not None:
         check_shape("seq_idx", seq_idx, "[B, T]", (1 if seq_idx.shape[0] == 1 else real.shape[0], length))
         signs = [_changes(seq_idx, real)]
-    elif _is_square(mask, length):
-        signs = [~visible(mask).any(1).tril(-1).any(2).to(real.device)]
-    elif not (isinstance(mask, Tensor) and mask.ndim == 4):  # over a cache, such a mask may be a tree of drafts
-        if isinstance(mask, Tensor) and mask.ndim == 2 and mask.dtype != torch.bool:
+    elif isinstance(mask, Tensor) and mask.ndim == 4:
+        if _is_square(mask, length):
+            signs.append(~visible(mask).any(1).tril(-1).any(2).to(real.device))
+        if positions is not None:  # they fall in a tree of drafts too, and at padding they are 0 or 1
+            axes = _axes(positions, real)
+            signs.append((axes == 0).all(0) & (at_previous_real(axes, real) > 1).any(0))
+    else:
+        if is_numbered(mask):
             signs.append(_changes(mask[:, -length:], real))
         if positions is not None:
-            signs.append(_position_restarts(positions, real))
-        elif foreign := [name for name in FOREIGN_KEYWORDS if kwargs.get(name) is not None]:
-            raise ValueError(
-                f"got {foreign[0]}, which gattn does not read: "
-                "mark the packed documents with cu_seq_lens_q, or with position_ids that restart"
-            )
+            signs.append(_position_restarts(_axes(positions, real), real))
     return reduce(torch.logical_or, signs) & real & (_previous_real(real) >= 0) if signs else None
 
 
-def _position_restarts(positions: Tensor, real: Tensor) -> Tensor:
-    """A position restarts if it falls, or repeats the row's lowest, as after a document of one token.
+def is_numbered(mask: Any) -> TypeGuard[Tensor]:
+    """Whether the mask is of a kind that could number the documents."""
+    return isinstance(mask, Tensor) and mask.ndim == 2 and mask.dtype != torch.bool
 
-    Positions [3, B, T] have an image's three axes, and must restart on all of them. Inside an image, one always grows.
-    [4, B, T] has the text's positions first.
-    """
+
+def _axes(positions: Tensor, real: Tensor) -> Tensor:
+    """[axes, B, T]. Positions [3, B, T] have an image's three axes, and [4, B, T] has the text's before them."""
     axes = positions.to(real.device).reshape(-1, *torch.atleast_2d(positions).shape[-2:])
-    axes = (axes[:1] if axes.shape[0] == 4 else axes).expand(-1, *real.shape)
-    before = at_previous_real(axes, real)
-    lowest = axes.where(real, axes.max()).amin(2, keepdim=True)
-    return ((axes < before) | ((axes == before) & (axes == lowest))).all(0)
+    return (axes[:1] if axes.shape[0] == 4 else axes).expand(-1, *real.shape)
+
+
+def _position_restarts(axes: Tensor, real: Tensor) -> Tensor:
+    """A position restarts if it does so on every axis. Inside an image, one of them always grows.
+
+    - It falls. After padding it must fall to the row's lowest, since `generate` counts on from the padding's position.
+    - Or it repeats the lowest, as after a document of one token, in a row that repeats no other.
+    """
+    before, has_before = at_previous_real(axes, real), real & (_previous_real(real) >= 0)
+    is_lowest = axes == axes.where(real, axes.max()).amin(2, keepdim=True)
+    falls = (axes < before) & (is_lowest | F.pad(real, (1, -1)))
+    repeats_others = (((axes == before) & ~is_lowest).all(0) & has_before).any(1, keepdim=True)
+    return (falls | ((axes == before) & is_lowest & ~repeats_others)).all(0)
+
+
+def _leaves_cache(real: Tensor, padding: Tensor | None, inputs: dict[str, Any], cache: Any) -> Tensor:
+    """Whether a row's first token begins a document, though real tokens are cached, as in a chunked prefill."""
+    length, mask, positions = real.shape[1], inputs.get("attention_mask"), inputs.get("position_ids")
+    begins = real.new_zeros(real.shape[0])
+    if cache is None or cache.is_compileable or cache.get_seq_length() == 0:
+        return begins.any()
+    if positions is not None:
+        begins = (_axes(positions, real)[:, :, 0] == 0).all(0)
+    if padding is not None and padding.shape[1] > length:
+        if is_numbered(mask):
+            begins = begins | (mask[:, -length] > mask[:, :-length].amax(1)).to(real.device)
+        begins = begins & padding[:, :-length].any(1)
+    elif mask is not None:  # the cached tokens may all be padding
+        begins = torch.zeros_like(begins)
+    return (begins & real[:, 0]).any()
 
 
 def _previous_real(real: Tensor) -> Tensor:

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.utils.private import assert_on_device
 from ..calls import is_checkpointed, refuse_op_keywords
 from ..delta.conv import causal_conv1d_fn
 from ..delta.kda import chunk_kimi_delta_attention
 from ..dsa.compressed import DeepseekV4Indexer
-from ..dsa.losses import indexer_of, runs_our_attention
+from ..dsa.losses import KEYWORD, indexer_of, runs_our_attention
 from ..dsa.window import DeepseekV4Model
 from ..hooks import bound_forward
 from .cache import LAST_DOCUMENT, check_cache, continue_last_document, last_document
-from .documents import Documents, Layout, at_previous_real, find_layout
+from .documents import Documents, Layout, at_previous_real, find_layout, is_numbered, with_open_end
 from .masks import DENSE, flash_keywords, has_indexer, layer_masks, takes_offsets
 from .offsets import OFFSET_KEYWORDS
 
@@ -40,19 +41,24 @@ def keep_documents_apart(
         cache = inputs["past_key_values"]
     inputs |= continue_last_document(config, cache, tokens, inputs)
 
+    mask = inputs.get("attention_mask")
+    if cache is None and isinstance(mask, Tensor) and mask.ndim == 2:
+        mask = inputs["attention_mask"] = mask[:, : tokens.shape[1]]
     # A row of one token has no boundary, and `generate` repeats the prompt's offsets on every step.
-    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    layout = find_layout(tokens, mask, positions, inputs) if tokens.shape[1] > 1 else None
+    layout = find_layout(tokens, inputs, cache) if tokens.shape[1] > 1 else None
     inputs = {name: x for name, x in inputs.items() if name not in PACKING_KEYWORDS}
     if layout is None:
         return forward(**inputs)
+    if layout.documents is not None and is_numbered(mask):
+        _check_numbered_mask(config, mask, inputs)
     if isinstance(mask, Tensor) and mask.ndim == 2:
         mask = inputs["attention_mask"] = mask.to(tokens.device, torch.bool)
     documents = layout.documents
     is_causal = inputs.get("is_causal", getattr(config, "is_causal", None)) in (None, True)
+    # With one document a row, the offsets say only where padding begins. Calls that have no use for that ignore them.
     if documents is not None and documents.is_one_a_row:
         has_past = cache is not None and (cache.is_compileable or cache.get_seq_length() > 0)
-        if not is_causal or stock_part(model) or (has_past and (cache.is_compileable or has_indexer(config))):
+        if has_past or not is_causal or stock_part(model):
             documents, layout = None, layout._replace(documents=None)
     if documents is not None:
         if not is_causal:
@@ -87,9 +93,17 @@ def _packed_forward(
     use_cache = config.use_cache if inputs.get("use_cache") is None else inputs["use_cache"]
     if cache is None and use_cache and not is_checkpointed(model):
         cache = inputs["cache"] = DynamicCache(config=config)
+    # With no cache, `generate` repeats the prompt's offsets for ever longer inputs. If the tokens past them are padding
+    # instead, only a cache or an indexer's loss could tell.
+    if cache is None and KEYWORD not in inputs:
+        documents = with_open_end(documents, mask)
     past = 0 if cache is None else cache.get_seq_length()
-    noted = None if cache is None or documents.is_one_a_row else last_document(documents, mask, past)
-    inputs["position_ids"] = _positions(documents, inputs.get("position_ids"), past)
+    # Without an indexer, positions enter only RoPE, and the caller's next ones will count on from those given.
+    if has_indexer(config) or inputs.get("position_ids") is None:
+        inputs["position_ids"] = _positions(documents, inputs.get("position_ids"), past)
+    noted = None
+    if cache is not None and not documents.is_one_a_row:
+        noted = last_document(documents, mask, inputs["position_ids"], past)
 
     if joins_rows := _joins_rows(config, documents):
         documents = documents.in_one_row()
@@ -119,6 +133,16 @@ def _joins_rows(config: Any, documents: Documents) -> bool:
     return has_indexer(config) and documents.real.shape[0] > 1 and not documents.is_one_a_row
 
 
+def _check_numbered_mask(config: Any, mask: Tensor, inputs: Inputs) -> None:
+    """Code outside the text model takes a mask for zeros and ones."""
+    is_binary, remedy = mask.max() <= 1, "mark the packed documents with position_ids instead"
+    if inputs.get("output_router_logits", getattr(config, "output_router_logits", False)):
+        assert_on_device(is_binary, f"gattn: the routers' loss would weigh tokens by the attention_mask: {remedy}")
+    if (positions := inputs.get("position_ids")) is not None:
+        is_summed = (positions.to(mask.device)[..., -1] == mask.sum(1) - 1).all()
+        assert_on_device(is_binary | ~is_summed, f"gattn: `generate` sums the attention_mask for positions: {remedy}")
+
+
 def _check_call(model: Any, inputs: Inputs, layout: Layout, documents: Documents) -> None:
     config, mask = model.config, inputs.get("attention_mask")
     if part := stock_part(model):
@@ -133,6 +157,14 @@ def _check_call(model: Any, inputs: Inputs, layout: Layout, documents: Documents
         )
     if documents.is_one_a_row:
         return
+    # A multimodal model's text model always gets embeddings. Another gets them, and no positions, from prompt tuning.
+    if (
+        inputs.get("input_ids") is None
+        and inputs.get("position_ids") is None
+        and not config.model_type.endswith("_text")
+    ):
+        message = "gattn: the packed offsets must cover inputs_embeds, and prompt tuning needs a padded batch"
+        assert_on_device(documents.offsets[-1] == documents.real.numel(), message)
     if layout.has_holes and takes_offsets(config) and any(kind in DENSE for kind in config.layer_types):
         raise ValueError("FlashAttention can skip padding only after a packed document: pass no mask, or use sdpa")
     wants_weights = inputs.get("output_attentions", config.output_attentions)
