@@ -257,7 +257,6 @@ UNPACKED = {
     "after right padding": {"position_ids": [[0, 1, 2, 3, 4, 0, 0, 1]], "attention_mask": [[1, 1, 1, 1, 1, 0, 0, 1]]},
     "halved positions": {"position_ids": [[0, 0, 1, 1, 2, 2, 3, 3]]},
     "a length for each row": {"attention_mask": [[1] * 8], "seq_lengths": [8]},
-    "a longer mask": {"attention_mask": [[1] * 10]},
 }
 
 
@@ -270,6 +269,14 @@ def test_what_only_looks_packed_is_not_cut(name, inputs):
     inputs = {key: torch.tensor(x, device=DEVICE) for key, x in inputs.items()}
     found, expected = (each(tokens(1, 8), **inputs, use_cache="attention_mask" not in inputs).logits for each in models)
     assert error(found[:, -1], expected[:, -1]) < TOLERANCE
+
+
+@on_the_reference
+@every_kind
+@torch.no_grad()
+def test_a_mask_may_be_longer_than_the_tokens(name):
+    model, batch = kernelized_model(name), Packed([[8]])
+    assert_apart(model, batch, alone(model, batch), attention_mask=Packed([[8, -2]]).real.long(), use_cache=False)
 
 
 @on_the_reference

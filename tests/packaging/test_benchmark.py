@@ -322,8 +322,9 @@ def test_releases_are_compared_by_their_medians():
     from compare_releases import measure_case, summary
 
     rows = {}
-    for name, times in {"hc_pre, short": [9.0, 1.2, 0.1], "hc_pre, long": [0.8, 0.8, 0.8]}.items():
-        rows |= measure_case([ScriptedContender("old", [1.0, 7.0, 1.0]), ScriptedContender("new", times)], name, 3)
+    for name, times in {"hc_pre, noisy": [9.0, 7.0, 0.1] + [1.2] * 12, "hc_pre, steady": [0.8, 0.81, 0.79]}.items():
+        rows |= measure_case([ScriptedContender("old", [1.0] * 15), ScriptedContender("new", times)], name, 3)
+    assert [len(row["old"]["rounds"]) for row in rows.values()] == [15, 3]
     cells = [cell.strip() for cell in summary(rows).splitlines()[-1].split("|")[1:-1]]
     assert cells == ["`hc_pre` forward", "2", "0.90 to 1.10"]
 

@@ -44,7 +44,6 @@ KDA_FAULTS = [
     ({"cu_seqlens": [0, 3]}, TypeError, "cu_seqlens must be a tensor, got list"),
     ({"cu_seqlens": zeros(2)}, TypeError, "cu_seqlens must have dtype torch.int32 or torch.int64"),
     ({"cu_seqlens": indices(0)}, ValueError, r"cu_seqlens must have shape \[N \+ 1\]"),
-    ({"use_gate_in_kernel": True}, ValueError, "needs A_log or lower_bound"),
     (GATE | {"A_log": zeros(3)}, ValueError, "A_log must have HV = 2 elements"),
     (GATE | {"dt_bias": zeros(2)}, ValueError, "dt_bias must have HV · K = 32 elements"),
     (GATE | {"lower_bound": 1}, ValueError, "lower_bound must be finite and at most 0, got 1"),

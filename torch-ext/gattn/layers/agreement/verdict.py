@@ -18,6 +18,7 @@ from torch import nn
 
 from ...ops.utils.launch import logger
 from ..models import RULES, Rule
+from ..swaps import WrapForward
 from .blind_spots import blind_spots
 from .coverage import Coverage
 from .isolation import isolated
@@ -115,6 +116,7 @@ def _probe(
     if problem := _disagreement(stock, rules, expected):
         # Find the class at fault: swap one more at a time, submodules before their callers, until the results differ.
         rules.sort(key=lambda rule: (not rule.class_name.endswith("Model"), _height(stock, rule)))
+        rules.sort(key=lambda rule: isinstance(rule.swap, WrapForward))  # packing would expose a stock layer's change
         count = next((n for n in range(1, len(rules)) if _disagreement(stock, rules[:n], expected)), len(rules))
         return f"{_subject([rule.class_name for rule in reversed(rules[:count])], changed)}: {problem}"
 

@@ -26,13 +26,13 @@ class CPContext:
     cu_seqlens: Tensor  # int32: the boundaries of the documents that have tokens here, counted from the shard's start
     cu_seqlens_cpu: Tensor
     _bounds: Tensor  # the same with the empty documents that lie here, so that the local ones are consecutive
-    _global_bounds: Tensor
     _first_document: int
     _documents: int  # in the whole batch
     _length: int
     _group_name: str
     _ranks_before: int
     _ranks_after: int
+    _global_bounds: Tensor | None = None
 
 
 def build_cp_context(
@@ -79,13 +79,13 @@ def build_cp_context(
         cu_seqlens=distinct.to(cu_seqlens.device, non_blocking=True),
         cu_seqlens_cpu=distinct,
         _bounds=local.to(cu_seqlens.device, non_blocking=True),
-        _global_bounds=cu_seqlens,
         _first_document=first,
         _documents=len(bounds) - 1,
         _length=length,
         _group_name=group.group_name,
         _ranks_before=rank - bounds[first] // length if length else 0,
         _ranks_after=(bounds[stop] - 1) // length - rank if length else 0,
+        _global_bounds=cu_seqlens,
     )
 
 
@@ -110,7 +110,7 @@ def check_same_boundaries(cu_seqlens: Any, context: CPContext) -> None:
         return
     check_boundaries(cu_seqlens, None)
     message = "with cp_context, cu_seqlens must be None, the context's, or those that the context was built from"
-    known = [x for x in (context.cu_seqlens, context._global_bounds) if x.shape == cu_seqlens.shape]
+    known = [x for x in (context.cu_seqlens, context._global_bounds) if x is not None and x.shape == cu_seqlens.shape]
     if not known:
         raise ValueError(f"{message}, got others of shape {list(cu_seqlens.shape)}")
     assert_on_device((torch.stack(known).to(cu_seqlens.device) == cu_seqlens).all(1).any(), message)
