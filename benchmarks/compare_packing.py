@@ -71,7 +71,7 @@ def op_table() -> str:
 
         return wall_time(step, 20), replay_time(step, 2), peak_memory(step)[1]
 
-    batches = {"8 × 1,024": (8, 0), "The same, and 1,000 empty": (8, 1000), "1,024 × 8": (1024, 0)}
+    batches = {"8 × 1,024": (8, 0), "8 × 1,024 and 1,000 empty": (8, 1000), "1,024 × 8": (1024, 0)}
     rows = [
         [f"`chunk_{case.family}`, {name}", *map(figure, costs(case, offsets(*counts, even=True)))]
         for case, (name, counts) in itertools.product((kda.CHUNK_CASES[0], kda.COMBA_CASES[0]), batches.items())

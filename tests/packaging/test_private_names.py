@@ -40,6 +40,17 @@ def test_may_have_tangents():
     assert seen == [(False, False), (True, False), (True, True)]
 
 
+def test_is_exporting():
+    class Flag(nn.Module):
+        def forward(self, x):
+            return x + private.is_exporting()
+
+    zero = torch.zeros(())
+    exported = [torch.export.export(Flag(), (zero,), strict=strict).module() for strict in (False, True)]
+    compiled = torch.compile(Flag(), fullgraph=True, backend="eager")
+    assert [module(zero).item() for module in (*exported, compiled, Flag())] == [1, 1, 0, 0]
+
+
 def test_is_in_backward():
     seen, x = [private.is_in_backward()], torch.ones((), requires_grad=True)
     x.register_hook(lambda _: seen.append(private.is_in_backward()))

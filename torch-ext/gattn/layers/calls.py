@@ -36,6 +36,16 @@ def is_checkpointed(module: Any) -> bool:
     return module.gradient_checkpointing and module.training and torch.is_grad_enabled()
 
 
+def cached_length(cache: Any) -> int:
+    """The tokens in a dynamic cache. A linear attention layer counts them on the device, so another layer is asked."""
+    if cache is None:
+        return 0
+    for layer in cache.layers:
+        if not isinstance(length := layer.get_seq_length(), Tensor):
+            return length
+    return int(cache.get_seq_length())
+
+
 def in_graph(x: Tensor) -> bool:
     """Whether the call is being compiled or captured, so that it can't sync."""
     return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -25,13 +25,18 @@ class Groups(NamedTuple):
 def compressed_groups(documents: Documents, rate: int) -> Groups:
     real, ranks = documents.real[0], documents.ranks()[0]
     length, device, counts = real.shape[0], real.device, real.cumsum(0)
-    ends = (real & ((ranks + 1) % rate == 0)).cumsum(0)
-    keys = torch.arange(torch.sym_max(length // rate, 1), device=device)
-    last = torch.searchsorted(ends, keys + 1).clamp_max(length - 1)  # the token that completes each group
-    members = counts[last, None] + torch.arange(1 - 2 * rate, 1, device=device)  # by their counts, to skip padding
-    tokens = torch.searchsorted(counts, members).clamp_max(length - 1).view(-1, 2, rate)
+    completes = real & ((ranks + 1) % rate == 0)
+    ends, last = completes.cumsum(0), _marked(completes)[: torch.sym_max(length // rate, 1)]
+    members = counts[last, None] + torch.arange(-2 * rate, 0, device=device)  # numbered among the real tokens
+    tokens = _marked(real)[members.clamp_min(0)].view(-1, 2, rate)
     starts = ends - (ranks + 1) // rate * real
     return Groups(tokens, (ranks[last] + 1 - rate).clamp_min(0)[None], starts[None], ends[None], real[None])
+
+
+def _marked(marks: Tensor) -> Tensor:
+    """[T]: the marked tokens in order, and then zeros. `nonzero` would sync."""
+    tokens = torch.arange(marks.shape[0], device=marks.device)
+    return torch.zeros_like(tokens).scatter_add(0, (marks.cumsum(0) - 1).clamp_min(0), tokens * marks)
 
 
 def pool(kv: Tensor, gate: Tensor, position_bias: Tensor, groups: Groups, overlap: int) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..calls import cached_length, is_checkpointed
 from .documents import Documents
 from .masks import has_indexer, key_numbers, takes_offsets
 
@@ -17,12 +18,26 @@ LAST_DOCUMENT = "_gattn_last_document"
 REMEDY = "Pad the prompts instead, or pass use_cache=False"
 
 
+def default_cache(model: Any, use_cache: bool | None, device: torch.device) -> Any:
+    """The cache that the model would make, or None. Its counters start on the device, as each copy there would sync."""
+    from transformers.cache_utils import DynamicCache
+
+    if not (model.config.use_cache if use_cache is None else use_cache) or is_checkpointed(model):
+        return None
+    cache = DynamicCache(config=model.config)
+    for layer in () if torch.compiler.is_compiling() else cache.layers:
+        for name, x in vars(layer).items():
+            if isinstance(x, Tensor) and x.is_cpu and x.ndim == 0:
+                setattr(layer, name, torch.full_like(x, x.item(), device=device))
+    return cache
+
+
 def check_cache(config: Any, cache: Any, documents: Documents) -> None:
     if cache is None or documents.is_one_a_row:
         return
     if cache.is_compileable:
         raise ValueError(f"a packed batch can't use a static cache. {REMEDY}")
-    if cache.get_seq_length() > 0 and (has_indexer(config) or takes_offsets(config)):
+    if cached_length(cache) > 0 and (has_indexer(config) or takes_offsets(config)):
         raise ValueError(f"a packed batch can't extend a cache under an indexer or FlashAttention. {REMEDY}")
 
 
@@ -39,7 +54,7 @@ def continue_last_document(config: Any, cache: Any, tokens: Tensor, inputs: dict
     """After a packed call: the `attention_mask` and `position_ids` under which the earlier documents are padding."""
     if (noted := getattr(cache, LAST_DOCUMENT, None)) is None:
         return {}
-    if (past := cache.get_seq_length()) == 0:  # it was reset
+    if (past := cached_length(cache)) == 0:  # it was reset
         setattr(cache, LAST_DOCUMENT, None)
         return {}
     (rows, length), mask = tokens.shape[:2], inputs.get("attention_mask")

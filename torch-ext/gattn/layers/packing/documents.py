@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ...ops.utils.checks import check_shape
 from ...ops.utils.private import assert_on_device
-from ..calls import can_sync
+from ..calls import cached_length, can_sync
 from .offsets import given_offsets
 
 # Other trainers' names for the documents' lengths or numbers. Their layouts differ, so they are not decoded.
@@ -221,7 +221,7 @@ def _leaves_cache(real: Tensor, padding: Tensor | None, inputs: dict[str, Any], 
     """Whether a row's first token begins a document, though real tokens are cached, as in a chunked prefill."""
     length, mask, positions = real.shape[1], inputs.get("attention_mask"), inputs.get("position_ids")
     begins = real.new_zeros(real.shape[0])
-    if cache is None or cache.is_compileable or cache.get_seq_length() == 0:
+    if cache is None or cache.is_compileable or cached_length(cache) == 0:
         return begins.any()
     if positions is not None:
         begins = (_axes(positions, real)[:, :, 0] == 0).all(0)

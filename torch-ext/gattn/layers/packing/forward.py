@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from ...ops.utils.private import assert_on_device
-from ..calls import is_checkpointed, refuse_op_keywords
+from ..calls import cached_length, refuse_op_keywords, warn
 from ..delta.conv import causal_conv1d_fn
 from ..delta.kda import chunk_kimi_delta_attention
 from ..dsa.compressed import DeepseekV4Indexer
 from ..dsa.losses import KEYWORD, indexer_of, runs_our_attention
 from ..dsa.window import DeepseekV4Model
 from ..hooks import bound_forward
-from .cache import LAST_DOCUMENT, check_cache, continue_last_document, last_document
+from .cache import LAST_DOCUMENT, check_cache, continue_last_document, default_cache, last_document
 from .documents import Documents, Layout, at_previous_real, find_layout, is_numbered, with_open_end
 from .masks import DENSE, flash_keywords, has_indexer, layer_masks, takes_offsets
 from .offsets import OFFSET_KEYWORDS
@@ -37,8 +37,10 @@ def keep_documents_apart(
     tokens, config, cache = _tokens_of(inputs), model.config, inputs.get("cache")
     if tokens is None or tokens.numel() == 0:
         return forward(**inputs)
-    if inputs.get("past_key_values") is not None:  # the cache's deprecated name
-        cache = inputs["past_key_values"]
+    if "past_key_values" in inputs:
+        warn("`past_key_values` is deprecated in transformers: pass `cache`", FutureWarning)
+        given = inputs.pop("past_key_values")
+        cache = inputs["cache"] = given if cache is None else cache
     inputs |= continue_last_document(config, cache, tokens, inputs)
 
     mask = inputs.get("attention_mask")
@@ -53,11 +55,13 @@ def keep_documents_apart(
         _check_numbered_mask(config, mask, inputs)
     if isinstance(mask, Tensor) and mask.ndim == 2:
         mask = inputs["attention_mask"] = mask.to(tokens.device, torch.bool)
+    if cache is None:
+        cache = inputs["cache"] = default_cache(model, inputs.get("use_cache"), tokens.device)
     documents = layout.documents
     is_causal = inputs.get("is_causal", getattr(config, "is_causal", None)) in (None, True)
     # With one document a row, the offsets say only where padding begins. Calls that have no use for that ignore them.
     if documents is not None and documents.is_one_a_row:
-        has_past = cache is not None and (cache.is_compileable or cache.get_seq_length() > 0)
+        has_past = cache is not None and (cache.is_compileable or cached_length(cache) > 0)
         if has_past or not is_causal or stock_part(model):
             documents, layout = None, layout._replace(documents=None)
     if documents is not None:
@@ -85,19 +89,14 @@ def _tokens_of(inputs: Inputs) -> Tensor | None:
 def _packed_forward(
     model: Any, forward: Callable[..., Any], inputs: Inputs, cache: Any, layout: Layout, documents: Documents
 ) -> Any:
-    from transformers import DynamicCache
-
     config, mask, shape = model.config, inputs.get("attention_mask"), documents.real.shape
     _check_call(model, inputs, layout, documents)
     check_cache(config, cache, documents)
-    use_cache = config.use_cache if inputs.get("use_cache") is None else inputs["use_cache"]
-    if cache is None and use_cache and not is_checkpointed(model):
-        cache = inputs["cache"] = DynamicCache(config=config)
     # With no cache, `generate` repeats the prompt's offsets for ever longer inputs. If the tokens past them are padding
     # instead, only a cache or an indexer's loss could tell.
     if cache is None and KEYWORD not in inputs:
         documents = with_open_end(documents, mask)
-    past = 0 if cache is None else cache.get_seq_length()
+    past = cached_length(cache)
     # Without an indexer, positions enter only RoPE, and the caller's next ones will count on from those given.
     if has_indexer(config) or inputs.get("position_ids") is None:
         inputs["position_ids"] = _positions(documents, inputs.get("position_ids"), past)

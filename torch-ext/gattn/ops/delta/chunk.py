@@ -14,6 +14,7 @@ from ..cp.exchange import ALONE, Link
 from ..utils.autograd import as_allocated, by_name, new_gradients, save, saved
 from ..utils.launch import runs_kernels
 from ..utils.op import BackwardOp, Gradients, Op, needs_gradients
+from ..utils.private import is_exporting
 from . import reference
 from .arguments import check_initial_state
 from .family import Family
@@ -54,7 +55,7 @@ def call_chunk_op(
         initial_state = None if initial_state is None else shard.local_initial(initial_state)
     if setting is None:
         # What training keeps has sizes that an export would have to guard, so there the backward recomputes it.
-        setting = needs_gradients(*inputs.leaves(initial_state).values()) and not torch.compiler.is_exporting()
+        setting = needs_gradients(*inputs.leaves(initial_state).values()) and not is_exporting()
     link = ALONE if shard is None else shard.link
     o, final_state, *others = op(inputs, initial_state, link, bool(output_final_state), setting)
     if not output_final_state:

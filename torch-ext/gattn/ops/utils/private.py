@@ -34,6 +34,11 @@ def may_have_tangents(tensors: list[Tensor]) -> bool:
     return nested or any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting` is also true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
