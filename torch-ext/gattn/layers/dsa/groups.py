@@ -26,7 +26,7 @@ def compressed_groups(documents: Documents, rate: int) -> Groups:
     real, ranks = documents.real[0], documents.ranks()[0]
     length, device, counts = real.shape[0], real.device, real.cumsum(0)
     completes = real & ((ranks + 1) % rate == 0)
-    ends, last = completes.cumsum(0), _marked(completes)[: torch.sym_max(length // rate, 1)]
+    ends, last = completes.cumsum(0), _marked(completes)[: max(length // rate, 1)]
     members = counts[last, None] + torch.arange(-2 * rate, 0, device=device)  # numbered among the real tokens
     tokens = _marked(real)[members.clamp_min(0)].view(-1, 2, rate)
     starts = ends - (ranks + 1) // rate * real

@@ -64,7 +64,7 @@ def packed_counts(documents: Documents, group: int) -> Tensor:
     counts = real.cumsum(0)
     previous_length = F.pad(((counts - 1) * first).cummax(0).values, (1, 0)).diff()  # at first tokens, and else 0
     gaps = (group - previous_length % group) * (previous_length > 0)
-    room = torch.sym_min(documents.offsets.shape[0] - 2, real.shape[0]) * group
+    room = min(documents.offsets.shape[0] - 2, real.shape[0]) * group
     return torch.cat([torch.arange(-room, 1, device=real.device), counts + gaps.cumsum(0)])
 
 

@@ -51,9 +51,9 @@ def last_documents(offsets: Tensor, rows: int, row_length: int) -> Tensor:
 
 
 def _document_at(offsets: Tensor, tokens: Tensor) -> Tensor:
-    # Searching from the right passes over empty documents. Tokens past the last offset count as the last real one.
+    # This passes over empty documents. Tokens past the last offset count as the last real one.
     tokens = torch.minimum(tokens, offsets[-1] - 1)
-    return (torch.searchsorted(offsets.contiguous(), tokens, right=True) - 1).clamp_min(0)
+    return ((offsets <= tokens[:, None]).sum(1) - 1).clamp_min(0)
 
 
 def with_row_prefix(offsets: Tensor, row_length: Tensor | int, prefix: Tensor | int) -> Tensor:
