@@ -137,6 +137,12 @@ def test_a_growing_cache_compiles_nothing_after_the_first_step():
     assert compiled_in_turn(report["later decode steps"]) == set()
 
 
+def test_generation_compiles_nothing_after_the_first_tokens():
+    report = compile_offline(90, "first tokens", "later tokens", until="variants")
+    assert "score_kernel" in compiled_in_turn(report["first tokens"])
+    assert compiled_in_turn(report["later tokens"]) == set()
+
+
 def test_changing_lengths_compile_nothing_after_the_first_steps():
     report = compile_offline(90, "first steps", "later steps", until="variants")
     assert "scan_sm90_kernel" in compiled_in_turn(report["first steps"])

@@ -221,6 +221,23 @@ def later_steps():
     )
 
 
+@functools.cache
+def decoding_models():
+    """Each with its cache, after a prompt of 10 tokens."""
+    from helpers.packing import kernelized_model
+    from helpers.tiny_models import tokens
+
+    models = [kernelized_model(name, dtype=torch.bfloat16) for name in ("deepseek_v32", "glm5_next", "deepseek_v4")]
+    return [(model, model(tokens(rows, 10)).cache, tokens(rows, 1)) for model in models for rows in (1, 2)]
+
+
+@torch.no_grad()
+def generate(steps):
+    for model, cache, token in decoding_models():
+        for _ in range(steps):
+            model(token, cache=cache)
+
+
 def rare_calls():
     """Joined documents, and saved tensors that come back misaligned."""
     sizes = {"K": 128, "V": 128, "lengths": [3, 5] + [0] * 70, "initial_state": None, "output_final_state": False}
@@ -258,6 +275,8 @@ WORKLOADS = {
     "later steps": later_steps,
     "first decode step": first_decode_step,
     "later decode steps": later_decode_steps,
+    "first tokens": functools.partial(generate, 2),
+    "later tokens": functools.partial(generate, 258),
     "rare calls": rare_calls,
 }
 
