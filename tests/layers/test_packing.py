@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import PromptTuningConfig, get_peft_model
-from transformers import StaticCache, modeling_flash_attention_utils
+from transformers import AttentionInterface, StaticCache, modeling_flash_attention_utils
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from helpers.dsa_models import SETTINGS, indexers
 from helpers.packing import FORMS, MODELS, Packed, kernelized_model, mixed_model
@@ -153,11 +154,22 @@ def flash_attention(monkeypatch):
 def test_flash_attention_gets_the_offsets(flash_attention):
     stock, model = mixed_model("kimi_linear"), kernelized_model("kimi_linear")
     model.config._attn_implementation_internal = "flash_attention_2"
-    for batch in (ONE_ROW, SEVERAL_ROWS, Packed([[3, 4, -2], [9]])):
+    for batch in (ONE_ROW, SEVERAL_ROWS, ONE_A_ROW, Packed([[3, 4, -2], [9]])):
         for form in ("positions and a mask", "seq_idx", "cu_seqlens", "a numbered mask"):
             assert_apart(model, batch, alone(stock, batch), **FORMS[form](batch))
     with pytest.raises(ValueError, match="FlashAttention can skip padding only after a packed document"):
         model(PADDED.ids, **FORMS["positions"](PADDED))
+
+
+@on_the_reference
+@torch.no_grad()
+def test_an_attention_function_with_no_mask_takes_only_one_document_a_row(monkeypatch):
+    monkeypatch.setitem(AttentionInterface._global_mapping, "own", sdpa_attention_forward)
+    model = kernelized_model("kimi_linear")
+    model.config._attn_implementation_internal = "own"
+    assert_apart(model, ONE_A_ROW, alone(model, ONE_A_ROW), cu_seq_lens_q=ONE_A_ROW.offsets)
+    with pytest.raises(ValueError, match="can't keep packed documents apart under attention 'own'"):
+        model(ONE_ROW.ids, cu_seq_lens_q=ONE_ROW.offsets)
 
 
 @on_the_reference

@@ -116,8 +116,8 @@ def _packed_forward(
     assert tokens is not None
     layout = layout._replace(documents=documents)
     inputs["attention_mask"] = layer_masks(config, _like_embeds(model, tokens), mask, cache, layout)
-    if takes_offsets(config) and not documents.is_one_a_row:
-        inputs |= flash_keywords(documents)
+    if takes_offsets(config):
+        inputs |= flash_keywords(documents) | {"cu_seqlens": documents.offsets}  # the KDA layers prefer the latter
     elif "linear_attention" in config.layer_types:
         inputs["cu_seq_lens_q"] = documents.offsets
 

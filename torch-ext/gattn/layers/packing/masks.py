@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...ops.utils.private import assert_on_device
 from ..dsa.groups import compressed_groups
 from ..dsa.window import masks_of
 from .documents import Documents, Layout
@@ -79,17 +80,18 @@ def _dense_mask(config: Any, kind: str, embeds: Tensor, given: Any, cache: Any, 
 
     create = create_causal_mask if kind == "full_attention" else create_sliding_window_causal_mask
     documents = layout.documents
-    # Asked whether it may skip the mask, transformers would sync to look for padding.
-    may_skip = not layout.is_padded and (documents is None or documents.is_one_a_row)
-    if documents is None or (documents.is_one_a_row and takes_offsets(config)):
-        return create(config, embeds, given, cache, allow_is_causal_skip=may_skip)
+    if documents is None or documents.is_one_a_row:
+        if documents is not None:
+            assert_on_device(documents.offsets[0] == 0, "gattn: the offsets of one document a row must start at 0")
+        # Asked whether it may skip the mask, transformers would sync to look for padding.
+        return create(config, embeds, given, cache, allow_is_causal_skip=not layout.is_padded)
     if takes_offsets(config):
         return None
     mask = create(config, embeds, given, cache, allow_is_causal_skip=False)
     if not isinstance(mask, Tensor) or mask.ndim != 4:
         raise ValueError(
             f"gattn can't keep packed documents apart under attention {config._attn_implementation!r} and this mask: "
-            "use sdpa, eager or FlashAttention, and a 2-D attention_mask or none"
+            "use sdpa or eager, or a function that reads cu_seq_lens_q and is registered with flash_attention_mask"
         )
     numbers = key_numbers(documents, mask.shape[3]).to(mask.device)
     same = (numbers[:, -embeds.shape[1] :, None] == numbers[:, None])[:, None]
