@@ -54,8 +54,8 @@ def segmenting_every_sequence():
 def every_kernel():
     """The models' sizes, packed, with every fused option."""
     fused = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
-    case = kda_case(lengths=[3, 5], K=128, V=128, **fused)
-    comba = comba_case(lengths=[3, 5], K=128, V=128, heads=case["v"].shape[2])
+    case = kda_case(lengths=[3, 1021], K=128, V=128, **fused)  # one whole segment
+    comba = comba_case(lengths=[3, 1021], K=128, V=128, heads=case["v"].shape[2])
     with segmenting_every_sequence():
         results(gattn.chunk_kda, case)
         with without_gluon():

@@ -158,6 +158,8 @@ def dsa_cases(draw: Inputs) -> Iterator[Case]:
     indexer = {"index_q": draw.normal(3, 64, 128), "index_k": draw.normal(300, 128)}
     indexer["weights"] = draw.normal_fp32(3, 64, scale=0.01)
     yield Case(dsa.indexer_kl_loss, "", indexer | attention_arguments(draw, 3, 64), tuple(indexer))
+    lse = draw.normal_fp32(3, 64) + torch.tensor([[10], [50], [150]])  # the last query's probabilities underflow
+    yield Case(dsa.indexer_kl_loss, "under a sink", indexer | attention_arguments(draw, 3, 64) | {"lse": lse})
 
 
 def hc_cases(draw: Inputs) -> Iterator[Case]:
