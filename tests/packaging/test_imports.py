@@ -16,7 +16,7 @@ LEVELS = [
     ["gattn", "gattn.__main__"],
     ["gattn.diagnostics", "gattn.layers"],
     ["gattn.ops"],
-    ["gattn.ops.comba", "gattn.ops.dsa", "gattn.ops.hc", "gattn.ops.kda"],
+    ["gattn.ops.comba", "gattn.ops.dsa", "gattn.ops.gated_delta_rule", "gattn.ops.hc", "gattn.ops.kda"],
     ["gattn.ops.conv", "gattn.ops.delta", "gattn.ops.norm"],
     ["gattn.ops.cp"],
     ["gattn.ops.common"],

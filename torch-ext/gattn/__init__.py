@@ -6,6 +6,7 @@ from .layers import indexer_losses, kernelize, unkernelize
 from .ops.comba import chunk_comba, comba_summary, fused_recurrent_comba
 from .ops.cp import CPContext, build_cp_context, merge_summaries
 from .ops.dsa import indexer_kl_loss, indexer_logits, indexer_topk, quantize_fp8, sparse_attention, topk_indices
+from .ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule, gated_delta_rule_summary
 from .ops.hc import hc_head, hc_post, hc_post_pre, hc_pre
 from .ops.kda import causal_conv1d, causal_conv1d_update, chunk_kda, fused_recurrent_kda, kda_summary, rms_norm_gated
 
@@ -15,10 +16,13 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_update",
     "chunk_comba",
+    "chunk_gated_delta_rule",
     "chunk_kda",
     "comba_summary",
     "fused_recurrent_comba",
+    "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
+    "gated_delta_rule_summary",
     "hc_head",
     "hc_post",
     "hc_post_pre",

@@ -1,1 +1,1 @@
-"""The kernels and the reference that KDA and Comba share."""
+"""The kernels and the reference that the delta rules share."""

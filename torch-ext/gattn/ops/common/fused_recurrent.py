@@ -191,7 +191,7 @@ def steps_kernel(
         if GATE_PER_CHANNEL:
             state *= tl.exp(log_gate(raw, keys < K, A_log, dt_bias, lower_bound, head, keys, K))[:, None]
         else:
-            state *= tl.exp(raw.to(tl.float32))
+            state *= tl.exp(log_gate(raw, True, A_log, dt_bias, lower_bound, head, 0, 1))
         if not READS_BEFORE_DECAY:
             predicted = tl.sum(read_key[:, None] * state, 0)
         state += key[:, None] * (strength * (value - predicted))[None, :]

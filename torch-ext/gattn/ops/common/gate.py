@@ -85,6 +85,15 @@ def load_beta(pointers: tl.tensor, mask: tl.tensor, SIGMOID_SCALE: tl.constexpr)
 
 
 @triton.jit
+def beta_backward(d_beta: tl.tensor, pointers: tl.tensor, mask: tl.tensor, SIGMOID_SCALE: tl.constexpr) -> tl.tensor:
+    """The gradient of what `load_beta` loads."""
+    if SIGMOID_SCALE is not None:
+        small = tl.exp(-tl.abs(load_beta(pointers, mask, None)))
+        d_beta *= SIGMOID_SCALE * small / ((1 + small) * (1 + small))
+    return d_beta
+
+
+@triton.jit
 def finite_log2(log_gate: tl.tensor) -> tl.tensor:
     """The log gate in base 2, and no lower than CLEARING_GATE."""
     return tl.maximum(log_gate * LOG2_E, CLEARING_GATE, propagate_nan=tl.PropagateNan.ALL)

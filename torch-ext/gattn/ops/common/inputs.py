@@ -26,7 +26,7 @@ class DeltaInputs(NamedTuple):
     beta: Tensor  # [B, T, HV]
     p: Tensor | None  # [B, T, H, K]: the keys that read the state, if they are not k
     A_log: Tensor | None  # [HV]
-    dt_bias: Tensor | None  # [HV · K]
+    dt_bias: Tensor | None  # [HV · K] or [HV], as g has
     cu_seqlens: Tensor | None  # [N + 1]
     scale: float
     lower_bound: float | None

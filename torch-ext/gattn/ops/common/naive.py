@@ -1,4 +1,4 @@
-"""A delta rule token by token in PyTorch: what CPU tensors run. A family's own naive.py has its step."""
+"""A delta rule token by token in PyTorch: what CPU tensors run. A `Family` names its step."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Tokens(NamedTuple):
 
     q: Tensor  # scaled
     k: Tensor
-    p: Tensor  # what reads the state: in KDA, k
+    p: Tensor  # what reads the state: k, but in Comba
     v: Tensor
     decay: Tensor  # for each key channel, or one for all
     beta: Tensor  # [..., 1]
@@ -25,6 +25,13 @@ class Tokens(NamedTuple):
 
 # From the state [B, HV, K, V] before a token to the one after it.
 Step = Callable[[Tensor, Tokens], Tensor]
+
+
+def decay_then_write(state: Tensor, token: Tokens) -> Tensor:
+    """The step of KDA and of the gated delta rule."""
+    state = token.decay[..., None] * state
+    residual = token.beta * (token.v - (token.k[..., None] * state).sum(2))
+    return state + token.k[..., None] * residual[..., None, :]
 
 
 def sigmoid(x: Tensor) -> Tensor:
@@ -50,6 +57,7 @@ def finish_inputs(
     if normalize:
         q, k, p = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + NORM_EPS) for x in (q, k, p))
     q, k, p = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k, p))
+    g = g if g.ndim == 4 else g[..., None]
     if dt_bias is not None:
         g = g + dt_bias.float().reshape(g.shape[2:])
     if A_log is not None or lower_bound is not None:
@@ -58,7 +66,7 @@ def finish_inputs(
         g = -rate * F.softplus(g) if lower_bound is None else lower_bound * sigmoid(rate * g)
     if beta_sigmoid_scale is not None:
         beta = beta_sigmoid_scale * sigmoid(beta)
-    return Tokens(scale * q, k, p, v, g.exp() if g.ndim == 4 else g.exp()[..., None], beta[..., None])
+    return Tokens(scale * q, k, p, v, g.exp(), beta[..., None])
 
 
 def steps(step: Step, tokens: Tokens, sequence: range, state: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

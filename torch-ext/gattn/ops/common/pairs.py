@@ -1,4 +1,4 @@
-"""The WY form's backward for one chunk and head, as far as no decay enters it. KDA's and Comba's kernels both call it.
+"""The WY form's backward for one chunk and head, as far as no decay enters it. Every delta rule's kernels call it.
 
     dv = Tᵀ d_v_new;    d_scores = do v_newᵀ;    dM = −dv v_newᵀ
 

@@ -1,7 +1,7 @@
 """The tensors that a chunked call's kernels hand to each other: the terms of the delta rule's WY (UT transform) form.
 
-A token's *read key* r predicts its value from the state: it is k in KDA, and p in Comba. Take a chunk of 64 tokens,
-one in each row, and the state S [K, V] that enters it. With M[i, j] = beta_j r_i · k_j for j < i, decayed from j to i:
+A token's *read key* r predicts its value from the state: it is p in Comba, and else k. Take a chunk of 64 tokens, one
+in each row, and the state S [K, V] that enters it. With M[i, j] = beta_j r_i · k_j for j < i, decayed from j to i:
 
     T = (I + M)⁻¹;    w = −T (r, decayed from the chunk's start);    v_new = T v + w S
     o = queries S + scores v_new;    S ← decay ⊙ S + decayed_keysᵀ v_new
@@ -14,6 +14,7 @@ The DeltaNet and KDA papers, whose terms are primed here, differ in three ways:
 - Transpose. `ut_transform` holds Tᵀ, which is upper triangular.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,9 @@ from .inputs import DeltaInputs
 # wgmmas on tiles of 32 columns can give wrong results and illegal accesses on Hopper.
 CHUNK = 64
 TILE = tl.constexpr(CHUNK)
+
+# It returns the gradients of v_new and of the states. The family calls it, so that it can free them early.
+ReverseScan = Callable[[], tuple[Tensor, Tensor]]
 
 
 class ChunkTerms(NamedTuple):
@@ -99,19 +103,6 @@ def new_workspace(inputs: DeltaInputs, gates: Tensor, norm_columns: int, chunk: 
         norms = new_rows(inputs, norm_columns, torch.float32)
         record = ChunkRecord(pairs, remainder, norms, v_new, v_new.new_empty(chunks, heads, values, keys))
     return Workspace(ChunkTerms(queries, w, decayed_keys, scores, ut_transform, decay), gates, record)
-
-
-def new_key_gradient(inputs: DeltaInputs) -> Tensor:
-    """For q, k or p. Each value head writes its own, so that no atomics are needed."""
-    (batch, length, heads, key_size), value_heads = inputs.q.shape, inputs.v.shape[2]
-    dtype = inputs.q.dtype if heads == value_heads else torch.float32
-    return inputs.q.new_empty(batch, length, value_heads, key_size, dtype=dtype)
-
-
-def sum_groups(inputs: DeltaInputs, gradient: Tensor) -> Tensor:
-    """A `new_key_gradient` in q's shape and type."""
-    heads = inputs.q.shape[2]
-    return gradient if gradient.shape[2] == heads else gradient.unflatten(2, (heads, -1)).sum(3).to(inputs.q.dtype)
 
 
 @triton.jit

@@ -1,17 +1,16 @@
 """All that is particular to one delta rule. The shared code reads it here, and infers nothing from the inputs."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ..common.inputs import DeltaInputs, Gating
 from ..common.naive import Step
-from ..common.workspace import CHUNK, Workspace, new_workspace
+from ..common.scalar_gate import chunk_intra, chunk_intra_bwd
+from ..common.workspace import CHUNK, ReverseScan, Workspace, new_workspace
 from ..utils.tiles import Strided
-
-# It returns the gradients of v_new and of the states. The family calls it, so that it can free them early.
-ReverseScan = Callable[[], tuple[Tensor, Tensor]]
 
 
 class Family(NamedTuple):
@@ -23,6 +22,21 @@ class Family(NamedTuple):
     # The token-parallel stage, which writes the WY terms. It also takes the chunk size and `joining.py`'s resets.
     prepare: Callable[[DeltaInputs, Workspace, int, Tensor | None], None]
     chunk_gradients: Callable[[DeltaInputs, Workspace, Strided, ReverseScan], list[Tensor]]  # of the inputs' `leaves`
+    chunk_sizes: tuple[int, ...] = (16, 32, 64)  # that a caller may ask for, as in fla
 
     def new_workspace(self, inputs: DeltaInputs, recorded: bool, chunk: int = CHUNK) -> Workspace:
         return new_workspace(inputs, self.new_gates(inputs), self.norm_columns, chunk, recorded)
+
+
+def scalar_gate_family(name: str, step: Step, reads_before_decay: bool) -> Family:
+    """A delta rule with one gate for each head."""
+    gating = Gating(per_channel=False, reads_before_decay=reads_before_decay)
+    return Family(
+        name=name,
+        gating=gating,
+        step=step,
+        new_gates=chunk_intra.new_gates,
+        norm_columns=chunk_intra.NORM_COLUMNS.value,
+        prepare=partial(chunk_intra.prepare, gating),
+        chunk_gradients=partial(chunk_intra_bwd.chunk_gradients, gating),
+    )

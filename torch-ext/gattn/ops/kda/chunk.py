@@ -10,10 +10,10 @@ from ..cp.context import CPContext
 from ..cp.exchange import Link
 from ..delta import reference
 from ..delta.chunk import call_chunk_op, define_chunk_op
+from ..delta.options import Options, checked_inputs
 from ..delta.stages import run_forward
 from ..delta.summary import define_summary_op
 from ..utils.op import Op
-from .arguments import Options, checked_inputs
 from .family import KDA
 
 chunk_op, summary_op = define_chunk_op(KDA), define_summary_op(KDA)
@@ -78,7 +78,7 @@ def chunk_kda(
     """
     fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = Options(scale, *fused, state_v_first, transpose_state_layout, chunk_size)
-    inputs = checked_inputs({"q": q, "k": k}, v, g, beta, A_log, dt_bias, cu_seqlens, options)
+    inputs = checked_inputs(KDA, {"q": q, "k": k}, v, g, beta, A_log, dt_bias, cu_seqlens, options)
     if return_intermediate_states:
         return call_chunk_op(chunk_states_op, inputs, initial_state, output_final_state, cp_context, chunk_size)
     return call_chunk_op(chunk_op, inputs, initial_state, output_final_state, cp_context)[:2]
@@ -117,7 +117,7 @@ def kda_summary(
     """
     fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = Options(scale, *fused, state_v_first, transpose_state_layout, chunk_size)
-    return summary_op(checked_inputs({"k": k}, v, g, beta, A_log, dt_bias, cu_seqlens, options))
+    return summary_op(checked_inputs(KDA, {"k": k}, v, g, beta, A_log, dt_bias, cu_seqlens, options))
 
 
 def states_with_reference(

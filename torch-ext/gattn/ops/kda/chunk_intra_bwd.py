@@ -20,12 +20,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..common.gate import gate_argument, load_beta, log_gate_backward
+from ..common.gate import beta_backward, gate_argument, load_beta, log_gate_backward
 from ..common.inputs import DeltaInputs
 from ..common.pairs import DIVISIBLE_BETA, beta_gradient, pair_gradients
 from ..common.solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS, separated_at
-from ..common.workspace import CHUNK, TILE, ChunkRecord, ChunkTerms, Workspace, load_rows, new_key_gradient, sum_groups
-from ..delta.family import ReverseScan
+from ..common.workspace import CHUNK, TILE, ChunkRecord, ChunkTerms, ReverseScan, Workspace, load_rows
 from ..utils.hopper import safe_stages
 from ..utils.launch import launch
 from ..utils.sequences import head_major_row, locate_chunk
@@ -131,6 +130,19 @@ def far_backward(
         **sizes(inputs, record, "GROUP", "K", "V", "VP"),
         num_stages=safe_stages(pipeline_stages(record)),
     )
+
+
+def new_key_gradient(inputs: DeltaInputs) -> Tensor:
+    """For q or k. Each value head writes its own, so that no atomics are needed."""
+    (batch, length, heads, key_size), value_heads = inputs.q.shape, inputs.v.shape[2]
+    dtype = inputs.q.dtype if heads == value_heads else torch.float32
+    return inputs.q.new_empty(batch, length, value_heads, key_size, dtype=dtype)
+
+
+def sum_groups(inputs: DeltaInputs, gradient: Tensor) -> Tensor:
+    """A `new_key_gradient` in q's shape and type."""
+    heads = inputs.q.shape[2]
+    return gradient if gradient.shape[2] == heads else gradient.unflatten(2, (heads, -1)).sum(3).to(inputs.q.dtype)
 
 
 def near_backward(inputs: DeltaInputs, gates: Tensor, record: ChunkRecord, partials: Partials) -> list[Tensor]:
@@ -389,9 +401,7 @@ def near_backward_kernel(
     d_beta = tl.zeros((SUB_CHUNK,), tl.float32)
     for column in tl.static_range(1 + KP // TILE):
         d_beta += tl.load(partials.beta + (row + t) * (1 + KP // TILE) + column, mask=t < count, other=0.0)
-    if SIGMOID_SCALE is not None:
-        small = tl.exp(-tl.abs(load_beta(token_pointers(beta, batch, first + t, head), t < count, None)))
-        d_beta *= SIGMOID_SCALE * small / ((1 + small) * (1 + small))
+    d_beta = beta_backward(d_beta, token_pointers(beta, batch, first + t, head), t < count, SIGMOID_SCALE)
     if norms is not None:
         q_norm, k_norm = load_norms(norms, row + j, valid)
     query = to_operand(load_tokens(q, batch, first + j, head // GROUP, channels, mask), operand)

@@ -1,17 +1,18 @@
 """KDA as a delta rule: a decay for each key channel, and the state read through k once it has decayed."""
 
 from ..common.inputs import Gating
+from ..common.naive import decay_then_write
 from ..delta.family import Family
-from . import naive
 from .chunk_intra import new_gates, prepare
 from .chunk_intra_bwd import chunk_gradients
 
 KDA = Family(
     name="kda",
     gating=Gating(per_channel=True, reads_before_decay=False),
-    step=naive.step,
+    step=decay_then_write,
     new_gates=new_gates,
     norm_columns=2,
     prepare=prepare,
     chunk_gradients=chunk_gradients,
+    chunk_sizes=(32, 64),
 )

@@ -1,19 +1,15 @@
 """KDA one token after another, for decoding: the interface."""
 
+from functools import partial
+
 from torch import Tensor
 
 from ..common.fused_recurrent import StepTensors
-from ..common.inputs import DeltaInputs
+from ..delta.options import Options, checked_step
 from ..delta.recurrent import Recurrent
-from .arguments import Options, checked_inputs
 from .family import KDA
 
-
-def checked(x: StepTensors, options: Options) -> DeltaInputs:
-    return checked_inputs({"q": x.q, "k": x.k}, x.v, x.g, x.beta, x.A_log, x.dt_bias, x.cu_seqlens, options)
-
-
-recurrent = Recurrent(KDA, checked)
+recurrent = Recurrent(KDA, partial(checked_step, KDA))
 
 
 def fused_recurrent_kda(

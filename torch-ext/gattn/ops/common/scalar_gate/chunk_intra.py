@@ -1,7 +1,7 @@
-"""Comba's token-parallel (intra-chunk) forward: the terms of the WY form, from a chunk's q, k, p, g and beta.
+"""The token-parallel (intra-chunk) forward: the terms of the WY form, from a chunk's q, k, p, g and beta.
 
-A program takes one chunk and head: q, k and p [64, K], and g and beta [64]. It builds the pairs [64, 64], solves for T,
-and writes the `ChunkTerms` that the scan reads (see `common/workspace.py`).
+A program takes one chunk and value head: q, k and the read keys p [64, K], and g and beta [64]. It builds the pairs
+[64, 64], solves for T, and writes the `ChunkTerms` that the scan reads (see `common/workspace.py`).
 
 A head has one gate, so the decays and the norms can scale the results of the matmuls q kᵀ and k pᵀ, the *raw pairs*.
 It needs none of KDA's levels, and q, k and p enter those matmuls unrounded.
@@ -11,14 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..common.gate import inverse_lengths, load_beta
-from ..common.inputs import DeltaInputs
-from ..common.solve import diagonal_blocks, solve
-from ..common.workspace import TILE, ChunkRecord, ChunkTerms, Workspace, new_rows
-from ..utils.launch import launch
-from ..utils.sequences import head_major_row, locate_chunk
-from ..utils.tiles import Strided, strided, to_operand, token_pointers
-from .gate import running_sums, split_exponent
+from ...utils.launch import launch
+from ...utils.sequences import head_major_row, locate_chunk
+from ...utils.tiles import Strided, strided, to_operand, token_pointers
+from ..gate import inverse_lengths, load_beta, log_gate
+from ..inputs import DeltaInputs, Gating
+from ..solve import diagonal_blocks, solve
+from ..workspace import TILE, ChunkRecord, ChunkTerms, Workspace, new_rows
+from .decays import running_sums, split_exponent
+
+NORM_COLUMNS = tl.constexpr(6)  # the norms of q, k and p, then the factors with which each meets the state
 
 
 def new_gates(inputs: DeltaInputs) -> Tensor:
@@ -26,11 +28,11 @@ def new_gates(inputs: DeltaInputs) -> Tensor:
     return new_rows(inputs, TILE.value)
 
 
-def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int, resets: Tensor | None) -> None:
-    assert inputs.p is not None
+def prepare(gating: Gating, inputs: DeltaInputs, workspace: Workspace, chunk: int, resets: Tensor | None) -> None:
     sequences, (heads, _, key_columns) = inputs.sequences, workspace.terms.queries.shape
-    launch(prepare_comba_kernel, sequences.max_chunks(chunk) * heads)(
-        *(strided(x) for x in (inputs.q, inputs.k, inputs.p, inputs.g, inputs.beta)),
+    launch(prepare_scalar_gate_kernel, sequences.max_chunks(chunk) * heads)(
+        *(None if x is None else strided(x) for x in (inputs.q, inputs.k, inputs.p, inputs.g, inputs.beta)),
+        *inputs.gate_arguments,
         inputs.scale,
         *workspace,
         *sequences.kernel_arguments,
@@ -40,6 +42,8 @@ def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int, resets: Tenso
         K=inputs.q.shape[3],
         KP=key_columns,
         NORMALIZE=inputs.normalize,
+        SIGMOID_SCALE=inputs.beta_sigmoid_scale,
+        READS_BEFORE_DECAY=gating.reads_before_decay,
         resets=resets,
         num_stages=1,
     )
@@ -59,12 +63,15 @@ def laid_out_as(x: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])
-def prepare_comba_kernel(
+def prepare_scalar_gate_kernel(
     q: Strided,
     k: Strided,
-    p: Strided,
+    p: Strided,  # None if the state is read through k
     g: Strided,
     beta: Strided,
+    A_log: tl.tensor,
+    dt_bias: tl.tensor,
+    lower_bound: tl.tensor,
     scale: tl.tensor,
     terms: ChunkTerms,
     gates: tl.tensor,
@@ -78,6 +85,8 @@ def prepare_comba_kernel(
     K: tl.constexpr,
     KP: tl.constexpr,
     NORMALIZE: tl.constexpr,
+    SIGMOID_SCALE: tl.constexpr,
+    READS_BEFORE_DECAY: tl.constexpr,
     resets: tl.tensor,
 ) -> None:
     """Two passes over the channels. The second hits in the L2 cache."""
@@ -96,9 +105,9 @@ def prepare_comba_kernel(
     valid = i < count
     q_rows = token_pointers(q, batch, first + i, head // GROUP)
     k_rows = token_pointers(k, batch, first + i, head // GROUP)
-    p_rows = token_pointers(p, batch, first + i, head // GROUP)
-    betas = load_beta(token_pointers(beta, batch, first + t, head), t < count, None)
-    log_gate = tl.load(token_pointers(g, batch, first + t, head), mask=t < count, other=0.0)
+    p_rows = k_rows if p is None else token_pointers(p, batch, first + i, head // GROUP)
+    betas = load_beta(token_pointers(beta, batch, first + t, head), t < count, SIGMOID_SCALE)
+    raw_gate = tl.load(token_pointers(g, batch, first + t, head), mask=t < count, other=0.0)
 
     lower, upper = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
     q_squares = tl.zeros((TILE, 8), tl.float32)
@@ -108,19 +117,21 @@ def prepare_comba_kernel(
         mask = valid & (channels < K)
         query = to_operand(tl.load(q_rows + channels, mask=mask, other=0.0), pair_type)
         key = to_operand(tl.load(k_rows + channels, mask=mask, other=0.0), pair_type)
-        read_key = to_operand(tl.load(p_rows + channels, mask=mask, other=0.0), pair_type)
+        read_key = key if p is None else to_operand(tl.load(p_rows + channels, mask=mask, other=0.0), pair_type)
         lower, upper = tl.dot(query, key.T, lower), tl.dot(key, read_key.T, upper)
         if NORMALIZE:
             q_squares = add_squares(q_squares, query)
             k_squares = add_squares(k_squares, key)
-            p_squares = add_squares(p_squares, read_key)
+            if p is not None:
+                p_squares = add_squares(p_squares, read_key)
     q_norm, k_norm = inverse_lengths(tl.sum(q_squares, 1), NORMALIZE), inverse_lengths(tl.sum(k_squares, 1), NORMALIZE)
-    p_norm = inverse_lengths(tl.sum(p_squares, 1), NORMALIZE)
+    p_norm = k_norm if p is None else inverse_lengths(tl.sum(p_squares, 1), NORMALIZE)
 
-    inclusive, exclusive, whole = running_sums(log_gate, resets, first + t, t < count)
+    gate = log_gate(raw_gate, t < count, A_log, dt_bias, lower_bound, head, 0, 1)
+    inclusive, at_read, whole = running_sums(gate, resets, first + t, t < count, READS_BEFORE_DECAY)
     tl.store(terms.decay + tl.program_id(0).to(tl.int64) * KP + tl.arange(0, KP), tl.exp2(whole.to(tl.float32)))
     through, through_factor = split_exponent(inclusive)
-    before, before_factor = split_exponent(exclusive)
+    before, before_factor = split_exponent(at_read)
     q_factor, k_factor, p_factor = q_norm * through_factor, k_norm / through_factor, p_norm * before_factor
     raw_pairs = tl.where(j <= i, lower, upper)
     own = laid_out_as(through[:, None], raw_pairs)
@@ -139,8 +150,8 @@ def prepare_comba_kernel(
         tl.store(gates + square, factors, mask=valid)
         tl.store(record.pairs + square, pairs, mask=valid)
         columns = (q_norm, k_norm, p_norm, q_factor, k_factor, p_factor)
-        for column in tl.static_range(6):
-            tl.store(record.norms + (row + t) * 6 + column, columns[column], mask=t < count)
+        for column in tl.static_range(NORM_COLUMNS):
+            tl.store(record.norms + (row + t) * NORM_COLUMNS + column, columns[column], mask=t < count)
     system = pairs * -betas[:, None]
     ut_transform = solve(diagonal_blocks(system), system, solve_type).to(tl.float32)
     rounded = to_operand(ut_transform, operand)
@@ -156,7 +167,7 @@ def prepare_comba_kernel(
         channels = offset + j
         mask = valid & (channels < K)
         query, key = tl.load(q_rows + channels, mask=mask, other=0.0), tl.load(k_rows + channels, mask=mask, other=0.0)
-        read_key = to_operand(tl.load(p_rows + channels, mask=mask, other=0.0), operand)
+        read_key = to_operand(key if p is None else tl.load(p_rows + channels, mask=mask, other=0.0), operand)
         place = row * KP + (i * KP + channels)
         tl.store(terms.queries + place, to_operand(query * q_factor[:, None], operand), mask=valid)
         tl.store(terms.decayed_keys + place, to_operand(key * (betas * k_factor)[:, None], operand), mask=valid)
