@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ..ops import comba, cp, dsa, hc, kda
-from ..ops.kda.layer_step import LayerWeights, layer_step
+from ..ops.common.layer_step import FIELDS, ONE_FIELD_EACH, HeadWeights, LayerSpec, layer_step
 
 Arguments = dict[str, Any]
 
@@ -89,17 +89,19 @@ def decode_layer_arguments(draw: Inputs) -> Arguments:
     weights = [draw.normal(*shape, scale=shape[1] ** -0.5) for shape in shapes]
     weights += [draw.normal(384, 1, 4), draw.normal_fp32(1), draw.normal_fp32(128), draw.normal(128)]
     caches = {"window": draw.normal(2, 384, 4), "state": draw.normal_fp32(2, 1, 128, 128, scale=0.1)}
-    return {"x": draw.normal(2, 1, 256)} | caches | dict(zip(LayerWeights._fields, weights, strict=True))
+    return {"x": draw.normal(2, 1, 256)} | caches | dict(zip((*FIELDS, *HeadWeights._fields), weights, strict=True))
 
 
 def decode_layer(x: Tensor, window: Tensor, state: Tensor, **weights: Tensor) -> tuple[Any, ...]:
     """The step that a kernelized KDA layer decodes with."""
-    return layer_step(x, LayerWeights(**weights), window, state, None, False, 1e-6), window, state
+    projections = tuple(weights.pop(name) for name in FIELDS)
+    spec = LayerSpec(ONE_FIELD_EACH, False, 1, 1, 128, 128, gate_per_channel=True)
+    return layer_step(x, projections, HeadWeights(**weights), window, state, spec, False, 1e-6), window, state
 
 
 def decode_layer_op_by_op(x: Tensor, window: Tensor, state: Tensor, **weights: Tensor) -> tuple[Any, ...]:
     w, x = weights, x[:, :, None]
-    projected = linear(x[:, 0, 0], torch.cat([w["query"], w["key"], w["value"]]))
+    projected = linear(x[:, 0, 0], torch.cat([w["q"], w["k"], w["v"]]))
     mixed, window = kda.causal_conv1d_update(projected, window, weight=w["taps"][:, 0], activation="silu")
     q, k, v = mixed[:, None, None].chunk(3, -1)
     forget, gate = (linear(linear(x, w[name]), w[f"{name}_up"]) for name in ("forget", "gate"))

@@ -5,6 +5,8 @@ A layer's `forward` is bound to the module it replaces, so it has that module's 
 
 from .delta.comba import chunk_comba, fused_recurrent_comba
 from .delta.conv import causal_conv1d_fn, causal_conv1d_forward, causal_conv1d_update
+from .delta.gated_delta_net import OlmoHybridGatedDeltaNet, Qwen3_5GatedDeltaNet, Qwen3NextGatedDeltaNet
+from .delta.gated_delta_rule import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from .delta.kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
 from .delta.kda_attention import BailingHybridDeltaAttention, Glm5NextTextLinearAttention, KimiLinearDeltaAttention
 from .delta.norm import RMSNormGated
@@ -58,14 +60,19 @@ __all__ = [
     "BailingHybridDeltaAttention",
     "Glm5NextTextLinearAttention",
     "KimiLinearDeltaAttention",
+    "OlmoHybridGatedDeltaNet",
+    "Qwen3NextGatedDeltaNet",
+    "Qwen3_5GatedDeltaNet",
     "RMSNormGated",
     "causal_conv1d_fn",
     "causal_conv1d_forward",
     "causal_conv1d_update",
     "chunk_comba",
     "fused_recurrent_comba",
+    "chunk_gated_delta_rule",
     "chunk_kimi_delta_attention",
     "kernelize",
+    "recurrent_gated_delta_rule",
     "recurrent_kimi_delta_attention",
     "unkernelize",
 ]
