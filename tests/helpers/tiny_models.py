@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 import os
 import sys
 from collections import Counter
@@ -15,12 +16,20 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from helpers.support import DEVICE, gattn
 
+# The gated delta rule's. Those with a multimodal wrapper also have a causal LM of their text model.
+GDN_MULTIMODAL = ["qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"]
+GDN_MODELS = [*GDN_MULTIMODAL, "qwen3_next", "lara_mini", "olmo_hybrid"]
+GDN_DESIGNS = ["qwen3_5", "qwen4_moe", "qwen3_next", "lara_mini", "olmo_hybrid"]  # the others repeat parts of these
+
 # Where these packages are installed, transformers binds them in place of its own code, which is the tests' stock.
 with pytest.MonkeyPatch.context() as hiding:
     for package in ("fla", "causal_conv1d"):
         hiding.setitem(sys.modules, package, None)
     from transformers.models.glm5_next import modeling_glm5_next as modeling_glm5_next
     from transformers.models.kimi_linear import modeling_kimi_linear as modeling_kimi_linear
+
+    for model_type in GDN_MODELS:
+        importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
 
 # What the ops promise for fp32 inputs. Gradients pass through the kernels' rounding twice.
 TOLERANCE = 2e-3
@@ -55,6 +64,57 @@ COMMON = {
 INDEXER = {"q_lora_rank": 32, "index_topk": 128, "index_head_dim": 32, "index_n_heads": 4}
 INDEXED = COMMON | INDEXER | {"layer_types": ["indexed_attention"] * 2}
 SHARED_INDICES = {"indexer_types": ["full", "shared"]}
+GDN = {
+    **{name: COMMON[name] for name in ("vocab_size", "hidden_size", "initializer_range", "num_hidden_layers")},
+    **{name: COMMON[name] for name in ("layer_types", "pad_token_id", "bos_token_id", "eos_token_id")},
+    "linear_num_key_heads": HEADS,
+    "linear_num_value_heads": 2 * HEADS,
+    "linear_key_head_dim": HEAD_SIZE,
+    "linear_value_head_dim": HEAD_SIZE,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+QWEN = GDN | {"head_dim": 16}
+THREE_AXES = {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "partial_rotary_factor": 0.75,
+        "mrope_section": [2, 2, 2],
+    }
+}
+DENSE_MLP = {"intermediate_size": 64}
+# Each token goes to both experts. Of their implementations, this one compiles anywhere.
+TWO_EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+    "experts_implementation": "batched_mm",
+}
+QWEN4 = (
+    QWEN
+    | THREE_AXES
+    | {
+        "layer_types": ["linear_attention", "indexed_attention"],
+        "hc_count": 2,
+        "hc_lowrank": 8,
+        "indexer_n_heads": 16,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 128,
+        "indexer_compress_ratio": 2,
+    }
+)
+# Per-layer embeddings of n-grams, which need an end token.
+PLE = {
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 16,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 50,
+    "split_ngram_parts": 1,
+    "eos_token_id": 1,
+}
 CONFIGS = {
     "kimi_linear": COMMON,
     "bailing_hybrid": COMMON | {"head_dim": 16, "num_nextn_predict_layers": 0},
@@ -90,6 +150,21 @@ CONFIGS = {
         "o_lora_rank": 16,
         "sliding_window": 4,
     },
+    "qwen3_5": QWEN | THREE_AXES | DENSE_MLP,
+    "qwen3_5_moe": QWEN | THREE_AXES | TWO_EXPERTS,
+    "qwen4": QWEN4 | DENSE_MLP | {"output_gate_type": "sigmoid"},
+    "qwen4_moe": QWEN4 | TWO_EXPERTS | PLE,
+    "qwen4_exp": QWEN4 | TWO_EXPERTS | PLE | {"output_gate_type": "sigmoid"},
+    "qwen3_next": QWEN | DENSE_MLP | TWO_EXPERTS | {"mlp_only_layers": [0]},
+    "lara_mini": QWEN
+    | TWO_EXPERTS
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "sliding_attention", "full_attention"],
+        "sliding_window": 4,
+        "tie_word_embeddings": False,
+    },
+    "olmo_hybrid": GDN | DENSE_MLP | {"linear_value_head_dim": 2 * HEAD_SIZE},
 }
 TOWER = {"hidden_size": 32, "intermediate_size": 32}
 VISION = {
@@ -105,30 +180,57 @@ VISION = {
         "max_image_size": 8,
     },
 }
+QWEN_VISION = TOWER | {
+    "depth": 1,
+    "num_heads": 2,
+    "out_hidden_size": COMMON["hidden_size"],
+    "patch_size": 2,
+    "temporal_patch_size": 1,
+    "num_position_embeddings": 16,
+}
+IMAGE_TOKEN = VOCABULARY - 1
 KDA_MODELS = ["kimi_linear", "bailing_hybrid", "glm5_next"]
 KDA_PASS = {"causal_conv1d": 3, "chunk_kda": 1, "rms_norm_gated": 1}  # the ops of one layer
+GDN_PASS = {"causal_conv1d": 3, "chunk_gated_delta_rule": 1, "rms_norm_gated": 1}
 HC_MODELS = ["deepseek_v4", "glm5_next", "hy_v4", "hy_v4_vl"]
 
 
-def tiny_model(name="kimi_linear", dtype=torch.float32, device=DEVICE, **overrides):
+def tiny_model(name="kimi_linear", dtype=torch.float32, device=DEVICE, multimodal=False, **overrides):
+    """`multimodal` puts one of `GDN_MULTIMODAL` in its wrapper."""
     torch.manual_seed(0)
     settings = copy.deepcopy(CONFIGS[name] | overrides)
     if name in VISION:  # They have only a multimodal head.
         config = AutoConfig.for_model(name, text_config=settings, vision_config=dict(VISION[name]))
         model = AutoModelForImageTextToText.from_config(config, dtype=dtype)
+    elif multimodal:
+        parts = {"text_config": settings, "vision_config": dict(QWEN_VISION), "image_token_id": IMAGE_TOKEN}
+        experts = {"experts_implementation": settings.get("experts_implementation")}
+        model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(name, **parts, **experts), dtype=dtype)
     else:
-        config = AutoConfig.for_model("dots3_note_text" if name == "dots3_note" else name, **settings)
+        config = AutoConfig.for_model(f"{name}_text" if name in ("dots3_note", *GDN_MULTIMODAL) else name, **settings)
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     for key, buffer in model.named_buffers():
         if key.endswith("tid2eid"):  # A checkpoint brings this table of each token's experts.
             buffer[:] = torch.arange(buffer.shape[1])
+    if name in GDN_MODELS and device != "meta":
+        draw_gdn_weights(model)
     return model.to(device).eval()
 
 
+@torch.no_grad()
+def draw_gdn_weights(model):
+    """The state lasts for many tokens, where by default it is gone after one. What starts constant no longer is."""
+    for key, x in model.named_parameters():
+        if key.endswith("A_log"):
+            x.uniform_(-3, 0)
+        elif key.endswith(("dt_bias", "linear_attn.norm.weight", "o_norm.weight", "ple.conv1d.weight")):
+            x.add_(0.3 * torch.randn_like(x))
+
+
 def stock_and_kernelized(name="kimi_linear", **options):
-    """A model twice, the second with the KDA family's layers."""
+    """A model twice, the second with its delta rule's layers."""
     stock, model = tiny_model(name, **options), tiny_model(name, **options)
-    gattn.kernelize(model, families=["kda"])
+    gattn.kernelize(model, families=["gdn" if name in GDN_MODELS else "kda"])
     return stock, model
 
 
@@ -200,6 +302,8 @@ def count_op_calls(monkeypatch):
 
     watch(gattn.layers.delta.kda, "chunk_kda")
     watch(gattn.layers.delta.kda, "fused_recurrent_kda")
+    watch(gattn.ops.gated_delta_rule, "chunk_gated_delta_rule")
+    watch(gattn.ops.gated_delta_rule, "fused_recurrent_gated_delta_rule")
     watch(gattn.layers.delta.norm, "rms_norm_gated")
     watch(gattn.ops.conv, "causal_conv1d")
     watch(gattn.ops.conv, "causal_conv1d_update")

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .delta.conv import causal_conv1d_fn, causal_conv1d_forward, causal_conv1d_update
+from .delta.conv import causal_conv1d_fn, causal_conv1d_forward, causal_conv1d_update, has_supported_span
+from .delta.gated_delta_net import OlmoHybridGatedDeltaNet, Qwen3_5GatedDeltaNet, Qwen3NextGatedDeltaNet
+from .delta.gated_delta_rule import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from .delta.kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
 from .delta.kda_attention import BailingHybridDeltaAttention, Glm5NextTextLinearAttention, KimiLinearDeltaAttention
 from .dsa import compressed, indexers, latent, window
@@ -14,7 +16,7 @@ from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyper
 from .hc.decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
 from .packing import add_document_offsets
 from .packing.forward import keep_documents_apart
-from .swaps import AddPreHook, ReplaceForward, ReplaceHooks, SetAttribute, Swap, WrapForward
+from .swaps import AddPreHook, Layer, ReplaceForward, ReplaceHooks, SetAttribute, Swap, WrapForward
 
 
 class Rule(NamedTuple):
@@ -42,15 +44,19 @@ class Rule(NamedTuple):
         return self.family == "dsa" and self.class_name.endswith("Attention")
 
 
+CONVOLUTION = {layer.__name__: layer for layer in (causal_conv1d_forward, causal_conv1d_fn, causal_conv1d_update)}
 KDA = ReplaceHooks(
+    {"chunk_kda": chunk_kimi_delta_attention, "fused_recurrent_kda": recurrent_kimi_delta_attention, **CONVOLUTION}
+)
+GDN = ReplaceHooks(
     {
-        "chunk_kda": chunk_kimi_delta_attention,
-        "fused_recurrent_kda": recurrent_kimi_delta_attention,
-        "causal_conv1d_forward": causal_conv1d_forward,
-        "causal_conv1d_fn": causal_conv1d_fn,
-        "causal_conv1d_update": causal_conv1d_update,
+        "chunk_gated_delta_rule": chunk_gated_delta_rule,
+        "fused_recurrent_gated_delta_rule": recurrent_gated_delta_rule,
+        **CONVOLUTION,
     }
 )
+# Qwen4's per-layer embeddings (PLE) have a convolution of their own, which must not cross documents either.
+PLE = ReplaceHooks({"causal_conv1d_fn": causal_conv1d_fn})
 PACKING_IN_PICKLES = AddPreHook(add_document_offsets)
 hc = partial(ReplaceForward, supports=has_supported_streams)
 indexer = partial(ReplaceForward, supports=indexers.has_supported_heads)
@@ -77,16 +83,52 @@ V4_ATTENTION = ReplaceForward(compressed.DeepseekV4Attention, supports_v4_attent
 V4_MODEL = ReplaceForward(window.DeepseekV4Model)
 V4_GENERATE = SetAttribute("create_masks_for_generate", window.MasksForGenerate(), supports_v4_generation)
 
+TEXT_MODELS = {
+    "kimi_linear": "KimiLinearModel",
+    "bailing_hybrid": "BailingHybridModel",
+    "glm5_next": "Glm5NextTextModel",
+    "deepseek_v4": "DeepseekV4Model",
+    "deepseek_v32": "DeepseekV32Model",
+    "glm_moe_dsa": "GlmMoeDsaModel",
+    "hy_v4": "HYV4Model",
+    "hy_v4_vl": "HYV4VLTextModel",
+    "dots3_note": "Dots3NoteTextModel",
+    "axk2": "AXK2Model",
+    "mistral_large4": "MistralLarge4TextModel",
+    "qwen3_next": "Qwen3NextModel",
+    "qwen3_5": "Qwen3_5TextModel",
+    "qwen3_5_moe": "Qwen3_5MoeTextModel",
+    "qwen4": "Qwen4TextModel",
+    "qwen4_moe": "Qwen4MoeTextModel",
+    "qwen4_exp": "Qwen4ExpTextModel",
+    "lara_mini": "LaraMiniModel",
+    "olmo_hybrid": "OlmoHybridModel",
+}
+
+
+def delta_rules(family: str, model_type: str, class_name: str, layer: Layer) -> tuple[Rule, ...]:
+    """The hooks serve the calls that the whole-forward layer leaves to the stock forward."""
+    return (
+        Rule(family, model_type, class_name, {"kda": KDA, "gdn": GDN}[family]),
+        Rule(family, model_type, class_name, ReplaceForward(layer)),
+        Rule(family, model_type, TEXT_MODELS[model_type], PACKING_IN_PICKLES),
+    )
+
+
 LAYER_RULES = (
-    Rule("kda", "kimi_linear", "KimiLinearDeltaAttention", KDA),
-    Rule("kda", "kimi_linear", "KimiLinearDeltaAttention", ReplaceForward(KimiLinearDeltaAttention)),
-    Rule("kda", "kimi_linear", "KimiLinearModel", PACKING_IN_PICKLES),
-    Rule("kda", "bailing_hybrid", "BailingHybridDeltaAttention", KDA),
-    Rule("kda", "bailing_hybrid", "BailingHybridDeltaAttention", ReplaceForward(BailingHybridDeltaAttention)),
-    Rule("kda", "bailing_hybrid", "BailingHybridModel", PACKING_IN_PICKLES),
-    Rule("kda", "glm5_next", "Glm5NextTextLinearAttention", KDA),
-    Rule("kda", "glm5_next", "Glm5NextTextLinearAttention", ReplaceForward(Glm5NextTextLinearAttention)),
-    Rule("kda", "glm5_next", "Glm5NextTextModel", PACKING_IN_PICKLES),
+    *delta_rules("kda", "kimi_linear", "KimiLinearDeltaAttention", KimiLinearDeltaAttention),
+    *delta_rules("kda", "bailing_hybrid", "BailingHybridDeltaAttention", BailingHybridDeltaAttention),
+    *delta_rules("kda", "glm5_next", "Glm5NextTextLinearAttention", Glm5NextTextLinearAttention),
+    *delta_rules("gdn", "qwen3_next", "Qwen3NextGatedDeltaNet", Qwen3NextGatedDeltaNet),
+    *delta_rules("gdn", "qwen3_5", "Qwen3_5GatedDeltaNet", Qwen3_5GatedDeltaNet),
+    *delta_rules("gdn", "qwen3_5_moe", "Qwen3_5MoeGatedDeltaNet", Qwen3_5GatedDeltaNet),
+    *delta_rules("gdn", "qwen4", "Qwen4TextGatedDeltaNet", Qwen3_5GatedDeltaNet),
+    *delta_rules("gdn", "qwen4_moe", "Qwen4MoeTextGatedDeltaNet", Qwen3_5GatedDeltaNet),
+    *delta_rules("gdn", "qwen4_exp", "Qwen4ExpTextGatedDeltaNet", Qwen3_5GatedDeltaNet),
+    *delta_rules("gdn", "lara_mini", "LaraMiniGatedDeltaNet", Qwen3_5GatedDeltaNet),
+    *delta_rules("gdn", "olmo_hybrid", "OlmoHybridGatedDeltaNet", OlmoHybridGatedDeltaNet),
+    Rule("gdn", "qwen4_moe", "Qwen4MoeTextPLELayer", PLE, only_if=has_supported_span),
+    Rule("gdn", "qwen4_exp", "Qwen4ExpTextPLELayer", PLE, only_if=has_supported_span),
     Rule("hc", "deepseek_v4", "DeepseekV4DecoderLayer", hc(DeepseekV4DecoderLayer)),
     Rule("hc", "deepseek_v4", "DeepseekV4HyperConnection", hc(ManifoldHyperConnection)),
     Rule("hc", "deepseek_v4", "DeepseekV4HyperHead", hc(HyperHead)),
@@ -120,19 +162,6 @@ LAYER_RULES = (
     Rule("dsa", "deepseek_v4", "DeepseekV4Compressor", V4_COMPRESSOR),
     Rule("dsa", "deepseek_v4", "DeepseekV4Indexer", indexer(compressed.DeepseekV4Indexer)),
 )
-TEXT_MODELS = {
-    "kimi_linear": "KimiLinearModel",
-    "bailing_hybrid": "BailingHybridModel",
-    "glm5_next": "Glm5NextTextModel",
-    "deepseek_v4": "DeepseekV4Model",
-    "deepseek_v32": "DeepseekV32Model",
-    "glm_moe_dsa": "GlmMoeDsaModel",
-    "hy_v4": "HYV4Model",
-    "hy_v4_vl": "HYV4VLTextModel",
-    "dots3_note": "Dots3NoteTextModel",
-    "axk2": "AXK2Model",
-    "mistral_large4": "MistralLarge4TextModel",
-}
 # Whichever of its families is swapped in, a model keeps packed documents apart or refuses them.
 RULES = LAYER_RULES + tuple(
     Rule(family, model_type, TEXT_MODELS[model_type], WrapForward(keep_documents_apart))

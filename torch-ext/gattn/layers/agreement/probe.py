@@ -27,13 +27,14 @@ def trials(family: str) -> dict[str, Trial]:
         cache.activate_past_recording(recurrent_states_to_keep=2)
         return cache
 
+    is_delta_rule = family in ("kda", "gdn")
     common: dict[str, Trial] = {
         "a padded batch": _padded_training,
-        "a checkpointed step": partial(_checkpointed_training, length=TWO_CHUNKS if family == "kda" else LENGTH),
+        "a checkpointed step": partial(_checkpointed_training, length=TWO_CHUNKS if is_delta_rule else LENGTH),
         "decoding": partial(_decoding, new_cache=DynamicCache),
         "decoding with a static cache": partial(_decoding, new_cache=partial(StaticCache, max_cache_len=LENGTH + 3)),
     }
-    if family == "kda":
+    if is_delta_rule:
         common["assisted decoding"] = partial(_decoding, new_cache=recording_cache)
     return common | {"a packed batch": _packed_prefill}
 

@@ -19,8 +19,13 @@ SHARED_MODULES = (
     "integrations.hub_kernels",
     "integrations.sdpa_attention",
 )
-# The submodules whose weights or settings a layer reads, without calling them.
-BYPASSED_SUBMODULES = ("forget_gate", "o_norm", "input_norm", "scorer")
+# The submodules whose weights or settings a layer reads, without calling them, by family.
+BYPASSED_SUBMODULES = {
+    "kda": ("forget_gate", "o_norm"),
+    "gdn": ("norm", "o_norm"),
+    "hc": ("input_norm",),
+    "dsa": ("scorer",),
+}
 MODEL_CODE, LIBRARY_CODE = "transformers.models.", ("transformers.", "kernels.", "torch.")
 
 
@@ -44,9 +49,8 @@ def replaced_functions(module: nn.Module, rule: Rule) -> list[FunctionType]:
     """The replaced forwards and hooks, those of bypassed submodules, and the model's helpers that any of them names."""
     roots = [(stock, type(module)) for stock, _ in replaced_pairs(module, rule)]
     if isinstance(rule.swap, ReplaceForward):
-        roots += [
-            (type(child).forward, type(child)) for name, child in module.named_children() if name in BYPASSED_SUBMODULES
-        ]
+        bypassed = [type(child) for name, child in module.named_children() if name in BYPASSED_SUBMODULES[rule.family]]
+        roots += [(cls.forward, cls) for cls in bypassed]
     found: dict[FunctionType, None] = {}
 
     def follow(function: FunctionType | None, owner: type) -> None:

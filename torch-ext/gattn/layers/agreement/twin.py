@@ -18,7 +18,9 @@ SETTINGS = {
     "intermediate_size": 8,
     "moe_intermediate_size": 8,
     "shared_experts_intermediate_size": 8,
+    "shared_expert_intermediate_size": 8,
     "num_local_experts": 4,
+    "num_experts": 4,
     "num_experts_per_tok": 2,
     "n_group": 1,
     "topk_group": 1,
@@ -29,10 +31,19 @@ SETTINGS = {
     "o_lora_rank": 12,
     "linear_num_heads": 3,
     "linear_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "hc_lowrank": 12,
+    "ngram_vocab_size_base": 50,
     # Keys are dropped well within the probe's length. Many heads make zero scores, which would tie, rare.
     "index_topk": 6,
     "index_n_heads": 20,
     "index_kpool": 2,
+    "indexer_budget": 6,
+    "indexer_n_heads": 20,
+    "indexer_compress_ratio": 2,
     "sliding_window": 5,
     # At their real values, a misplaced epsilon or one Sinkhorn iteration more would not show.
     "rms_norm_eps": 0.01,
@@ -43,6 +54,18 @@ SETTINGS = {
     "output_attentions": False,
     "return_dict": True,
 }
+# What a default config lacks to make a model that has every kind of layer.
+PLE_LAYER = {"ple_layer_ids": [1], "eos_token_id": 0}
+QSA_INDEXER = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
+COMPLETIONS = {"qwen4_moe": PLE_LAYER, "qwen4_exp": PLE_LAYER | QSA_INDEXER}
+# The lists in a config that name some layers, each with the number that it gives the first layer.
+LAYER_NUMBERS = {"mlp_only_layers": 0, "ple_layer_ids": 1}
 
 
 def modeling_module(model_type: str) -> Any:
@@ -52,7 +75,8 @@ def modeling_module(model_type: str) -> Any:
 def default_config(model_type: str) -> Any:
     from transformers import AutoConfig
 
-    return AutoConfig.for_model(model_type).get_text_config()
+    completion = {"text_config": copy.deepcopy(COMPLETIONS[model_type])} if model_type in COMPLETIONS else {}
+    return AutoConfig.for_model(model_type, **completion).get_text_config()
 
 
 def text_configs(model: nn.Module, model_type: str) -> list[Any]:
@@ -98,6 +122,9 @@ def _shrunk(config: Any) -> Any:
     for name, value in SETTINGS.items():
         if getattr(config, name, None) is not None:
             setattr(config, name, value)
+    if getattr(config, "ple_layer_ids", None):
+        config.eos_token_id, config.heads_per_ngram = 0, 2
+        config.ple_embed_dim = 6 * config.heads_per_ngram * (config.ngram_size - 1)
     if hasattr(config, "compress_rates"):
         config.compress_rates = {kind: 2 + i for i, kind in enumerate(sorted(config.compress_rates))}
     if any(overrides):
@@ -114,11 +141,14 @@ def _keep_one_layer_of_each_kind(config: Any, overrides: list[dict[str, Any]]) -
     """Layers are of a kind if the config's lists say the same of them. Returns the old numbers of those kept."""
     count = config.num_hidden_layers
     lists = {name: x for name, x in vars(config).items() if isinstance(x, list | tuple) and len(x) == count}
-    lists.pop("architectures", None)
+    for name in ("architectures", "eos_token_id", "mtp_layer_types", *LAYER_NUMBERS):
+        lists.pop(name, None)
+    named = {name: getattr(config, name) for name in LAYER_NUMBERS if getattr(config, name, None)}
     sources = lists.pop("kv_source_layers", range(count))  # the layer whose latents each one reads
     first_of_kind: dict[str, int] = {}
     for layer in range(count):
         kind = [overrides[layer], sources[layer] == layer, *(x[layer] for x in lists.values())]
+        kind += [layer + LAYER_NUMBERS[name] in numbers for name, numbers in named.items()]
         first_of_kind.setdefault(repr(kind), layer)
     needed = set(first_of_kind.values())
     # A layer that reuses top-k indices needs the last earlier layer that computes them.
@@ -129,6 +159,9 @@ def _keep_one_layer_of_each_kind(config: Any, overrides: list[dict[str, Any]]) -
     config.num_hidden_layers = len(kept)
     for name, x in lists.items():
         setattr(config, name, [x[layer] for layer in kept])
+    for name, numbers in named.items():
+        first = LAYER_NUMBERS[name]
+        setattr(config, name, [new + first for new, old in enumerate(kept) if old + first in numbers])
     if hasattr(config, "kv_source_layers"):
         config.kv_source_layers = [kept.index(sources[layer]) for layer in kept]
     return kept

@@ -157,6 +157,11 @@ def _activate(x: Tensor, activation: str | None) -> Tensor:
     return ACT2FN[activation](x)
 
 
+def has_supported_span(module: Any) -> bool:
+    """Whether the kernel covers the module's `conv1d`, with its dilation."""
+    return (module.conv1d.kernel_size[0] - 1) * module.conv1d.dilation[0] < MAX_WIDTH
+
+
 def _dilated(weight: Tensor, dilation: int) -> Tensor:
     """The dense filter, [D, (W - 1) * dilation + 1], with zeros between the taps."""
     if dilation == 1:

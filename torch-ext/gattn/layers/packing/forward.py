@@ -13,6 +13,7 @@ from torch import Tensor
 from ...ops.utils.private import assert_on_device
 from ..calls import cached_length, refuse_op_keywords, warn
 from ..delta.conv import causal_conv1d_fn
+from ..delta.gated_delta_rule import chunk_gated_delta_rule
 from ..delta.kda import chunk_kimi_delta_attention
 from ..dsa.compressed import DeepseekV4Indexer
 from ..dsa.losses import KEYWORD, indexer_of, runs_our_attention
@@ -26,6 +27,11 @@ from .offsets import OFFSET_KEYWORDS
 # The parameters of every text model's forward.
 PARAMETERS = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache")
 PACKING_KEYWORDS = (*OFFSET_KEYWORDS, "seq_idx", "cu_seq_lens_k", "max_length_q", "max_length_k")
+HOOKS = {
+    "chunk_kda": chunk_kimi_delta_attention,
+    "chunk_gated_delta_rule": chunk_gated_delta_rule,
+    "causal_conv1d_fn": causal_conv1d_fn,
+}
 Inputs = dict[str, Any]
 
 
@@ -107,7 +113,7 @@ def _packed_forward(
     if joins_rows := _joins_rows(config, documents):
         documents = documents.in_one_row()
         inputs["position_ids"] = inputs["position_ids"].flatten(-2).unsqueeze(-2)
-        for name in ("input_ids", "inputs_embeds"):
+        for name in ("input_ids", "inputs_embeds", "ple_input_ids"):
             if inputs.get(name) is not None:
                 inputs[name] = inputs[name].flatten(0, 1)[None]
     if has_indexer(config):
@@ -120,6 +126,8 @@ def _packed_forward(
         inputs |= flash_keywords(documents) | {"cu_seqlens": documents.offsets}  # the KDA layers prefer the latter
     elif "linear_attention" in config.layer_types:
         inputs["cu_seq_lens_q"] = documents.offsets
+    if getattr(config, "ple_layer_ids", None):
+        inputs["seq_idx"] = documents.numbers()
 
     output = forward(**inputs)
     if noted is not None:
@@ -174,9 +182,12 @@ def _check_call(model: Any, inputs: Inputs, layout: Layout, documents: Documents
 def stock_part(model: Any) -> str | None:
     """The first part of the model that can't keep documents apart, with the family that would replace it."""
     for kind, layer in zip(model.config.layer_types, model.layers, strict=False):
-        attention = layer.self_attn
-        if kind == "linear_attention" and not _runs_our_hooks(attention):
-            return f"{type(attention).__name__} (family 'kda')"
+        attention = layer.linear_attn if hasattr(layer, "linear_attn") else layer.self_attn
+        if kind == "linear_attention":
+            family = "gdn" if hasattr(layer, "linear_attn") else "kda"
+            for module in filter(None, (attention, getattr(layer, "ple", None))):
+                if not _runs_our_hooks(module):
+                    return f"{type(module).__name__} (family '{family}')"
         if model.config.model_type == "deepseek_v4":
             indexer = indexer_of(attention)
             has_ours = indexer is None or bound_forward(indexer) is DeepseekV4Indexer.forward
@@ -185,12 +196,9 @@ def stock_part(model: Any) -> str | None:
     return None
 
 
-def _runs_our_hooks(attention: Any) -> bool:
-    hooks = attention._kernel_funcs
-    delta_rule, convolution = hooks["chunk_kda"].forward, hooks["causal_conv1d_fn"].forward
-    return (
-        delta_rule.__func__ is chunk_kimi_delta_attention.forward and convolution.__func__ is causal_conv1d_fn.forward
-    )
+def _runs_our_hooks(module: Any) -> bool:
+    hooks = module._kernel_funcs
+    return all(hooks[name].forward.__func__ is layer.forward for name, layer in HOOKS.items() if name in hooks)
 
 
 def _like_embeds(model: Any, tokens: Tensor) -> Tensor:
