@@ -92,6 +92,20 @@ def test_the_largest_heads_fit(arch):
     assert compiled_in_turn(launches) == {"prepare_kernel", "scan_kernel"}  # the backward's were precompiled
 
 
+@pytest.mark.parametrize("arch", [89, *(pytest.param(arch, marks=pytest.mark.thorough) for arch in (80, 90, 100))])
+def test_the_largest_gdn_heads_fit(arch):
+    report = compile_offline(arch, "largest GDN heads", until="cubin" if arch == 90 else "shared memory")
+    assert_all_fit(report["largest GDN heads"], arch)
+    assert compiled_in_turn(report["largest GDN heads"]) == {"prepare_scalar_gate_kernel", "scan_kernel"}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("arch", [89, 90])
+def test_the_layers_of_every_gdn_model_fit(arch):
+    report = compile_offline(arch, "GDN's models", until="cubin" if arch == 90 else "shared memory")
+    assert_all_fit(report["GDN's models"], arch)
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("workload", ["largest Comba heads", "most streams", "widest DSA"])
 def test_the_widest_cases_fit_the_smallest_shared_memory(workload):

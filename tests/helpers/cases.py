@@ -53,23 +53,32 @@ def kda_case(batch=1, length=100, heads=2, group=1, K=64, V=64, dtype=torch.bflo
     return {name: x.to(dtype) for name, x in tensors.items()} | {"g": g, "initial_state": state} | options
 
 
+def head_gates(randn, shape):
+    """One log gate for each head. Most are weak, and a few forget nearly all."""
+    return -(2 * randn(*shape) - 5.5).exp()
+
+
+def gdn_case(*sizes, seed=0, **options):
+    """The same for `chunk_gated_delta_rule`. A fused gate's heads remember from tens of tokens to hundreds."""
+    case, randn = kda_case(*sizes, seed=seed, **options), sampler(seed + 1000)
+    if not options.get("use_gate_in_kernel"):
+        return case | {"g": head_gates(randn, case["beta"].shape)}
+    dt_bias = options.get("dt_bias", randn(case["v"].shape[2]) - 4.5)
+    return case | {"g": case["g"][..., 0].contiguous(), "dt_bias": dt_bias}
+
+
 def comba_case(*sizes, seed=0, **options):
-    """The same for `chunk_comba`. p is near k, as in a model. Most gates are weak, and a few forget nearly all."""
+    """The same for `chunk_comba`. p is near k, as in a model."""
     case, randn = kda_case(*sizes, seed=seed, **options), sampler(seed + 1000)
     k = case["k"].float()
     p = k * (1 + randn(*k.shape) / 2) + randn(*k.shape) * k.norm(dim=3, keepdim=True) * k.shape[3] ** -0.5 / 3
-    return case | {"p": (0.8 * p).to(case["k"].dtype), "g": -(2 * randn(*case["beta"].shape) - 5.5).exp()}
+    return case | {"p": (0.8 * p).to(case["k"].dtype), "g": head_gates(randn, case["beta"].shape)}
 
 
 def remembering(case):
     """With random keys a state is overwritten within a few hundred tokens. Here it lasts for the whole input."""
     length = case["k"].shape[1]
     return case | {"g": case["g"] * min(1, 20 / length), "beta": case["beta"] * min(0.5, 60 / length)}
-
-
-def summary(q, initial_state, output_final_state, **case):
-    """The summary of a case for either chunk op."""
-    return (gattn.comba_summary if "p" in case else gattn.kda_summary)(**case)
 
 
 def merge_case(steps=3, N=2, heads=1, K=16, V=24, seed=0):
@@ -98,19 +107,57 @@ def norm_case(shape=(2, 5, 3, 128), dtype=torch.bfloat16, seed=0, **options):
     return {name: randn(*size).to(dtype) for name, size in shapes.items()} | {"prenorm": True} | options
 
 
-def layer_step_case(count=2, heads=3, K=16, hidden=72, W=4, low_rank=True, dtype=torch.bfloat16, seed=0, **options):
-    """Keyword arguments for `layer_step`. Each projection keeps its input's size."""
-    randn, D = sampler(seed), heads * K
-    shapes = [(rows, hidden) for rows in (D, D, D, *[K if low_rank else D] * 2, heads)] + [(D, K)] * 2 * low_rank
-    matrices = [*((randn(*shape) / shape[1] ** 0.5).to(dtype) for shape in shapes), None, None][:8]
-    others = randn(3 * D, 1, W).to(dtype), randn(1, 1, heads, 1), randn(D), randn(K).to(dtype)
+# How each design of layer lays out its input projections, and what its gates are. `low_rank` names those of low rank.
+EACH_APART = (("q",), ("k",), ("v",), ("forget",), ("gate",), ("beta",))
+KIMI_LINEAR = {"fields": EACH_APART, "gate_per_channel": True, "low_rank": ("forget", "gate")}
+QWEN3_5 = {"fields": (("q", "k", "v"), ("gate",), ("beta",), ("forget",)), "silu": True}
+QWEN3_NEXT = {"fields": (("q", "k", "v", "gate"), ("beta", "forget")), "interleaved": True, "silu": True}
+OLMO_HYBRID = {"fields": EACH_APART, "allow_neg_eigval": True, "silu": True}
+
+
+def field_widths(spec):
+    """Each field's columns, over all heads."""
+    keys, values = spec.key_heads * spec.key_size, spec.value_heads * spec.value_size
+    gates = spec.value_heads * (spec.key_size if spec.gate_per_channel else 1)
+    return {"q": keys, "k": keys, "v": values, "forget": gates, "gate": values, "beta": spec.value_heads}
+
+
+def layer_step_case(
+    fields,
+    count=2,
+    heads=3,
+    group=1,
+    K=16,
+    V=None,
+    hidden=72,
+    W=4,
+    low_rank=(),
+    dtype=torch.bfloat16,
+    seed=0,
+    **options,
+):
+    """Keyword arguments for `layer_step`, from one of the designs above. Each projection keeps its input's size."""
+    randn, V, step = sampler(seed), V or K, gattn.ops.common.layer_step
+    norm_options = {"silu": options.pop("silu", False), "eps": options.pop("eps", 1e-5)}
+    sizes = {"key_heads": heads, "value_heads": heads * group, "key_size": K, "value_size": V}
+    spec = step.LayerSpec(fields, **{"interleaved": False, "gate_per_channel": False} | sizes | options)
+    widths = field_widths(spec)
+    channels = widths["q"] + widths["k"] + widths["v"]
+
+    def matrix(rows, columns):
+        return (randn(rows, columns) / columns**0.5).to(dtype)
+
+    heights = [sum(K if name in low_rank else widths[name] for name in names) for names in fields]
+    ups = [matrix(widths[name], K) if name in low_rank else None for name in ("forget", "gate")]
+    others = randn(channels, 1, W).to(dtype), randn(1, 1, heads * group, 1), randn(widths["forget"]), randn(V).to(dtype)
     return {
         "x": randn(count, 1, hidden).to(dtype),
-        "weights": gattn.ops.kda.layer_step.LayerWeights(*matrices, *others),
-        "window": randn(count, 3 * D, W).to(dtype),
-        "state": randn(count, heads, K, K),
-        **{"lower_bound": None, "silu": False, "eps": 1e-5} | options,
-    }
+        "projections": tuple(matrix(height, hidden) for height in heights),
+        "weights": step.HeadWeights(*ups, *others),
+        "window": randn(count, channels, W).to(dtype),
+        "state": randn(count, heads * group, K, V),
+        "spec": spec,
+    } | norm_options
 
 
 def with_pair(norm):

@@ -5,11 +5,12 @@ import torch
 from helpers.cases import (
     comba_case,
     conv_case,
+    gdn_case,
     kda_case,
     merge_case,
-    summary,
 )
-from helpers.support import gattn
+from helpers.delta_rules import COMBA, GDN, KDA
+from helpers.support import DEVICE, gattn
 
 # Between them these reach every launch config: 64, 128 and 256 padded keys, in bf16 and in tf32.
 HEAD_SIZES = [(16, 16), (20, 37), (64, 16), (70, 21), (96, 80), (128, 128), (192, 128), (256, 256)]
@@ -30,6 +31,10 @@ KDA_OPTIONS = {
     "packed": {"lengths": [70, 3, 64]},
 }
 
+# KDA's, but for the bounded gate.
+GDN_OPTIONS = {name: options for name, options in KDA_OPTIONS.items() if "lower_bound" not in options} | {
+    "as given": {"use_qk_l2norm_in_kernel": False}
+}
 
 COMBA_OPTIONS = {
     "no states": {"initial_state": None, "output_final_state": False},
@@ -67,16 +72,17 @@ SUMMARY_LAYOUTS = {
 SMALL = {"heads": 1, "K": 16, "V": 32}
 
 FUSED = {"use_gate_in_kernel": True, "lower_bound": -5.0, "A_log": None, "use_beta_sigmoid_in_kernel": True}
+# As a model calls the gated delta rule.
+GDN_FUSED = {"group": 2, "use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+
+
+def small_fused_gdn_case(*sizes, **options):
+    """With two value heads, too few to hold the gate's parameters to the oracle."""
+    return gdn_case(*sizes, A_log=torch.tensor([0.5, -0.5], device=DEVICE), **SMALL | GDN_FUSED | options)
 
 
 def update(x, weight, bias, initial_state, **others):
     return gattn.causal_conv1d_update(x, initial_state.clone(), weight=weight, bias=bias, activation="silu")
-
-
-def pooled(initial_state, **case):
-    op = gattn.fused_recurrent_comba if "p" in case else gattn.fused_recurrent_kda
-    state_indices = torch.arange(len(initial_state), device=initial_state.device).flip(0)
-    return op(**case, initial_state=initial_state.clone(), ssm_state_indices=state_indices)
 
 
 def with_states(**case):
@@ -94,12 +100,16 @@ CALLS = {
     "chunk, packed": (gattn.chunk_kda, lambda: kda_case(lengths=[4, 5], group=2, **SMALL, **FUSED), True),
     "chunk states": (with_states, lambda: kda_case(2, 9, **SMALL), False),
     "recurrent": (gattn.fused_recurrent_kda, lambda: kda_case(2, 1, **SMALL), False),
-    "pool": (pooled, lambda: kda_case(lengths=[1, 2], **SMALL), False),
+    "pool": (KDA.pooled, lambda: kda_case(lengths=[1, 2], **SMALL), False),
     "comba": (gattn.chunk_comba, lambda: comba_case(lengths=[9], group=2, **SMALL), True),
     "recurrent comba": (gattn.fused_recurrent_comba, lambda: comba_case(2, 1, **SMALL), False),
-    "comba pool": (pooled, lambda: comba_case(lengths=[1, 2], **SMALL), False),
-    "summary": (summary, lambda: kda_case(lengths=[4, 5], **SMALL), False),
-    "comba summary": (summary, lambda: comba_case(1, 9, **SMALL), False),
+    "comba pool": (COMBA.pooled, lambda: comba_case(lengths=[1, 2], **SMALL), False),
+    "gdn": (GDN.chunk, lambda: small_fused_gdn_case(lengths=[9]), True),
+    "recurrent gdn": (GDN.recurrent, lambda: gdn_case(2, 1, **SMALL), False),
+    "gdn pool": (GDN.pooled, lambda: small_fused_gdn_case(lengths=[1, 2]), False),
+    "summary": (KDA.summary, lambda: kda_case(lengths=[4, 5], **SMALL), False),
+    "comba summary": (COMBA.summary, lambda: comba_case(1, 9, **SMALL), False),
+    "gdn summary": (GDN.summary, lambda: gdn_case(1, 9, **SMALL), False),
     "merge": (merge, merge_case, False),
     "conv": (gattn.causal_conv1d, lambda: conv_case(length=6), True),
     "conv, packed": (gattn.causal_conv1d, lambda: conv_case(lengths=[2, 5]), True),

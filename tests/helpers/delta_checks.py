@@ -7,12 +7,9 @@ from helpers.cases import (
     BOUNDS,
     TOKEN_INPUTS,
     assert_close,
-    comba_case,
     conv_case,
-    kda_case,
     poisoned_memory,
     sampler,
-    summary,
 )
 from helpers.support import DEVICE, gattn
 
@@ -23,12 +20,9 @@ def every_other(x):
 
 
 def check_pool_call(
-    lengths, state_indices, accepted, values_first=False, dtype=torch.float32, device=DEVICE, comba=False, **sizes
+    rule, lengths, state_indices, accepted, values_first=False, dtype=torch.float32, device=DEVICE, **sizes
 ):
-    op, expected_op, make = gattn.fused_recurrent_kda, oracle.kda, kda_case
-    if comba:
-        op, expected_op, make = gattn.fused_recurrent_comba, oracle.comba, comba_case
-    case = make(lengths=lengths, state_v_first=values_first, **{"K": 32, "V": 48} | sizes)
+    case = rule.case(lengths=lengths, state_v_first=values_first, **{"K": 32, "V": 48} | sizes)
     case = {name: x.to(device) if torch.is_tensor(x) else x for name, x in case.items()}
     # The pool is a strided view of a larger buffer, so that a stray write would show.
     memory = sampler(5)(10, 2, *case["initial_state"].shape[1:]).to(device, dtype)
@@ -40,11 +34,11 @@ def check_pool_call(
         for count, index in zip(range(1, end - start + 1), row, strict=False):
             if source in range(8) and index in range(8):
                 prefix = {name: case[name][:, start : start + count] for name in TOKEN_INPUTS & case.keys()}
-                o, state = expected_op(**case | prefix | {"initial_state": pool[source][None], "cu_seqlens": None})
+                o, state = rule.oracle(**case | prefix | {"initial_state": pool[source][None], "cu_seqlens": None})
                 expected_o[0, start + count - 1], expected_pool[index], written[1 + index, 0] = o[0, -1], state[0], True
 
     with poisoned_memory():
-        o, returned = op(
+        o, returned = rule.recurrent(
             **case | {"initial_state": pool},
             ssm_state_indices=every_other(torch.tensor(state_indices, dtype=torch.int32, device=device)),
             num_accepted_tokens=None if accepted is None else every_other(torch.tensor(accepted, device=device)),
@@ -81,25 +75,25 @@ def check_update(x_shape, count, kept=4, dtype=torch.bfloat16, device=None, D=48
     assert torch.equal(memory[:, :, 1], neighbour)
 
 
-def expected_final(case, **changes):
-    return (oracle.comba if "p" in case else oracle.kda)(**case | changes | {"state_v_first": False})[1]
+def expected_final(rule, case, **changes):
+    return rule.oracle(**case | changes | {"state_v_first": False})[1]
 
 
-def expected_transition(case):
+def expected_transition(rule, case):
     """The final state from the identity, with no values."""
     key_size = case["k"].shape[3]
     identity = torch.eye(key_size, device=case["k"].device).expand(*case["initial_state"].shape[:2], -1, -1)
-    return expected_final(case, initial_state=identity, v=case["v"].new_zeros(*case["v"].shape[:3], key_size))
+    return expected_final(rule, case, initial_state=identity, v=case["v"].new_zeros(*case["v"].shape[:3], key_size))
 
 
-def check_summary(case):
+def check_summary(rule, case):
     """The offset is the final state from zero."""
     with poisoned_memory():
-        transition, offset = summary(**case)
+        transition, offset = rule.summary(**case)
     assert transition.dtype == offset.dtype == torch.float32
     bound = BOUNDS[case["k"].dtype][0]
-    assert_close(offset, expected_final(case, initial_state=None), bound, "offset")
-    assert_close(transition, expected_transition(case), bound, "transition")
+    assert_close(offset, expected_final(rule, case, initial_state=None), bound, "offset")
+    assert_close(transition, expected_transition(rule, case), bound, "transition")
 
 
 def check_merge(case, reverse):

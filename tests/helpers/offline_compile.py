@@ -25,10 +25,27 @@ from triton.runtime.jit import JITFunction
 
 from helpers import dsa_cases as dsa
 from helpers import sass, ttgir
-from helpers.cases import comba_case, conv_case, kda_case, layer_step_case, norm_case, results, shifted, with_tensors
+from helpers.cases import (
+    KIMI_LINEAR,
+    OLMO_HYBRID,
+    QWEN3_5,
+    QWEN3_NEXT,
+    comba_case,
+    conv_case,
+    gdn_case,
+    kda_case,
+    layer_step_case,
+    norm_case,
+    results,
+    shifted,
+    with_tensors,
+)
 from helpers.hc_cases import MANY, OPS, WITHOUT_COMB, with_tokens
 from helpers.promises import step
 from helpers.support import CARDS, gattn, untested_triton, without_gluon
+
+layer_step = gattn.ops.common.layer_step.layer_step
+FUSED = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
 
 
 class OfflineDriver:
@@ -53,14 +70,18 @@ def segmenting_every_sequence():
 
 def every_kernel():
     """The models' sizes, packed, with every fused option."""
-    fused = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
-    case = kda_case(lengths=[3, 1021], K=128, V=128, **fused)  # one whole segment
+    case = kda_case(lengths=[3, 1021], K=128, V=128, **FUSED)  # one whole segment
     comba = comba_case(lengths=[3, 1021], K=128, V=128, heads=case["v"].shape[2])
     with segmenting_every_sequence():
         results(gattn.chunk_kda, case)
         with without_gluon():
             results(gattn.chunk_kda, case)
             results(gattn.chunk_comba, comba)
+    gdn = gdn_case(lengths=[3, 1021], K=128, V=128, group=2, **FUSED)
+    with segmenting_every_sequence():
+        results(gattn.chunk_gated_delta_rule, gdn)
+    gattn.fused_recurrent_gated_delta_rule(**gdn)
+    layer_step(**layer_step_case(**QWEN3_5, heads=16, group=2, K=128, hidden=256))
     many = torch.zeros(100, dtype=torch.int32)
     gattn.chunk_kda(**case | {"cu_seqlens": many, "initial_state": None, "output_final_state": False})
     gattn.fused_recurrent_comba(**comba)
@@ -70,7 +91,7 @@ def every_kernel():
     results(gattn.causal_conv1d, case)
     gattn.causal_conv1d_update(case["x"], case["initial_state"], case["residual"], case["weight"], case["bias"], "silu")
     results(gattn.rms_norm_gated, norm_case())
-    gattn.ops.kda.layer_step.layer_step(**layer_step_case(heads=32, K=128, hidden=256))
+    layer_step(**layer_step_case(**KIMI_LINEAR, heads=32, K=128, hidden=256))
     hc_kernels(MANY, D=4096)
     hc_step(OPS["post_pre"], 10, backward=False, D=4096)
     dsa_kernels()
@@ -136,10 +157,24 @@ def largest_heads():
 
 
 def largest_comba_heads():
-    """With the summaries and their merge."""
-    with segmenting_every_sequence():
-        for dtype in (torch.bfloat16, torch.float32):
+    """With the summaries and their merge, and then in a group."""
+    for dtype in (torch.bfloat16, torch.float32):
+        with segmenting_every_sequence():
             results(gattn.chunk_comba, comba_case(length=3, K=256, V=256, dtype=dtype, use_qk_l2norm_in_kernel=False))
+        results(gattn.chunk_comba, comba_case(length=3, heads=1, group=2, K=256, V=256, dtype=dtype))
+
+
+def largest_gdn_heads():
+    """Every fused option, with groups and without."""
+    for dtype, group in itertools.product((torch.bfloat16, torch.float32), (1, 2)):
+        results(gattn.chunk_gated_delta_rule, gdn_case(length=3, group=group, K=256, V=256, dtype=dtype, **FUSED))
+
+
+def gdn_models():
+    """The decode steps of each design, and training at OLMo's sizes, which are no powers of two."""
+    layer_step(**layer_step_case(**QWEN3_NEXT, heads=16, group=2, K=128, hidden=256))
+    layer_step(**layer_step_case(**OLMO_HYBRID, heads=30, K=96, V=192, hidden=256))
+    results(gattn.chunk_gated_delta_rule, gdn_case(length=3, K=96, V=192, allow_neg_eigval=True, **FUSED))
 
 
 def most_streams():
@@ -154,6 +189,7 @@ def packed_steps(steps):
         results(gattn.rms_norm_gated, norm_case((sum(lengths), 3, 16)))
         gattn.fused_recurrent_kda(**kda_case(lengths=lengths))
         results(gattn.chunk_comba, comba_case(lengths=lengths))
+        results(gattn.chunk_gated_delta_rule, gdn_case(lengths=lengths, group=2, **FUSED))
         results(gattn.causal_conv1d, conv_case(lengths=lengths, D=50))
 
 
@@ -244,6 +280,7 @@ def rare_calls():
     with torch.autograd.graph.saved_tensors_hooks(shifted, lambda x: x):
         results(gattn.chunk_kda, kda_case(**sizes))
         results(gattn.chunk_comba, comba_case(**sizes))
+        results(gattn.chunk_gated_delta_rule, gdn_case(heads=1, group=2, **sizes))
 
 
 def self_check_calls():
@@ -268,6 +305,8 @@ WORKLOADS = {
     "untested release, allowed": functools.partial(under_an_untested_release, "1"),
     "largest heads": largest_heads,
     "largest Comba heads": largest_comba_heads,
+    "largest GDN heads": largest_gdn_heads,
+    "GDN's models": gdn_models,
     "most streams": most_streams,
     "DSA's models": dsa_models,
     "widest DSA": widest_dsa,

@@ -77,6 +77,43 @@ def comba(
     return recurrence(update, tokens, initial_state, output_final_state, state_v_first, cu_seqlens)
 
 
+def gated_delta_rule(
+    q,
+    k,
+    v,
+    g=None,
+    beta=None,
+    scale=None,
+    initial_state=None,
+    output_final_state=False,
+    use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    state_v_first=False,
+    cu_seqlens=None,
+    A_log=None,
+    dt_bias=None,
+):
+    """As the Gated DeltaNet paper has it: S ← alpha (I − beta k kᵀ) S + beta k vᵀ, with alpha = exp(g)."""
+    v = v.double()
+    g = torch.zeros_like(v[..., 0]) if g is None else g.double()
+    beta = torch.ones_like(g) if beta is None else beta.double()
+    q, k = (per_value_head(x, v, use_qk_l2norm_in_kernel) for x in (q, k))
+    if use_gate_in_kernel:
+        g = F.logsigmoid(-g if dt_bias is None else -g - dt_bias.double().flatten())
+        g = g if A_log is None else g * A_log.double().flatten().exp()
+    if use_beta_sigmoid_in_kernel:
+        beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
+
+    def update(state, k_t, v_t, alpha, beta_t):
+        return alpha * state - (alpha * beta_t * k_t) @ (k_t.mT @ state) + beta_t * k_t @ v_t.mT
+
+    q = q * (q.shape[3] ** -0.5 if scale is None else scale)
+    tokens = (q, k, v, g.exp()[..., None], beta[..., None])
+    return recurrence(update, tokens, initial_state, output_final_state, state_v_first, cu_seqlens)
+
+
 def per_value_head(x, v, normalize):
     x = x.double()
     if normalize:

@@ -14,9 +14,7 @@ from helpers import hc_cases as hc
 from helpers import oracle
 from helpers.cases import (
     check,
-    comba_case,
     conv_case,
-    kda_case,
     merge_case,
     norm_case,
     remembering,
@@ -25,6 +23,7 @@ from helpers.cases import (
     with_tensors,
 )
 from helpers.delta_checks import check_merge, check_pool_call, check_summary, check_update
+from helpers.delta_rules import COMBA, GDN, KDA
 from helpers.draws import WithPlacedGradients
 from helpers.support import gattn
 
@@ -55,9 +54,16 @@ def kda_extras(draw):
     if draw.chance(0.4):
         options |= {"use_gate_in_kernel": True, "lower_bound": draw.choice([None, -5.0, -30.0])}
         options |= left_out(draw, "dt_bias") | (left_out(draw, "A_log") if options["lower_bound"] else {})
-    if draw.chance(0.4):
-        options |= {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": draw.chance(0.4)}
-    return options, left_out(draw, "initial_state")
+    return options | beta_options(draw), left_out(draw, "initial_state")
+
+
+def beta_options(draw):
+    return {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": draw.chance(0.4)} if draw.chance(0.4) else {}
+
+
+def gdn_extras(draw):
+    options = {"use_gate_in_kernel": True} | left_out(draw, "dt_bias") if draw.chance(0.4) else {}
+    return options | beta_options(draw), left_out(draw, "initial_state")
 
 
 def comba_extras(draw):
@@ -89,9 +95,10 @@ def rows_or_documents(draw, make):
     return make_case
 
 
-def delta_rule(op, expected_op, make, draw_extras, draw, chunked):
+def delta_rule(rule, draw_extras, draw, chunked):
+    op = rule.chunk if chunked else rule.recurrent
     options, (extras, changes) = delta_options(draw, draw.as_in_a_model()), draw_extras(draw)
-    make_case = rows_or_documents(draw, partial(make, output_final_state=draw.chance(0.7), **options, **extras))
+    make_case = rows_or_documents(draw, partial(rule.case, output_final_state=draw.chance(0.7), **options, **extras))
     types = {name: draw.dtype_beside(options["dtype"]) for name in ("g", "beta", "initial_state")}
     strong = "use_gate_in_kernel" not in extras and draw.chance(0.3)
     segments = gattn.ops.common.segments
@@ -100,11 +107,11 @@ def delta_rule(op, expected_op, make, draw_extras, draw, chunked):
         case = make_case(draw.length(*tokens) if chunked else draw.randint(*tokens))
         case = with_types((with_strong_gates(case, draw.seed_of_values()) if strong else case) | changes, types)
         with mock.patch.object(segments, "MIN_SEGMENT_CHUNKS", shortest_span):
-            found = check(WithPlacedGradients(op, draw), expected_op, draw.placed(case), backward=chunked)
+            found = check(WithPlacedGradients(op, draw), rule.oracle, draw.placed(case), backward=chunked)
         yield found
 
 
-def state_pool(draw, comba):
+def state_pool(rule, draw):
     """Two sequences take distinct indices into a pool of 8 states, with padding here and there."""
     sizes = {"K": draw.size(16, 256), "V": draw.size(16, 256), "group": draw.randint(1, 2)}
     form, values_first, dtype = (
@@ -118,14 +125,14 @@ def state_pool(draw, comba):
         slots = slots[:2] if form == "one slot" else [slots[:3], slots[3:]]
         accepted = [draw.randint(0, 4) for _ in lengths] if form == "speculative" else None
         print("A call with", lengths, slots, accepted, values_first, dtype, sizes)
-        yield check_pool_call(lengths, slots, accepted, values_first, dtype, comba=comba, **sizes)
+        yield check_pool_call(rule, lengths, slots, accepted, values_first, dtype, **sizes)
 
 
-def summary(make, draw):
+def summary(rule, draw):
     """A transition that had decayed to nothing would have no relative accuracy."""
-    make_case = rows_or_documents(draw, partial(make, **delta_options(draw, draw.as_in_a_model())))
+    make_case = rows_or_documents(draw, partial(rule.case, **delta_options(draw, draw.as_in_a_model())))
     for tokens in TOKENS:
-        yield check_summary(draw.placed(remembering(make_case(draw.length(*tokens)))))
+        yield check_summary(rule, draw.placed(remembering(make_case(draw.length(*tokens)))))
 
 
 def merge(draw):
@@ -267,16 +274,16 @@ def loss(draw):
 
 # By family and op. Those that take the longest to compile come first, so that the cores finish together.
 SWEEP = {
-    ("KDA", "chunk_kda"): partial(delta_rule, gattn.chunk_kda, oracle.kda, kda_case, kda_extras, chunked=True),
-    ("Comba", "chunk_comba"): partial(
-        delta_rule, gattn.chunk_comba, oracle.comba, comba_case, comba_extras, chunked=True
-    ),
+    ("KDA", "chunk_kda"): partial(delta_rule, KDA, kda_extras, chunked=True),
+    ("Comba", "chunk_comba"): partial(delta_rule, COMBA, comba_extras, chunked=True),
+    ("Gated delta rule", "chunk_gated_delta_rule"): partial(delta_rule, GDN, gdn_extras, chunked=True),
     **{("Hyper-connections", op): partial(hyper_connection, op) for op in hc.OUTPUTS},
     ("DSA", "sparse_attention"): attention,
     ("DSA", "sparse_attention, fp8 cache"): attention_on_fp8_cache,
     ("DSA", "indexer_kl_loss"): loss,
-    ("KDA", "kda_summary"): partial(summary, kda_case),
-    ("Comba", "comba_summary"): partial(summary, comba_case),
+    ("KDA", "kda_summary"): partial(summary, KDA),
+    ("Comba", "comba_summary"): partial(summary, COMBA),
+    ("Gated delta rule", "gated_delta_rule_summary"): partial(summary, GDN),
     ("KDA", "causal_conv1d"): conv,
     ("DSA", "indexer_topk"): partial(indexer, dsa.INDEXER_TOPK),
     ("DSA", "indexer_logits"): partial(indexer, dsa.LOGITS),
@@ -285,12 +292,10 @@ SWEEP = {
     ("KDA", "merge_summaries"): merge,
     ("KDA", "rms_norm_gated"): norm,
     ("KDA", "causal_conv1d_update"): conv_update,
-    ("KDA", "fused_recurrent_kda"): partial(
-        delta_rule, gattn.fused_recurrent_kda, oracle.kda, kda_case, kda_extras, chunked=False
-    ),
-    ("Comba", "fused_recurrent_comba"): partial(
-        delta_rule, gattn.fused_recurrent_comba, oracle.comba, comba_case, comba_extras, chunked=False
-    ),
-    ("KDA", "fused_recurrent_kda, pool"): partial(state_pool, comba=False),
-    ("Comba", "fused_recurrent_comba, pool"): partial(state_pool, comba=True),
+    ("KDA", "fused_recurrent_kda"): partial(delta_rule, KDA, kda_extras, chunked=False),
+    ("Comba", "fused_recurrent_comba"): partial(delta_rule, COMBA, comba_extras, chunked=False),
+    ("Gated delta rule", "fused_recurrent_gated_delta_rule"): partial(delta_rule, GDN, gdn_extras, chunked=False),
+    ("KDA", "fused_recurrent_kda, pool"): partial(state_pool, KDA),
+    ("Comba", "fused_recurrent_comba, pool"): partial(state_pool, COMBA),
+    ("Gated delta rule", "fused_recurrent_gated_delta_rule, pool"): partial(state_pool, GDN),
 }

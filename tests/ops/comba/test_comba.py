@@ -20,6 +20,7 @@ from helpers.cases import (
 )
 from helpers.delta_calls import COMBA_OPTIONS, HEAD_SIZES, POOL_CALLS
 from helpers.delta_checks import check_pool_call
+from helpers.delta_rules import COMBA
 from helpers.support import DEVICE, REPO_ID, VERSION, gattn
 
 each_form = pytest.mark.parametrize("op", [gattn.chunk_comba, gattn.fused_recurrent_comba], ids=["chunk", "recurrent"])
@@ -151,7 +152,7 @@ def test_the_backward_does_not_hold_on_to_inputs_that_it_never_reads():
 
 @pytest.mark.parametrize("call", POOL_CALLS.values(), ids=POOL_CALLS)
 def test_pool(call):
-    check_pool_call(*call, comba=True)
+    check_pool_call(COMBA, *call)
 
 
 @pytest.mark.gpu

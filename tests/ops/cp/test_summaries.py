@@ -12,56 +12,54 @@ from helpers.cases import (
     DTYPES,
     assert_close,
     boundaries,
-    comba_case,
     converted,
     fused_slice,
-    kda_case,
     merge_case,
     remembering,
     reversed_dimensions,
-    summary,
     with_tokens,
 )
 from helpers.delta_calls import HEAD_SIZES, SUMMARY_LAYOUTS
 from helpers.delta_checks import check_merge, check_summary, expected_final, expected_transition
+from helpers.delta_rules import COMBA, GDN, KDA, each_fused_gate_rule, each_rule, each_scalar_gate_rule
 from helpers.promises import check_device_guards
 from helpers.support import DEVICE, gattn
 
 pytestmark = pytest.mark.usefixtures("each_path")
 
-each_family = pytest.mark.parametrize("make", [kda_case, comba_case], ids=["kda", "comba"])
-
 
 @pytest.mark.parametrize("layout", SUMMARY_LAYOUTS.values(), ids=SUMMARY_LAYOUTS)
-@each_family
-def test_layouts(make, layout):
-    check_summary(make(V=32, **layout))
+@each_rule
+def test_layouts(rule, layout):
+    check_summary(rule, rule.case(V=32, **layout))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, *(pytest.param(each, marks=pytest.mark.gpu) for each in DTYPES[1:])])
 @pytest.mark.parametrize(("K", "V"), HEAD_SIZES)
 def test_head_sizes(K, V, dtype):
-    check_summary(remembering(comba_case(1, 300 if DEVICE == "cuda" else 9, 1, K=K, V=V, dtype=dtype)))
+    check_summary(COMBA, remembering(COMBA.case(1, 300 if DEVICE == "cuda" else 9, 1, K=K, V=V, dtype=dtype)))
 
 
-def test_fused_gates():
+@each_fused_gate_rule
+def test_fused_gates(rule):
     fused = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}
-    check_summary(kda_case(length=20, heads=1, A_log=torch.zeros(1, device=DEVICE), **fused))
+    check_summary(rule, rule.case(length=20, heads=1, A_log=torch.zeros(1, device=DEVICE), **fused))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_weak_writes_keep_their_size_beside_a_transitions_ones(dtype, monkeypatch):
     """With this beta a state lasts a million tokens, over which what each chunk loses would add up."""
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", interpreter.truncating_dot)
-    case = kda_case(length=128, heads=1, dtype=dtype)
+    case = KDA.case(length=128, heads=1, dtype=dtype)
     case |= {"g": case["g"] * 0, "beta": case["beta"] * 6e-5}
     identity = torch.eye(64, device=DEVICE)
-    assert_close(identity - summary(**case)[0], identity - expected_transition(case), BOUNDS[dtype][0])
+    assert_close(identity - KDA.summary(**case)[0], identity - expected_transition(KDA, case), BOUNDS[dtype][0])
 
 
 @pytest.mark.parametrize("layout", [{"batch": 2, "length": 130}, {"lengths": [3, 140, 0, 65]}, {"length": 64}], ids=str)
-def test_long_sequences_are_summarised_in_segments(layout, short_segments):
-    check_summary(remembering(comba_case(heads=1, V=32, **layout)))
+@each_scalar_gate_rule
+def test_long_sequences_are_summarised_in_segments(rule, layout, short_segments):
+    check_summary(rule, remembering(rule.case(heads=1, V=32, **layout)))
 
 
 @pytest.mark.kernels_ci
@@ -99,14 +97,15 @@ def test_merge_past_32_bit_offsets():
 
 
 @pytest.mark.parametrize("seed", range(2))
-@each_family
-def test_merged_summaries_give_the_states_and_their_gradients_at_any_boundaries(make, seed):
-    case = remembering(make(length=60, heads=1, V=32, seed=seed))
+@each_rule
+def test_merged_summaries_give_the_states_and_their_gradients_at_any_boundaries(rule, seed):
+    case = remembering(rule.case(length=60, heads=1, V=32, seed=seed))
     bounds = [0, *sorted(random.Random(seed).choices(range(61), k=2)), 60]
     cu_seqlens = boundaries([end - start for start, end in itertools.pairwise(bounds)])
-    transitions, offsets = (x[:, None] for x in summary(**case, cu_seqlens=cu_seqlens))
+    transitions, offsets = (x[:, None] for x in rule.summary(**case, cu_seqlens=cu_seqlens))
     state = case["initial_state"].double().requires_grad_()
-    expected = [expected_final(with_tokens(case, lambda x, end=end: x[:, :end]), initial_state=state) for end in bounds]
+    prefixes = [with_tokens(case, lambda x, end=end: x[:, :end]) for end in bounds]
+    expected = [expected_final(rule, prefix, initial_state=state) for prefix in prefixes]
     assert_close(gattn.merge_summaries(transitions, offsets, case["initial_state"]), torch.stack(expected), 6e-3)
     d_final = case["initial_state"].flip(2)
     d_initial = gattn.merge_summaries(transitions, torch.zeros_like(offsets), d_final, reverse=True)[0]
@@ -117,10 +116,11 @@ def test_merged_summaries_give_the_states_and_their_gradients_at_any_boundaries(
 @pytest.mark.parametrize(
     ("function", "make"),
     [
-        (summary, lambda: comba_case(length=3, heads=1)),
+        (COMBA.summary, lambda: COMBA.case(length=3, heads=1)),
+        (GDN.summary, lambda: GDN.case(length=3, heads=1, V=32)),
         (lambda **case: (gattn.merge_summaries(**case), None), merge_case),
     ],
-    ids=["summary", "merge"],
+    ids=["comba summary", "gdn summary", "merge"],
 )
 def test_they_run_on_the_inputs_device_and_refuse_gradients(function, make, monkeypatch):
     with pytest.raises(RuntimeError, match="no autograd formula"):

@@ -1,5 +1,7 @@
 """The ops under torch.library's checks, torch.compile, autocast, CUDA graphs and other streams."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -16,7 +18,8 @@ from helpers.cases import (
     kda_case,
     results,
 )
-from helpers.delta_calls import CALLS, FUSED, SMALL, pooled
+from helpers.delta_calls import CALLS, FUSED, GDN_FUSED, SMALL, small_fused_gdn_case
+from helpers.delta_rules import GDN, KDA, each_form, each_fused_gate_rule
 from helpers.promises import (
     BACKEND,
     check_autocast,
@@ -29,6 +32,9 @@ from helpers.promises import (
 from helpers.support import DEVICE, gattn
 
 each_call = pytest.mark.parametrize(("function", "make", "backward"), CALLS.values(), ids=CALLS)
+each_training_call = pytest.mark.parametrize(
+    ("op", "make"), [(KDA.chunk, partial(kda_case, **SMALL)), (GDN.chunk, small_fused_gdn_case)], ids=["kda", "gdn"]
+)
 
 
 @pytest.mark.parametrize(
@@ -49,25 +55,32 @@ def test_fullgraph(function, make, backward):
     check_fullgraph(function, make(), backward)
 
 
-@pytest.mark.parametrize("name", ["chunk", pytest.param("conv", marks=pytest.mark.thorough)])
-def test_one_graph_supports_every_packed_length(name):
-    op, make = {"chunk": (gattn.chunk_kda, kda_case), "conv": (gattn.causal_conv1d, conv_case)}[name]
+@pytest.mark.parametrize(
+    ("op", "make"),
+    [
+        pytest.param(gattn.chunk_kda, partial(kda_case, **SMALL), id="chunk"),
+        pytest.param(GDN.chunk, small_fused_gdn_case, id="gdn", marks=pytest.mark.thorough),
+        pytest.param(gattn.causal_conv1d, partial(conv_case, W=3), id="conv", marks=pytest.mark.thorough),
+    ],
+)
+def test_one_graph_supports_every_packed_length(op, make):
     compiled = torch.compile(op, fullgraph=True, dynamic=True, backend=BACKEND)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for lengths in ([70, 61, 3, 7, 6], [9, 2], [3, 0, 66]):
-            case = make(lengths=lengths, **SMALL if name == "chunk" else {"W": 3})
+            case = make(lengths=lengths)
             assert_same_bits(results(compiled, case), results(op, case))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("op", [gattn.chunk_kda, gattn.fused_recurrent_kda], ids=["chunk", "recurrent"])
-def test_autocast_takes_fp32_keys_beside_16_bit_values(op, dtype):
-    case, backward = kda_case(length=9, dtype=dtype, **SMALL), op is gattn.chunk_kda
+@each_form
+@each_fused_gate_rule
+def test_autocast_takes_fp32_keys_beside_16_bit_values(rule, form, dtype):
+    op, case, backward = getattr(rule, form), rule.case(length=9, dtype=dtype, **SMALL), form == "chunk"
     case |= {"q": case["q"].float(), "k": case["k"].float()}
     with torch.autocast(DEVICE, dtype):
         found = results(op, case, backward)
     assert found["out"].dtype == dtype
-    assert_all_close(found, results(oracle.kda, converted(case, torch.Tensor.double), backward), dtype)
+    assert_all_close(found, results(rule.oracle, converted(case, torch.Tensor.double), backward), dtype)
 
 
 @each_call
@@ -83,16 +96,18 @@ def test_autocast_keeps_the_16_bit_type_that_came():
     assert o.dtype == torch.bfloat16
 
 
-def test_a_graph_traced_for_inference_has_gradients():
-    case = kda_case(length=9, **SMALL)
+@each_training_call
+def test_a_graph_traced_for_inference_has_gradients(op, make):
+    case = make(length=9)
     tensors = {name: x for name, x in case.items() if torch.is_tensor(x)}
-    graph = make_fx(lambda inputs: gattn.chunk_kda(**case | inputs), tracing_mode="fake")(tensors)
-    assert_same_bits(results(lambda **inputs: graph(inputs), tensors), results(gattn.chunk_kda, case))
+    graph = make_fx(lambda inputs: op(**case | inputs), tracing_mode="fake")(tensors)
+    assert_same_bits(results(lambda **inputs: graph(inputs), tensors), results(op, case))
 
 
-def test_a_second_backward_finds_the_workspace_intact():
-    case = converted(kda_case(length=9, **SMALL), torch.Tensor.requires_grad_)
-    o, _ = gattn.chunk_kda(**case)
+@each_training_call
+def test_a_second_backward_finds_the_workspace_intact(op, make):
+    case = converted(make(length=9), torch.Tensor.requires_grad_)
+    o, _ = op(**case)
     first, second = (torch.autograd.grad(o, [case["k"], case["g"]], o, retain_graph=True) for _ in range(2))
     assert all(map(torch.equal, first, second))
 
@@ -115,10 +130,12 @@ def test_the_current_stream_is_used(function, make, backward):
     [
         (gattn.chunk_kda, lambda lengths: kda_case(lengths=lengths, K=128, V=128, **FUSED), True),
         (gattn.chunk_comba, lambda lengths: comba_case(lengths=lengths, K=128, V=128), True),
-        (pooled, lambda lengths: kda_case(lengths=lengths, **SMALL), False),
+        (GDN.chunk, lambda lengths: GDN.case(lengths=lengths, K=128, V=128, **GDN_FUSED), True),
+        (KDA.pooled, lambda lengths: kda_case(lengths=lengths, **SMALL), False),
+        (GDN.pooled, lambda lengths: small_fused_gdn_case(lengths=lengths), False),
         (gattn.causal_conv1d, lambda lengths: conv_case(lengths=lengths), True),
     ],
-    ids=["chunk", "comba", "pool", "conv"],
+    ids=["chunk", "comba", "gdn", "pool", "gdn pool", "conv"],
 )
 def test_a_captured_step_replays_with_other_boundaries(function, make, backward):
     case = make([100, 100, 100, 100])

@@ -10,8 +10,9 @@ import torch
 
 from helpers import oracle
 from helpers.cases import DTYPES, assert_close, check, comba_case, conv_case, kda_case, merge_case, on_cpu
-from helpers.delta_calls import CALLS, COMBA_OPTIONS, KDA_OPTIONS, POOL_CALLS, SUMMARY_LAYOUTS
+from helpers.delta_calls import CALLS, COMBA_OPTIONS, GDN_OPTIONS, KDA_OPTIONS, POOL_CALLS, SUMMARY_LAYOUTS
 from helpers.delta_checks import check_merge, check_pool_call, check_summary, check_update
+from helpers.delta_rules import GDN, each_rule
 from helpers.promises import check_fullgraph, check_registration
 from helpers.support import ROOT, gattn
 
@@ -32,10 +33,17 @@ def test_comba(options):
     check(gattn.fused_recurrent_comba, oracle.comba, case, backward=False)
 
 
+@pytest.mark.parametrize("options", [*GDN_OPTIONS.values(), {"length": 0}, {"batch": 0}], ids=str)
+def test_gdn(options):
+    case = on_cpu(GDN.case(**{"length": 12, "K": 16, "V": 24, **options}))
+    GDN.check(case)
+    GDN.check(case, "recurrent")
+
+
 @pytest.mark.parametrize("layout", SUMMARY_LAYOUTS.values(), ids=SUMMARY_LAYOUTS)
-@pytest.mark.parametrize("make", [kda_case, comba_case])
-def test_summaries(make, layout):
-    check_summary(on_cpu(make(K=16, V=24, **layout)))
+@each_rule
+def test_summaries(rule, layout):
+    check_summary(rule, on_cpu(rule.case(K=16, V=24, **layout)))
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -52,9 +60,10 @@ def test_intermediate_states():
 
 
 @pytest.mark.parametrize("call", POOL_CALLS.values(), ids=POOL_CALLS)
-def test_pool(call):
-    check_pool_call(*call, values_first=True, device="cpu")
-    check_pool_call(*call, device="cpu", comba=True)
+@each_rule
+def test_pool(rule, call):
+    for values_first in (False, True):
+        check_pool_call(rule, *call, values_first=values_first, device="cpu")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -7,6 +7,7 @@ from helpers import oracle
 from helpers.cases import DTYPES, assert_close, check, kda_case
 from helpers.delta_calls import HEAD_SIZES, KDA_OPTIONS, POOL_CALLS
 from helpers.delta_checks import check_pool_call
+from helpers.delta_rules import KDA
 from helpers.support import DEVICE, gattn
 
 pytestmark = pytest.mark.usefixtures("each_path")
@@ -45,11 +46,11 @@ def test_in_place_without_a_pool():
 
 @pytest.mark.parametrize("call", POOL_CALLS.values(), ids=POOL_CALLS)
 def test_pool(call):
-    check_pool_call(*call)
+    check_pool_call(KDA, *call)
 
 
 def test_pool_of_bf16_states_with_values_first():
-    check_pool_call(*POOL_CALLS["speculative"], values_first=True, dtype=torch.bfloat16)
+    check_pool_call(KDA, *POOL_CALLS["speculative"], values_first=True, dtype=torch.bfloat16)
 
 
 def test_pool_with_a_dense_batch():
