@@ -21,6 +21,7 @@ from timing import WALL_CLOCK_JOBS, kernel_times
 # Each family's folder has jobs.py and tables.py. These are the distributions whose versions its results state.
 FAMILIES = {
     "kda": ("transformers", "fla-core", "nvidia-cudnn-frontend"),
+    "gdn": ("transformers", "fla-core"),
     "comba": ("fla-core",),
     "cp": (),
     "hc": ("liger-kernel", "flag-gems"),

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gdn.model_rows import hidden_states, seeded, stock_block
+from gdn.workloads import BLOCK
 from kda import workloads as kda
 from models.workloads import tokens
 from package import load_gattn
@@ -16,6 +18,7 @@ from report import figure, table, write_document
 from timing import peak_memory, replay_time, wall_time
 
 LENGTH = 8192
+EVEN_BATCHES = {"8 × 1,024": (8, 0), "8 × 1,024 and 1,000 empty": (8, 1000), "1,024 × 8": (1024, 0)}
 V4_LAYERS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 
 
@@ -60,6 +63,19 @@ def model_table() -> str:
     return table(["`deepseek_v4`, 8,192 tokens", "ms", "Over one document", "GiB"], rows)
 
 
+def block_table() -> str:
+    """The convolution has no bound on its number of documents, so this shows what it adds."""
+    block, x = seeded(stock_block).train(), hidden_states(LENGTH).requires_grad_()
+    load_gattn().kernelize(block)
+
+    def step(cu_seqlens: Tensor) -> None:
+        torch.autograd.grad(block(x, cu_seq_lens_q=cu_seqlens), [x, *block.parameters()], x.detach())
+
+    calls = {name: partial(step, offsets(*counts, even=True)) for name, counts in EVEN_BATCHES.items()}
+    rows = [[name, figure(wall_time(call, 10)), figure(peak_memory(call)[1])] for name, call in calls.items()]
+    return table([BLOCK, "ms", "Extra MiB"], rows)
+
+
 def op_table() -> str:
     def costs(case: kda.Case, cu_seqlens: Tensor) -> tuple[float, float, float]:
         inputs = {name: x.requires_grad_() for name, x in kda.delta_inputs(case).items() if torch.is_tensor(x)}
@@ -71,10 +87,9 @@ def op_table() -> str:
 
         return wall_time(step, 20), replay_time(step, 2), peak_memory(step)[1]
 
-    batches = {"8 × 1,024": (8, 0), "8 × 1,024 and 1,000 empty": (8, 1000), "1,024 × 8": (1024, 0)}
     rows = [
         [f"`chunk_{case.family}`, {name}", *map(figure, costs(case, offsets(*counts, even=True)))]
-        for case, (name, counts) in itertools.product((kda.CHUNK_CASES[0], kda.COMBA_CASES[0]), batches.items())
+        for case, (name, counts) in itertools.product((kda.CHUNK_CASES[0], kda.COMBA_CASES[0]), EVEN_BATCHES.items())
     ]
     return table(["32 heads, no states", "Eager, ms", "In a CUDA graph, ms", "Extra MiB"], rows)
 
@@ -85,7 +100,9 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a CUDA GPU, and torch sees none")
-    text = "\n\n".join([f"One {torch.cuda.get_device_name()}, torch {torch.__version__}.", op_table(), model_table()])
+    text = "\n\n".join(
+        [f"One {torch.cuda.get_device_name()}, torch {torch.__version__}.", op_table(), block_table(), model_table()]
+    )
     print(text)
     if options.write_docs:
         write_document("packing", text)

@@ -52,7 +52,9 @@ def is_noisy(turns: dict[str, list[dict[str, float]]]) -> bool:
 
 def measure_case(contenders: list[Contender], name: str, rounds: int) -> Results:
     """For each part and contender: the median time, each kernel's time in that round, and all the rounds' times."""
-    expected, *others = [each.answer() for each in [each.ask("prepare", name) for each in contenders]]
+    answers = {each: each.answer() for each in [each.ask("prepare", name) for each in contenders]}
+    contenders = [each for each in contenders if answers[each] is not None]
+    expected, *others = [answers[each] for each in contenders] or [{}]
     rows = {}
     for part in expected:
         for samples in others:
@@ -74,10 +76,19 @@ def measure_case(contenders: list[Contender], name: str, rounds: int) -> Results
     return rows
 
 
+def baseline(row: Results) -> float:
+    """The time of the first contender that has the op."""
+    return next(iter(row.values()))["ms"]
+
+
 def markdown(rows: Results) -> str:
-    first, *others = next(iter(rows.values()))
+    first, *others = max(rows.values(), key=len)
     lines = [
-        [name, figure(row[first]["ms"]), *(f"{row[label]['ms'] / row[first]['ms']:.2f}" for label in others)]
+        [
+            name,
+            figure(baseline(row)),
+            *(f"{row[label]['ms'] / baseline(row):.2f}" if label in row else "" for label in others),
+        ]
         for name, row in rows.items()
     ]
     return table(["Time, as a multiple of the first's", f"{first}, ms", *others], lines)
@@ -85,14 +96,14 @@ def markdown(rows: Results) -> str:
 
 def summary(rows: Results) -> str:
     """For each op and part, the least and the greatest ratio over its cases."""
-    first, *others = next(iter(rows.values()))
+    first, *others = max(rows.values(), key=len)
     groups = defaultdict(list)
     for name, row in rows.items():
         groups[f"`{name.partition(',')[0]}` {name.rpartition(': ')[2]}"].append(row)
 
     def span(cases: list[Results], label: str) -> str:
-        ratios = [row[label]["ms"] / row[first]["ms"] for row in cases]
-        return " to ".join(dict.fromkeys(f"{ratio:.2f}" for ratio in (min(ratios), max(ratios))))
+        ratios = [row[label]["ms"] / baseline(row) for row in cases if label in row]
+        return " to ".join(dict.fromkeys(f"{extreme(ratios):.2f}" for extreme in (min, max) if ratios))
 
     lines = [[name, str(len(cases)), *(span(cases, label) for label in others)] for name, cases in groups.items()]
     return table([f"Time over that of {first}", "Cases", *others], lines)

@@ -37,7 +37,7 @@ class Contender(NamedTuple):
 
 def delta_op(name: str, form: str, family: str) -> Callable[..., Any]:
     """gattn's or fla's `chunk` or `fused_recurrent` function."""
-    if name == "fla" and family == "comba":
+    if name == "fla" and family != "kda":
         # On Hopper with Triton before 3.7.1, fla refuses this backward as miscompiled. It is timed all the same.
         importlib.import_module("fla.ops.common.chunk_o").TRITON_ABOVE_3_7_1 = True
     return getattr(

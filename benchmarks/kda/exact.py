@@ -1,4 +1,4 @@
-"""KDA and Comba in fp64, in the WY form: quick enough to check every token of a case, for finite gates.
+"""The delta rules in fp64, in the WY form: quick enough to check every token of a case, for finite gates.
 
 beta sits where the papers have it: `targets` is their u, `readers` their w, and `writers` the decayed keys.
 """
@@ -11,12 +11,20 @@ CHUNK, CHUNKS_AT_ONCE = 64, 64
 
 
 def exact_scan(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, p: Tensor | None = None, state: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    p: Tensor | None = None,
+    state: Tensor | None = None,
+    normalize: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """The outputs and the final state of one sequence and head, with the keys normalised. Inputs are [T, ...]."""
+    """The outputs and the final state of one sequence and head. Inputs are [T, ...]."""
     is_comba = p is not None
     q, k, p, v, g, beta = (x.double().reshape(len(q), -1) for x in (q, k, k if p is None else p, v, g, beta))
-    q, k, p = (x * (x.square().sum(1, keepdim=True) + 1e-6).rsqrt() for x in (q, k, p))
+    if normalize:
+        q, k, p = (x * (x.square().sum(1, keepdim=True) + 1e-6).rsqrt() for x in (q, k, p))
     state = q.new_zeros(q.shape[1], v.shape[1]) if state is None else state.double()
     length, outputs = len(q), []
     chunked = (F.pad(x, (0, 0, 0, -length % CHUNK)).unflatten(0, (-1, CHUNK)) for x in (q, k, p, v, g, beta))

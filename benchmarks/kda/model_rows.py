@@ -1,23 +1,18 @@
 """Measure a two-layer Kimi Linear model: stock, with fla's KDA, convolution and gated norm, and with gattn's."""
 
-import sys
 from functools import cache
-from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from package import load_gattn
 from timing import before_profiling, time_and_peak
 
-# Hidden while the model's code is imported, or the stock model would call these packages in place of its own code.
-HIDDEN: Any = dict.fromkeys(("fla", "causal_conv1d"))
-sys.modules.update(HIDDEN)
-from transformers import DynamicCache, KimiLinearConfig, KimiLinearModel  # noqa: E402
+from .fla_hooks import peers_hidden, use_fla
 
-for package in HIDDEN:
-    del sys.modules[package]
+with peers_hidden():
+    from transformers import DynamicCache, KimiLinearConfig, KimiLinearModel
 
 LONG_TOKENS, SHORT_TOKENS, CHECKED_TOKENS = 32768, 8192, 1024
 # Stock bf16 is itself this far from stock fp32, give or take, and a wrong kernel is many times further.
@@ -31,35 +26,6 @@ def stock_model() -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
         return KimiLinearModel._from_config(config, dtype=torch.bfloat16).eval()
-
-
-def use_fla(model: nn.Module) -> None:
-    """Put fla under all the hooks that transformers has for it."""
-    from fla.modules.causal_conv1d import causal_conv1d, causal_conv1d_update
-    from fla.modules.norm.fused_norm_gate import rms_norm_gated
-    from fla.ops.kda import chunk_kda, fused_recurrent_kda
-
-    def kda(op: Any) -> Any:
-        names = ("g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
-        return lambda _, q, k, v, **given: op(q, k, v, **{name: given[name] for name in names})
-
-    def convolve(_: Any, x: Tensor, weight: Tensor, bias: Tensor, activation: str, **others: Any) -> Tensor:
-        return causal_conv1d(x.mT, weight, bias, activation=activation)[0].mT
-
-    def update(_: Any, x: Tensor, state: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
-        return causal_conv1d_update(x.mT, state, weight=weight, bias=bias, activation=activation)[0].mT
-
-    def norm(module: Any, x: Tensor, gate: Tensor) -> Tensor:
-        return rms_norm_gated(x, gate, module.weight, None, module.activation, eps=module.variance_epsilon)
-
-    forwards = {"chunk_kda": kda(chunk_kda), "fused_recurrent_kda": kda(fused_recurrent_kda)}
-    forwards |= {"causal_conv1d_fn": convolve, "causal_conv1d_update": update}
-    for module in model.modules():
-        if getattr(module, "kernel_layer_name", None) == "RMSNormGated":
-            module.forward = MethodType(norm, module)
-        for name, hook in getattr(module, "_kernel_funcs", {}).items():
-            if name in forwards:
-                hook.forward = MethodType(forwards[name], hook)
 
 
 def tokens(length: int) -> Tensor:
@@ -78,7 +44,7 @@ def model_row(name: str) -> dict[str, Any]:
     if name == "gattn":
         load_gattn().kernelize(model)
     elif name == "fla":
-        use_fla(model)
+        use_fla(model, "kda")
 
     def run(ids: Tensor) -> Tensor:
         return model(ids, use_cache=False).last_hidden_state

@@ -5,15 +5,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from package import ROOT
 from report import GRADIENT_BOUND, OUTPUT_BOUND, Row, checked_error
-from timing import before_profiling, kernel_times, peak_memory, replay_time, wall_time
+from timing import Call, before_profiling, kernel_times, peak_memory, replay_time, wall_time
 
 from .contenders import Contender, delta_op
 from .exact import exact_scan
@@ -38,29 +38,32 @@ def chunk_row(contender: Contender, case: Case, gates: str) -> Row:
     expected_o, *expected_gradients = expected_results(case, gates)
     inputs = delta_inputs(case, gates)
     leaves, forward, normalised_before = contender.prepare(inputs)
-    row: Row = {}
-
-    def measure(name: str, call: Any) -> None:
-        row[f"{name}_kernels"] = kernel_times(call)
-        row[f"{name}_ms"] = sum(row[f"{name}_kernels"].values())
-
     with torch.no_grad():
         o = forward()
-        row["output_error"] = checked_error(contender.name, [(last_head(o, case), expected_o)], OUTPUT_BOUND)
-        do = inputs["v"].roll(1, 3).view_as(o)
-        del o
-        measure("forward", forward)
+    row = {"output_error": checked_error(contender.name, [(last_head(o, case), expected_o)], OUTPUT_BOUND)}
+    do = inputs["v"].roll(1, 3).view_as(o)
+    del o
     if contender.has_backward:
         leaves = [x.requires_grad_() for x in leaves]
-
-        def train() -> tuple[Tensor, ...]:
-            return torch.autograd.grad(forward(), leaves, do)
-
-        pairs = [(last_head(dx, case).clone(), wanted) for dx, wanted in zip(train(), expected_gradients, strict=True)]
+        gradients = [last_head(dx, case).clone() for dx in torch.autograd.grad(forward(), leaves, do)]
+        pairs = list(zip(gradients, expected_gradients, strict=True))
         row["gradient_error"] = checked_error(contender.name, pairs[2 * normalised_before :], GRADIENT_BOUND)
-        measure("training", train)
-        row["training_mib"] = peak_memory(train)[1]
-    return row
+    return row | timed_forward_and_training(forward, leaves if contender.has_backward else [], do)
+
+
+def timed_forward_and_training(forward: Callable[[], Tensor], leaves: list[Tensor], do: Tensor) -> Row:
+    """With no leaves, only the forward."""
+
+    def times(part: str, call: Call) -> Row:
+        kernels = kernel_times(call)
+        return {f"{part}_kernels": kernels, f"{part}_ms": sum(kernels.values())}
+
+    def train() -> tuple[Tensor, ...]:
+        return torch.autograd.grad(forward(), leaves, do)
+
+    with torch.no_grad():
+        row = times("forward", forward)
+    return row | times("training", train) | {"training_mib": peak_memory(train)[1]} if leaves else row
 
 
 @before_profiling

@@ -58,13 +58,13 @@ def leaf_names(inputs: Inputs) -> list[str]:
 
 
 def delta_inputs(case: Case, gates: str = "mixed") -> Inputs:
-    """Gates are fp32. Under mixed gates some channels, or Comba's heads, remember for thousands of tokens."""
+    """Gates are fp32. Under mixed gates some channels, or some heads, remember for thousands of tokens."""
     torch.manual_seed(0)
     shape = (case.batch, sum(case.lengths), case.heads, HEAD_SIZE)
     inputs: Inputs = {name: torch.randn(shape, device="cuda", dtype=case.dtype) for name in "qkv"}
     gate_shape = shape if case.family == "kda" else shape[:3]
     rates = torch.logspace(-4, 0, gate_shape[-1], device="cuda") if gates == "mixed" else 5
-    if case.family == "comba" and gates == "mixed":
+    if case.family != "kda" and gates == "mixed":
         rates = rates.flip(0)  # the head that is checked is the last
     inputs["g"] = -rates * torch.randn(gate_shape, device="cuda").sigmoid()
     inputs["beta"] = torch.randn(shape[:3], device="cuda").sigmoid().to(case.dtype)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dsa import workloads as dsa
+from gdn import workloads as gdn
 from hc import workloads as hc
 from kda import workloads as kda
 
@@ -64,6 +65,26 @@ def delta_cases() -> Iterator[Case]:
     yield Case("merge_summaries", "8 ranks, H32", summaries)
 
 
+def gated_delta_inputs(case: gdn.Case, fused: bool) -> Inputs:
+    inputs = gdn.chunk_inputs(case)
+    if fused:
+        inputs |= {name: random(case.value_heads, dtype=torch.float32) - 2 for name in ("A_log", "dt_bias")}
+        inputs |= dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
+    return inputs
+
+
+def gated_delta_cases() -> Iterator[Case]:
+    op, grouped = f"chunk_{gdn.FAMILY}", gdn.CHUNK_CASES[3]
+    for trains in (False, True):
+        for case in (gdn.CHUNK_CASES[0], grouped):
+            yield Case(op, case.name, partial(gated_delta_inputs, case, fused=False), trains)
+        yield Case(op, "fused gate", partial(gated_delta_inputs, grouped, fused=True), trains)
+    for step in gdn.DECODE_CASES:
+        yield Case(f"fused_recurrent_{gdn.FAMILY}", step.name, partial(delta_inputs, step, "decode"))
+    summarised = kda.CHUNK_CASES[0]._replace(family=gdn.FAMILY)
+    yield Case(f"{gdn.FAMILY}_summary", summarised.name, partial(delta_inputs, summarised, "summary"))
+
+
 def layer_inputs(case: kda.LayerCase) -> Inputs:
     *inputs, weight = (random(*shape) for shape in case.shapes)
     if case.op == "causal_conv1d":
@@ -102,4 +123,5 @@ def dsa_cases() -> Iterator[Case]:
         yield Case(case.op, case.name, partial(dsa.dsa_inputs, case), case.has_gradients, case.deterministic)
 
 
-CASES = {case.name: case for cases in (delta_cases, layer_cases, hc_cases, dsa_cases) for case in cases()}
+GROUPS = (delta_cases, gated_delta_cases, layer_cases, hc_cases, dsa_cases)
+CASES = {case.name: case for cases in GROUPS for case in cases()}

@@ -50,9 +50,14 @@ class Worker:
     def describe(self) -> str:
         return f"One {torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
 
-    def prepare(self, name: str) -> dict[str, list[list[float]]]:
-        """Make a case's inputs, compile its kernels, and return a sample of each part's results."""
+    def prepare(self, name: str) -> dict[str, list[list[float]]] | None:
+        """Make a case's inputs, compile its kernels, and return a sample of each part's results.
+
+        None if this checkout has no such op.
+        """
         case, self.calls, self.repeats = CASES[name], {}, {}
+        if not hasattr(self.gattn, case.op):
+            return None
         torch.use_deterministic_algorithms(False)
         torch.manual_seed(0)
         inputs = case.inputs()
