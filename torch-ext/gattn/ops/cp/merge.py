@@ -73,7 +73,7 @@ def run_reference(transitions: Tensor, offsets: Tensor, initial_state: Tensor | 
     return states
 
 
-merge_op = Op("merge_summaries", kernels=run_kernel, reference=run_reference, fake=new_states)
+merge_op = Op("merge_summaries", kernels=run_kernel, reference=run_reference, fake=new_states, eager=True)
 
 
 def merged_states(transitions: Tensor, offsets: Tensor, initial_state: Tensor | None, reverse: bool) -> Tensor:

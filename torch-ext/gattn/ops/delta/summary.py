@@ -19,6 +19,7 @@ def define_summary_op(family: Family) -> Op:
         kernels=partial(run_summary, family),
         reference=lambda inputs: naive.summaries(family.step, inputs.finished(), inputs.token_ranges()),
         fake=new_summaries,
+        eager=True,
     )
 
 

@@ -34,13 +34,23 @@ class Plan:
     constants: tuple[Any, ...]
     zero_first_output: bool = False
     compiled: Any = None
+    device: int | None = None  # the GPU that `compiled` is for
 
     def run(self, inputs: Tensors) -> list[Any]:
-        """Launch from outside an op, and so set the device first."""
+        """Launch from outside an op. Setting the device costs more than asking whether it is set."""
+        if self.device is not None and self.device == torch.cuda.current_device():
+            return self.launch(inputs)
         with torch.cuda.device_of(inputs[0]):
-            return self.run_in_op(inputs)
+            return self.launch(inputs)
 
     def run_in_op(self, inputs: Tensors) -> list[Any]:
+        """An op makes a new plan for each call. An equal one that ran before spares it Triton's launcher."""
+        pointers = [None if x is None else (x.dtype, x.get_device(), x.data_ptr() % 16) for x in inputs]
+        settings = (self.programs, self.num_warps, self.constants, self.zero_first_output)
+        key = (id(self.kernel), *settings, *self.outputs, *pointers)
+        return (PLANS.get(key) or remember(key, self)).launch(inputs)
+
+    def launch(self, inputs: Tensors) -> list[Any]:
         first = inputs[0]
         assert first is not None
         outputs: list[Any] = [spec and first.new_empty(spec[0], dtype=spec[1]) for spec in self.outputs]
@@ -53,8 +63,15 @@ class Plan:
             start = launch(self.kernel, self.programs)
             kernel = start(*inputs, *outputs, *self.constants, num_warps=self.num_warps)
             if kernel is not None and not precompiling:  # the interpreter returns None
-                self.compiled = kernel[(self.programs, 1, 1)]
+                self.compiled, self.device = kernel[(self.programs, 1, 1)], first.get_device()
         return outputs
+
+
+def remember(key: Hashable, plan: Planned) -> Planned:
+    if len(PLANS) >= MOST_PLANS:
+        PLANS.clear()
+    PLANS[key] = plan
+    return plan
 
 
 def planned(name: str) -> Callable[[Callable[..., Planned | None]], Callable[..., Planned | None]]:
@@ -78,10 +95,7 @@ def planned(name: str) -> Callable[[Callable[..., Planned | None]], Callable[...
                 plan = make_plan(tensors, *options)
             if plan is not None:
                 choose_kernels(name, *tensors)
-            if len(PLANS) >= MOST_PLANS:
-                PLANS.clear()
-            PLANS[key] = plan
-            return plan
+            return remember(key, plan)
 
         return find_plan
 
@@ -99,7 +113,7 @@ def call_key(tensors: Tensors, options: tuple[Hashable, ...]) -> tuple[Hashable,
         elif type(x) not in PLAIN_TENSORS or (tracks_gradients and x.requires_grad):
             return None
         else:
-            key.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16))
+            key.append((x.shape, x.stride(), x.dtype, x.get_device() if x.is_cuda else x.device, x.data_ptr() % 16))
     return tuple(key)
 
 

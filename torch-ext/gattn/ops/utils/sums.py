@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .card import current_card
-from .launch import launch
+from .plans import Plan
 from .tiles import power_of_two
 
 TILE_ELEMENTS = 4096
@@ -19,13 +19,12 @@ def add_up(sums: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
     One launch, where PyTorch takes two and is slow on so few columns.
     """
-    total = like.new_empty(like.shape)
-    if size := total.numel():
-        columns = min(max(power_of_two(-(-size // current_card().multiprocessors)), 8), 32)
-        tile = {"BR": TILE_ELEMENTS // columns, "BC": columns, "num_warps": 8 if columns == 8 else 4}
-        count, rows = sums.shape[0], like.shape[0]
-        launch(add_up_kernel, -(-size // columns))(sums, total, count, D=rows, W=size // rows, **tile)
-    return total
+    if (size := like.numel()) == 0:
+        return like.new_empty(like.shape)
+    columns, rows = min(max(power_of_two(-(-size // current_card().multiprocessors)), 8), 32), like.shape[0]
+    constants = (sums.shape[0], rows, size // rows, TILE_ELEMENTS // columns, columns)
+    plan = Plan(add_up_kernel, -(-size // columns), 8 if columns == 8 else 4, [(like.shape, like.dtype)], constants)
+    return plan.run_in_op((sums,))[0]
 
 
 @triton.jit(do_not_specialize=["count"])
