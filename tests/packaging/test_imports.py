@@ -14,7 +14,7 @@ from helpers.support import ROOT
 # A part may import itself and those of later levels. So the families, which share a level, can't import each other.
 LEVELS = [
     ["gattn", "gattn.__main__"],
-    ["gattn.diagnostics", "gattn.layers"],
+    ["gattn.diagnostics", "gattn.layers", "gattn.nn"],
     ["gattn.ops"],
     ["gattn.ops.comba", "gattn.ops.dsa", "gattn.ops.gated_delta_rule", "gattn.ops.hc", "gattn.ops.kda"],
     ["gattn.ops.conv", "gattn.ops.delta", "gattn.ops.norm"],
