@@ -146,3 +146,30 @@ def test_past_32_bit_offsets():
 )
 def test_bad_arguments(change, error, message, monkeypatch):
     check_refusal(op, norm_case() | change, error, message, monkeypatch)
+
+
+def ungated(zero_centered):
+    """The layers' norm and its fp64 form."""
+
+    def exact(x, weight):
+        return x / ((x * x).mean(-1, keepdim=True) + 1e-3).sqrt() * (1 + weight if zero_centered else weight), None
+
+    return lambda x, weight: (gattn.ops.norm.api.rms_norm(x, weight, 1e-3, zero_centered), None), exact
+
+
+@pytest.mark.parametrize("zero_centered", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((2, 9, 4096), torch.bfloat16), ((5, 3, 256), torch.bfloat16), ((3, 37), torch.float32), ((0, 37), torch.float32)],
+)
+def test_without_a_gate(shape, dtype, zero_centered, each_path):
+    case = {name: norm_case(shape, dtype)[name] for name in ("x", "weight")}
+    case["x"] = between_nans(case["x"])
+    trained = check(*ungated(zero_centered), case)["out"]
+    for _ in range(2):  # the second call runs from a plan
+        assert torch.equal(check(*ungated(zero_centered), case, backward=False)["out"], trained)
+
+
+def test_a_small_zero_centered_weight_is_not_rounded_away():
+    x, weight = torch.ones(1, 64, device=DEVICE), torch.full((64,), 2**-12, dtype=torch.bfloat16, device=DEVICE)
+    assert (gattn.ops.norm.api.rms_norm(x, weight, 0.0, True) - 1 - 2**-12).abs().max() < 1e-6

@@ -1,4 +1,4 @@
-"""The gated norm: the interface and autograd."""
+"""The RMS norm, with a gate and without: the interfaces and autograd."""
 
 from typing import Any, NamedTuple
 
@@ -18,12 +18,13 @@ MAX_SIZE = 16384  # a row stays in registers
 
 class NormInputs(NamedTuple):
     x: Tensor
-    g: Tensor
+    g: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
     residual: Tensor | None
     silu: bool
     eps: float
+    zero_centered: bool = False  # whether the norm is scaled by 1 + weight
 
     @property
     def leaves(self) -> Leaves:
@@ -65,26 +66,44 @@ def plan_call(tensors: Any, *options: Any) -> Plan | None:
     return if_as_given(tensors, *plan_normalize(total_type, *inputs))
 
 
+def rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centered: bool) -> Tensor:
+    """For the layers: x / sqrt(mean(x²) + eps) · weight in x's type, or with `zero_centered` · (1 + weight)."""
+    tensors = (x, None, weight, None, None)
+    plan = plan_ungated_call(tensors, eps, zero_centered)
+    return plan.run(tensors)[0] if plan else norm_op(None, checked_inputs(tensors, eps, zero_centered=zero_centered))[0]
+
+
+@planned("rms_norm_gated")
+def plan_ungated_call(tensors: Any, eps: float, zero_centered: bool) -> Plan | None:
+    return if_as_given(tensors, *plan_normalize(None, *checked_inputs(tensors, eps, zero_centered=zero_centered)))
+
+
 def checked_arguments(
     tensors: Any, activation: str, prenorm: bool, residual_in_fp32: bool, eps: float
 ) -> tuple[torch.dtype | None, NormInputs]:
     """The type of x + residual, or None if that is not returned, and the inputs."""
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be 'swish', 'silu' or 'sigmoid', got {activation!r}")
+    inputs = checked_inputs(tensors, eps, silu=activation != "sigmoid")
+    if inputs.g is None:
+        raise TypeError("g must be a tensor, got NoneType")
+    x, residual = inputs.x, inputs.residual
+    total_type = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
+    return total_type if prenorm else None, inputs
+
+
+def checked_inputs(tensors: Any, eps: float, silu: bool = False, zero_centered: bool = False) -> NormInputs:
     x, g, weight, bias, residual = tensors
     check_tensor("x", x, None)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., D], got []")
     check_range("x's size D", x.shape[-1], 1, MAX_SIZE)
     for name, tensor in {"g": g, "weight": weight, "bias": bias, "residual": residual}.items():
-        if tensor is not None or name == "g":
+        if tensor is not None:
             check_tensor(name, tensor, x.device)
             layout, shape = ("[D]", x.shape[-1:]) if name in ("weight", "bias") else ("of x", x.shape)
             check_shape(name, tensor, layout, shape)
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be 'swish', 'silu' or 'sigmoid', got {activation!r}")
-    eps = check_finite("eps", eps, signed=False)
-
-    total_type = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
-    return total_type if prenorm else None, NormInputs(x, g, weight, bias, residual, activation != "sigmoid", eps)
+    return NormInputs(x, g, weight, bias, residual, silu, check_finite("eps", eps, signed=False), zero_centered)
 
 
 def new_results(total_type: torch.dtype | None, inputs: NormInputs) -> tuple[Tensor, Tensor]:

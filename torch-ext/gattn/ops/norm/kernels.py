@@ -1,4 +1,4 @@
-"""The forward and backward kernels of the gated RMS norm, for x and g as rows [count, D].
+"""The forward and backward kernels of the RMS norm, for x and any gate g as rows [count, D].
 
 A forward program takes a tile of BR whole rows. The backward is a persistent kernel: a program loops over tiles, and
 keeps partial sums of the weight's and bias's gradients. Each reads its rows once, and the backward recomputes the RMS.
@@ -42,19 +42,20 @@ def tile_shape(size: int, elements: int) -> tuple[int, int, int]:
 def plan_normalize(
     total_type: torch.dtype | None,
     x: Tensor,
-    g: Tensor,
+    g: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
     silu: bool,
     eps: float,
+    zero_centered: bool,
 ) -> tuple[Plan, Tensors]:
     """The launch, whose outputs are y and x + residual, and the tensors to run it on."""
     size, count = x.shape[-1], x.numel() // x.shape[-1]
     block, columns, warps = tile_shape(size, TILE_ELEMENTS)
     outputs = [(x.shape, x.dtype), None if total_type is None else (x.shape, total_type)]
     (x_rows, g_rows, residual_rows), places = zip(*map(as_rows, (x, g, residual)), strict=True)
-    constants = (*places, count, eps, size, block, columns, silu)
+    constants = (*places, count, eps, size, block, columns, silu, zero_centered)
     plan = Plan(normalize_kernel, -(-count // block), warps, outputs, constants)
     return plan, (x_rows, g_rows, dense(weight), dense(bias), residual_rows)
 
@@ -63,12 +64,13 @@ def normalize_backward(
     dy: Tensor,
     d_total: Tensor | None,
     x: Tensor,
-    g: Tensor,
+    g: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
     silu: bool,
     eps: float,
+    zero_centered: bool,
 ) -> list[Tensor | None]:
     """The gradients of x, g, weight, bias and residual."""
     size, count = x.shape[-1], x.numel() // x.shape[-1]
@@ -94,6 +96,7 @@ def normalize_backward(
         BR=block,
         BD=columns,
         SILU=silu,
+        ZERO_CENTERED=zero_centered,
         num_warps=warps,
         maxnreg=registers,
     )
@@ -114,6 +117,12 @@ def load_rows(x: tl.tensor, places: tl.tuple, rows: tl.tensor, columns: tl.tenso
 @triton.jit
 def load_parameter(x: tl.tensor, columns: tl.tensor, D: tl.constexpr, DEFAULT: tl.constexpr) -> tl.tensor:
     return DEFAULT if x is None else tl.load(x + columns, mask=columns < D, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def load_scale(weight: tl.tensor, columns: tl.tensor, D: tl.constexpr, ZERO_CENTERED: tl.constexpr) -> tl.tensor:
+    scale = load_parameter(weight, columns, D, 1.0)
+    return 1 + scale if ZERO_CENTERED else scale
 
 
 @triton.jit
@@ -140,15 +149,20 @@ def normalize_kernel(
     BR: tl.constexpr,
     BD: tl.constexpr,
     SILU: tl.constexpr,
+    ZERO_CENTERED: tl.constexpr,
 ) -> None:
     rows, columns = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)[:, None], tl.arange(0, BD)[None, :]
     mask = (rows < count) & (columns < D)
-    total, gate = load_rows(x, x_places, rows, columns, mask), load_rows(g, g_places, rows, columns, mask)
+    total = load_rows(x, x_places, rows, columns, mask)
+    if g is not None:
+        gate = load_rows(g, g_places, rows, columns, mask)
     if residual is not None:
         total += load_rows(residual, residual_places, rows, columns, mask)
-    out = total * inverse_rms(total, rows < count, eps, D) * load_parameter(weight, columns, D, 1.0)
-    out = (out + load_parameter(bias, columns, D, 0.0)) * sigmoid(gate)
-    tl.store(y + rows * D + columns, out * gate if SILU else out, mask=mask)
+    out = total * inverse_rms(total, rows < count, eps, D) * load_scale(weight, columns, D, ZERO_CENTERED)
+    out += load_parameter(bias, columns, D, 0.0)
+    if g is not None:
+        out = out * sigmoid(gate) * gate if SILU else out * sigmoid(gate)
+    tl.store(y + rows * D + columns, out, mask=mask)
     if total_out is not None:
         tl.store(total_out + rows * D + columns, total, mask=mask)
 
@@ -178,28 +192,32 @@ def normalize_backward_kernel(
     BR: tl.constexpr,
     BD: tl.constexpr,
     SILU: tl.constexpr,
+    ZERO_CENTERED: tl.constexpr,
 ) -> None:
     program, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BD)[None, :]
-    scale, shift = load_parameter(weight, columns, D, 1.0), load_parameter(bias, columns, D, 0.0)
+    scale, shift = load_scale(weight, columns, D, ZERO_CENTERED), load_parameter(bias, columns, D, 0.0)
     d_scale, d_shift = tl.zeros((BR, BD), tl.float32), tl.zeros((BR, BD), tl.float32)
     # Counted in 64 bits, the loop would get a counter for each address from Triton 3.8 on, and they would spill.
     for block in tl.range(tl.program_id(0), tl.cdiv(count, BR), tl.num_programs(0), num_stages=1):
         rows = tl.cast(block, tl.int64) * BR + tl.arange(0, BR)[:, None]
         mask, place = (rows < count) & (columns < D), rows * D + columns
-        total, gate = load_rows(x, x_places, rows, columns, mask), load_rows(g, g_places, rows, columns, mask)
+        total = load_rows(x, x_places, rows, columns, mask)
+        if g is not None:
+            gate = load_rows(g, g_places, rows, columns, mask)
         d_out = load_rows(dy, dy_places, rows, columns, mask)
         if residual is not None:
             total += load_rows(residual, residual_places, rows, columns, mask)
         factor = inverse_rms(total, rows < count, eps, D)
         unit = total * factor
 
-        # sigmoid' = sigmoid(g) sigmoid(−g), which keeps its digits where the gate saturates.
-        small, larger = tl.exp2(tl.abs(gate) * -LOG2_E), sigmoid(tl.abs(gate))
-        activated, slope = tl.where(gate >= 0, larger, small * larger), small * larger * larger
-        if SILU:
-            activated, slope = gate * activated, activated + gate * slope
-        tl.store(dg_out + place, d_out * (unit * scale + shift) * slope, mask=mask)
-        d_out *= activated
+        if g is not None:
+            # sigmoid' = sigmoid(g) sigmoid(−g), which keeps its digits where the gate saturates.
+            small, larger = tl.exp2(tl.abs(gate) * -LOG2_E), sigmoid(tl.abs(gate))
+            activated, slope = tl.where(gate >= 0, larger, small * larger), small * larger * larger
+            if SILU:
+                activated, slope = gate * activated, activated + gate * slope
+            tl.store(dg_out + place, d_out * (unit * scale + shift) * slope, mask=mask)
+            d_out *= activated
         d_scale, d_shift = d_scale + d_out * unit, d_shift + d_out
         d_out *= scale
         dx = (d_out - unit * (tl.sum(d_out * unit, 1, keep_dims=True) / D)) * factor
