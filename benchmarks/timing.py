@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -44,6 +44,12 @@ def wall_time(call: Call, repeats: int = 100, rounds: int = 7) -> float:
         torch.cuda.synchronize()
         times.append((time.perf_counter() - start) * 1000 / repeats)
     return statistics.median(times[1:])
+
+
+def wall_times_in_turns(calls: Sequence[Call], repeats: int, rounds: int) -> list[float]:
+    """Each call's `wall_time`, with one round of each after another."""
+    turns = [[wall_time(call, repeats, rounds=1) for call in calls] for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def replay_time(call: Call, repeats: int = 20) -> float:

@@ -1,7 +1,7 @@
 """Measure Qwen3.5's linear-attention block and an 8-layer Qwen3.5. Each is first held to the stock one in fp32."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,9 +12,9 @@ from models.jobs import ERROR_OVER_STOCK
 from models.workloads import tokens
 from package import load_gattn
 from report import Row, checked_error
-from timing import Call, before_profiling, peak_memory, wall_time
+from timing import Call, before_profiling, kernel_times, peak_memory, wall_time, wall_times_in_turns
 
-from .workloads import CONTEXT, FAMILY, TOKENS
+from .workloads import BLOCK, CONTEXT, FAMILY, TOKENS
 
 with peers_hidden():
     from transformers import DynamicCache, Qwen3_5ForCausalLM, Qwen3_5TextConfig
@@ -67,41 +67,66 @@ def checked_contender(name: str, build: Callable[[], Any]) -> tuple[Any, Row]:
     return model, {"error": checked_error(name, [(checked_output(model), expected)], ERROR_OVER_STOCK * stock_error)}
 
 
-def cost(part: str, call: Call, repeats: int) -> Row:
-    """The peak has the weights in it."""
-    return {f"{part}_ms": wall_time(call, repeats, rounds=5), f"{part}_gib": peak_memory(call)[0] / 1024}
+def block_calls(block: Any) -> dict[str, Call]:
+    x = hidden_states(TOKENS).requires_grad_()
+    leaves, dy = [x, *block.parameters()], x.detach().roll(1, 2)
+    return {
+        "prefill": torch.no_grad()(partial(block, x)),
+        "training": lambda: torch.autograd.grad(block(x), leaves, dy),
+    }
 
 
-@before_profiling
-def block_row(name: str) -> Row:
-    (block, row), x = checked_contender(name, stock_block), hidden_states(TOKENS)
+def model_calls(model: Any) -> dict[str, Call]:
+    ids, one = tokens(TOKENS), tokens(1)
     with torch.no_grad():
-        row |= cost("prefill", lambda: block(x), 30)
-    leaves, dy = [x.requires_grad_(), *block.train().parameters()], x.detach().roll(1, 2)
-    return row | cost("training", lambda: torch.autograd.grad(block(x), leaves, dy), 10)
-
-
-@before_profiling
-def model_row(name: str) -> Row:
-    """Each step takes the faster setting of cuDNN's SDPA. With it on, a decode step stalls at each new length."""
-    (model, row), ids, one = checked_contender(name, stock_model), tokens(TOKENS), tokens(1)
+        cache = model(tokens(CONTEXT), cache=DynamicCache(config=model.config)).cache
 
     def train() -> None:
-        model(ids, labels=ids, use_cache=False).loss.backward()
-        model.zero_grad()
+        model.train()(ids, labels=ids, use_cache=False).loss.backward()
+        model.eval().zero_grad()
 
-    def measure(part: str, call: Call, repeats: int) -> None:
-        costs = []
-        for enabled in (False, True):  # it ends on torch's default
-            torch.backends.cuda.enable_cudnn_sdp(enabled)
-            costs.append(cost(part, call, 1 if enabled else repeats))
-        row.update(min(costs, key=lambda each: each[f"{part}_ms"]))
+    prefill, decode = partial(model, ids, use_cache=False), partial(model, one, cache=cache)
+    return {"prefill": torch.no_grad()(prefill), "training": train, "decode": torch.no_grad()(decode)}
 
-    with torch.no_grad():
-        measure("prefill", lambda: model(ids, use_cache=False), 1)
-        cache = model(tokens(CONTEXT), cache=DynamicCache(config=model.config)).cache
-        measure("decode", lambda: model(one, cache=cache), 20)
-        cache.reset()
-    model.train()
-    measure("training", train, 1)
-    return row
+
+def with_cudnn_sdpa(enabled: bool, call: Call) -> None:
+    torch.backends.cuda.enable_cudnn_sdp(enabled)
+    call()
+    torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+def faster_setting(call: Call) -> Call:
+    """With cuDNN's SDPA or without. With it, as by default, a decode step stalls at each new length."""
+    return min(
+        (partial(with_cudnn_sdpa, on, call) for on in (False, True)), key=partial(wall_time, repeats=1, rounds=2)
+    )
+
+
+@cache
+def rows_in_turns(case: str, names: tuple[str, ...]) -> dict[str, Row]:
+    """By contender. The host's speed and the card's clock both drift, so the contenders take turns."""
+    rows, calls = {}, {}
+    for name in names:
+        module, rows[name] = checked_contender(name, stock_block if case == BLOCK else stock_model)
+        weights = sum(x.nbytes for x in module.parameters()) / 2**30
+        calls[name] = block_calls(module) if case == BLOCK else model_calls(module)
+        for part, call in calls[name].items():
+            calls[name][part] = call = call if case == BLOCK else faster_setting(call)
+            rows[name][f"{part}_gib"] = weights + peak_memory(call)[1] / 1024
+    for part in calls[names[0]]:
+        repeats, rounds = (1, 5) if case != BLOCK and part != "decode" else (10, 15)
+        times = wall_times_in_turns([calls[name][part] for name in names], repeats, rounds)
+        for name, time in zip(names, times, strict=True):
+            rows[name][f"{part}_ms"] = time
+    return rows
+
+
+@before_profiling
+def model_row(case: str, names: tuple[str, ...], name: str) -> Row:
+    return rows_in_turns(case, names)[name]
+
+
+def block_kernels_row(name: str) -> Row:
+    """GPU time, which charges nobody for their Python."""
+    calls = block_calls(checked_contender(name, stock_block)[0])
+    return {f"{part}_gpu_ms": sum(kernel_times(call).values()) for part, call in calls.items()}

@@ -53,7 +53,7 @@ def markdown(results: Results) -> str:
                 for case in DECODE_CASES
             ],
         ),
-        model_table(results, BLOCK, steps),
+        model_table(results, BLOCK, steps | {f"{part}_gpu": f"{label}, GPU time" for part, label in steps.items()}),
         model_table(results, MODEL, steps | {"decode": f"Eager decode step at {CONTEXT:,}"}),
         kernel_table(results, chunk[3]),
     ]
