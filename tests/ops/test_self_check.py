@@ -63,7 +63,7 @@ def test_every_op_passes_and_is_printed(capsys):
     ops = {name for name in ops if inspect.isfunction(getattr(gattn, name))} - {"build_cp_context"}
     assert ops <= {outcome.name.partition(",")[0] for outcome in report.outcomes}
     trained = {outcome.name.partition(",")[0] for outcome in report.outcomes if outcome.gradient_error}
-    assert len(trained) == 10
+    assert len(trained) == 11
 
 
 @pytest.mark.parametrize(
@@ -88,6 +88,12 @@ def test_a_wrong_backward_kernel_fails(plant):
     found = failures(gattn.self_check(["hc"]))
     assert list(found) == ["hc_post", "hc_post_pre"]
     assert all(failure.startswith("a gradient is wrong") for failure in found.values())
+
+
+def test_a_wrong_gradient_of_gdns_fused_gate_fails_that_case_alone(plant):
+    kernels = gattn.ops.common.scalar_gate.chunk_intra_bwd
+    plant(kernels, "keys_backward_kernel", "d_A_log", lambda x: x is None or x.mul_(1.03))
+    assert list(failures(gattn.self_check(["gdn"]))) == ["chunk_gated_delta_rule, fused gate"]
 
 
 def test_a_kernel_that_raises_fails_and_the_rest_still_run(plant, capsys):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..ops import comba, cp, dsa, hc, kda
+from ..ops import comba, cp, dsa, gated_delta_rule, hc, kda
 from ..ops.common.layer_step import FIELDS, ONE_FIELD_EACH, HeadWeights, LayerSpec, layer_step
 
 Arguments = dict[str, Any]
@@ -38,22 +38,31 @@ class Inputs:
         return torch.randint(low, high, shape, generator=self.generator, dtype=torch.int32)
 
 
-def delta_arguments(
+def kda_arguments(
     draw: Inputs, keys: str, batch: int, length: int, size: int = 128, dtype: torch.dtype | None = None
 ) -> Arguments:
-    """One head. `keys` is which of q, k, p to make. Some gates forget at once, and some over hundreds of tokens."""
+    """One head. `keys` is which of q and k to make. Some gates forget at once, and some over hundreds of tokens."""
     arguments: Arguments = {name: draw.normal(batch, length, 1, size, dtype=dtype) for name in f"{keys}v"}
-    if "p" in keys:
-        g = -0.1 * draw.normal_fp32(batch, length, 1).sigmoid()
-        arguments["p"] = arguments["k"] + arguments["p"] / 2
-    else:
-        g = -torch.logspace(-3, 1, size, dtype=torch.float32) * draw.normal_fp32(batch, length, 1, size).sigmoid()
+    g = -torch.logspace(-3, 1, size, dtype=torch.float32) * draw.normal_fp32(batch, length, 1, size).sigmoid()
     beta = draw.normal(batch, length, 1, dtype=dtype).sigmoid()
     return arguments | {"g": g, "beta": beta, "use_qk_l2norm_in_kernel": True}
 
 
-def states(draw: Inputs, count: int) -> Arguments:
-    return {"initial_state": draw.normal_fp32(count, 1, 128, 128, scale=0.1), "output_final_state": True}
+def scalar_gate_arguments(
+    draw: Inputs, keys: str, batch: int, length: int, group: int = 1, size: int = 128, dtype: torch.dtype | None = None
+) -> Arguments:
+    """One key head and its group of value heads. `keys` is which of q, k and p to make."""
+    arguments: Arguments = {name: draw.normal(batch, length, 1, size, dtype=dtype) for name in keys}
+    arguments["v"] = draw.normal(batch, length, group, size, dtype=dtype)
+    g = -0.1 * draw.normal_fp32(batch, length, group).sigmoid()
+    if "p" in keys:
+        arguments["p"] = arguments["k"] + arguments["p"] / 2
+    beta = draw.normal(batch, length, group, dtype=dtype).sigmoid()
+    return arguments | {"g": g, "beta": beta, "use_qk_l2norm_in_kernel": True}
+
+
+def states(draw: Inputs, count: int, heads: int = 1) -> Arguments:
+    return {"initial_state": draw.normal_fp32(count, heads, 128, 128, scale=0.1), "output_final_state": True}
 
 
 def documents(*bounds: int) -> Arguments:
@@ -63,16 +72,16 @@ def documents(*bounds: int) -> Arguments:
 def kda_cases(draw: Inputs) -> Iterator[Case]:
     tokens = ("q", "k", "v", "g", "beta")
     length = 140 if draw.interpreted else 3300  # long enough to run as several segments
-    packed = delta_arguments(draw, "qk", 1, length) | states(draw, 3) | documents(0, 70, 70, length - 5)
+    packed = kda_arguments(draw, "qk", 1, length) | states(draw, 3) | documents(0, 70, 70, length - 5)
     yield Case(kda.chunk_kda, "packed", packed, (*tokens, "initial_state"))
-    yield Case(kda.chunk_kda, "fp16, heads of 64", delta_arguments(draw, "qk", 2, 100, 64, torch.float16), tokens)
+    yield Case(kda.chunk_kda, "fp16, heads of 64", kda_arguments(draw, "qk", 2, 100, 64, torch.float16), tokens)
     gate = {"g": draw.normal(1, 100, 1, 128), "A_log": draw.normal_fp32(1), "dt_bias": draw.normal_fp32(128) - 3}
     fused = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
-    yield Case(kda.chunk_kda, "fused gate", delta_arguments(draw, "qk", 1, 100) | gate | fused, (*tokens, "dt_bias"))
-    short = delta_arguments(draw, "qk", 1, 140) | documents(*range(0, 140, 2))
+    yield Case(kda.chunk_kda, "fused gate", kda_arguments(draw, "qk", 1, 100) | gate | fused, (*tokens, "dt_bias"))
+    short = kda_arguments(draw, "qk", 1, 140) | documents(*range(0, 140, 2))
     yield Case(kda.chunk_kda, "many short documents", short)
-    yield Case(kda.fused_recurrent_kda, "", delta_arguments(draw, "qk", 3, 2) | states(draw, 3))
-    yield Case(kda.kda_summary, "", delta_arguments(draw, "k", 1, 100))
+    yield Case(kda.fused_recurrent_kda, "", kda_arguments(draw, "qk", 3, 2) | states(draw, 3))
+    yield Case(kda.kda_summary, "", kda_arguments(draw, "k", 1, 100))
 
     taps = {"weight": draw.normal(512, 4), "bias": draw.normal(512), "activation": "silu"}
     sequence = {"x": draw.normal(1, 150, 512)} | documents(0, 2, 150)
@@ -80,10 +89,10 @@ def kda_cases(draw: Inputs) -> Iterator[Case]:
     yield Case(kda.causal_conv1d_update, "", {"x": draw.normal(3, 512), "cache": draw.normal(3, 512, 4)} | taps)
     norm = {"x": draw.normal(50, 2, 128), "g": draw.normal(50, 2, 128), "weight": draw.normal(128), "bias": None}
     yield Case(kda.rms_norm_gated, "", norm, ("x", "g", "weight"))
-    yield Case(decode_layer, "", decode_layer_arguments(draw), reference=decode_layer_op_by_op)
+    yield Case(decode_kda_layer, "", decode_kda_layer_arguments(draw), reference=decode_kda_layer_op_by_op)
 
 
-def decode_layer_arguments(draw: Inputs) -> Arguments:
+def decode_kda_layer_arguments(draw: Inputs) -> Arguments:
     """One head of 128, a hidden size of 256, and gates of low rank."""
     shapes = [(128, 256)] * 5 + [(1, 256)] + [(128, 128)] * 2
     weights = [draw.normal(*shape, scale=shape[1] ** -0.5) for shape in shapes]
@@ -92,14 +101,14 @@ def decode_layer_arguments(draw: Inputs) -> Arguments:
     return {"x": draw.normal(2, 1, 256)} | caches | dict(zip((*FIELDS, *HeadWeights._fields), weights, strict=True))
 
 
-def decode_layer(x: Tensor, window: Tensor, state: Tensor, **weights: Tensor) -> tuple[Any, ...]:
+def decode_kda_layer(x: Tensor, window: Tensor, state: Tensor, **weights: Tensor) -> tuple[Any, ...]:
     """The step that a kernelized KDA layer decodes with."""
     projections = tuple(weights.pop(name) for name in FIELDS)
     spec = LayerSpec(ONE_FIELD_EACH, False, 1, 1, 128, 128, gate_per_channel=True)
     return layer_step(x, projections, HeadWeights(**weights), window, state, spec, False, 1e-6), window, state
 
 
-def decode_layer_op_by_op(x: Tensor, window: Tensor, state: Tensor, **weights: Tensor) -> tuple[Any, ...]:
+def decode_kda_layer_op_by_op(x: Tensor, window: Tensor, state: Tensor, **weights: Tensor) -> tuple[Any, ...]:
     w, x = weights, x[:, :, None]
     projected = linear(x[:, 0, 0], torch.cat([w["q"], w["k"], w["v"]]))
     mixed, window = kda.causal_conv1d_update(projected, window, weight=w["taps"][:, 0], activation="silu")
@@ -111,11 +120,60 @@ def decode_layer_op_by_op(x: Tensor, window: Tensor, state: Tensor, **weights: T
     return kda.rms_norm_gated(o, gate, w["norm"], None, "sigmoid")[:, 0], window, state
 
 
+def gdn_cases(draw: Inputs) -> Iterator[Case]:
+    ops, tokens = gated_delta_rule, ("q", "k", "v", "g", "beta")
+    packed = scalar_gate_arguments(draw, "qk", 1, 140, group=2) | states(draw, 3, 2) | documents(0, 70, 70, 135)
+    yield Case(ops.chunk_gated_delta_rule, "grouped, packed", packed, (*tokens, "initial_state"))
+    small = scalar_gate_arguments(draw, "qk", 2, 100, size=64, dtype=torch.float16)
+    yield Case(ops.chunk_gated_delta_rule, "fp16, heads of 64", small, tokens)
+    # Each parameter's gradient is one sum of both signs for a head, and has relative accuracy only over several.
+    gate = {"g": draw.normal(1, 100, 8), "A_log": draw.normal_fp32(8, scale=0.5), "dt_bias": draw.normal_fp32(8) - 3}
+    fused = {"beta": draw.normal(1, 100, 8), "use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+    raw = scalar_gate_arguments(draw, "qk", 1, 100, group=8) | gate | fused
+    yield Case(ops.chunk_gated_delta_rule, "fused gate", raw, (*tokens, "A_log", "dt_bias"))
+    steps = scalar_gate_arguments(draw, "qk", 3, 2, group=2) | states(draw, 3, 2)
+    yield Case(ops.fused_recurrent_gated_delta_rule, "", steps)
+    yield Case(ops.gated_delta_rule_summary, "", scalar_gate_arguments(draw, "k", 1, 100, group=2))
+    yield Case(decode_gdn_layer, "", decode_gdn_layer_arguments(draw), reference=decode_gdn_layer_op_by_op)
+
+
+def decode_gdn_layer_arguments(draw: Inputs) -> Arguments:
+    """Qwen3.5's four projections, for one key head and two value heads of 128, and a hidden size of 256."""
+    heights = {"qkv": 512, "gate": 256, "beta": 2, "forget": 2}
+    weights = {name: draw.normal(height, 256, scale=256**-0.5) for name, height in heights.items()}
+    weights |= {"taps": draw.normal(512, 1, 4), "norm": draw.normal(128)}
+    weights |= {"A_log": draw.normal_fp32(2), "dt_bias": draw.normal_fp32(2) - 2}
+    caches = {"window": draw.normal(2, 512, 4), "state": draw.normal_fp32(2, 2, 128, 128, scale=0.1)}
+    return {"x": draw.normal(2, 1, 256)} | caches | weights
+
+
+def decode_gdn_layer(x: Tensor, window: Tensor, state: Tensor, **weights: Tensor) -> tuple[Any, ...]:
+    """The step that a kernelized Gated DeltaNet decodes with."""
+    fields = (("q", "k", "v"), ("gate",), ("beta",), ("forget",))
+    projections = tuple(weights.pop("".join(names)) for names in fields)
+    spec = LayerSpec(fields, False, 1, 2, 128, 128, gate_per_channel=False)
+    return (
+        layer_step(x, projections, HeadWeights(None, None, **weights), window, state, spec, True, 1e-6),
+        window,
+        state,
+    )
+
+
+def decode_gdn_layer_op_by_op(x: Tensor, window: Tensor, state: Tensor, **weights: Tensor) -> tuple[Any, ...]:
+    projected, gate, beta, forget = (linear(x, weights[name]) for name in ("qkv", "gate", "beta", "forget"))
+    mixed, window = kda.causal_conv1d_update(projected, window, weight=weights["taps"][:, 0], activation="silu")
+    q, k, v = mixed.unflatten(2, (4, 128)).split([1, 1, 2], 2)
+    options: Arguments = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "inplace_final_state": True}
+    options |= {"A_log": weights["A_log"], "dt_bias": weights["dt_bias"], "initial_state": state}
+    o, _ = gated_delta_rule.fused_recurrent_gated_delta_rule(q, k, v, forget, beta=beta.sigmoid(), **options)
+    return kda.rms_norm_gated(o, gate.view_as(o), weights["norm"], None, "swish").flatten(2), window, state
+
+
 def comba_cases(draw: Inputs) -> Iterator[Case]:
-    chunks = delta_arguments(draw, "qkp", 2, 100) | states(draw, 2)
+    chunks = scalar_gate_arguments(draw, "qkp", 2, 100) | states(draw, 2)
     yield Case(comba.chunk_comba, "", chunks, ("q", "k", "v", "p", "g", "beta", "initial_state"))
-    yield Case(comba.fused_recurrent_comba, "", delta_arguments(draw, "qkp", 3, 2) | states(draw, 3))
-    yield Case(comba.comba_summary, "", delta_arguments(draw, "kp", 1, 100))
+    yield Case(comba.fused_recurrent_comba, "", scalar_gate_arguments(draw, "qkp", 3, 2) | states(draw, 3))
+    yield Case(comba.comba_summary, "", scalar_gate_arguments(draw, "kp", 1, 100))
 
 
 def cp_cases(draw: Inputs) -> Iterator[Case]:
@@ -195,4 +253,4 @@ def hc_cases(draw: Inputs) -> Iterator[Case]:
     yield Case(hc.hc_post_pre, "decoding", mix(2) | weights(), reference=post_then_pre)
 
 
-FAMILIES = {"kda": kda_cases, "comba": comba_cases, "cp": cp_cases, "dsa": dsa_cases, "hc": hc_cases}
+FAMILIES = {"kda": kda_cases, "gdn": gdn_cases, "comba": comba_cases, "cp": cp_cases, "dsa": dsa_cases, "hc": hc_cases}

@@ -46,7 +46,7 @@ def self_check(families: Iterable[str] | None = None) -> Report:
     From an empty compile cache it takes about a minute. It changes no setting and no random seed.
 
     Args:
-        families: any of "kda", "comba", "cp", "dsa" and "hc". By default, all.
+        families: any of "kda", "gdn", "comba", "cp", "dsa" and "hc". By default, all.
 
     Returns:
         A report whose `ok` says whether every error was within the ops' promised bounds.
