@@ -19,23 +19,22 @@ import torch.distributed as dist
 
 from helpers import oracle
 from helpers.cases import (
-    comba_case,
     conv_case,
     exact_in_every_type,
     guarded_results,
-    kda_case,
     on_cpu,
     remembering,
     sampler,
     with_tokens,
 )
+from helpers.delta_calls import GDN_FUSED
+from helpers.delta_rules import RULES
 from helpers.promises import BACKEND
 from helpers.support import DEVICE, gattn
 
 SIZES = {"heads": 1, "K": 128, "V": 128} if DEVICE == "cuda" else {"heads": 1, "K": 64, "V": 24}
 OPS = {
-    "kda": (gattn.chunk_kda, oracle.kda, kda_case),
-    "comba": (gattn.chunk_comba, oracle.comba, comba_case),
+    **{name: (rule.chunk, rule.oracle, rule.case) for name, rule in RULES.items()},
     "conv": (gattn.causal_conv1d, oracle.conv, conv_case),
 }
 
@@ -55,18 +54,20 @@ class Scenario(NamedTuple):
         else:
             sizes = {"heads": 1, "K": 16, "V": 24} if self.reference else SIZES
             case = make(lengths=self.lengths, **sizes | self.options)
-            case = remembering(case) if sum(self.lengths) else case
+            if sum(self.lengths) and not case.get("use_gate_in_kernel"):  # raw inputs are not to be scaled
+                case = remembering(case)
         return on_cpu(case) if self.reference else case
 
 
 def scenarios(ranks):
-    """The shards have 10 tokens, unless a name says otherwise."""
+    """Most shards have 10 tokens."""
     # Documents that cross one edge or two, that end at one, that lie inside a shard, and that are empty.
     mixed = {2: [3, 0, 12, 5, 0], 4: [0, 4, 22, 1, 3, 0, 10, 0]}[ranks]
     no_states = {"initial_state": None, "output_final_state": False}
     found = {
         "kda, one document": Scenario("kda", [10 * ranks]),
         "comba, mixed documents": Scenario("comba", mixed, {"state_v_first": True}),
+        "gdn, mixed documents": Scenario("gdn", mixed, {"group": 2}),
         "conv, mixed documents": Scenario("conv", mixed),
         "conv, one token a rank": Scenario("conv", [ranks], {"W": 5}),
         "conv, no states": Scenario("conv", mixed, no_states),
@@ -79,17 +80,19 @@ def scenarios(ranks):
             "kda, grouped values": Scenario("kda", mixed, {"group": 2, "K": 20, "dtype": torch.float32}),
             "comba, no document crosses": Scenario("comba", [10] * ranks, no_states),
             "comba, shards that are segmented": Scenario("comba", [7, length * ranks - 9, 2]),
+            "gdn, fused gate": Scenario("gdn", [7, 13 * ranks - 7], GDN_FUSED),
+            "gdn, fused gate, the reference": Scenario("gdn", mixed, GDN_FUSED, reference=True),
             "comba, compiled": Scenario("comba", [10 * ranks], compiled=True),
             "conv, compiled": Scenario("conv", mixed, compiled=True),
         }
     if ranks == 4:
         found["two groups"] = Scenario("comba", [3, 17], reference=DEVICE == "cpu", interleaved=True)
-    for seed in range(12):
+    for seed in range(16):
         pick = random.Random(seed)
         total = ranks * pick.choice([1, 2, 3, 8])
         bounds = [0, *sorted(pick.choices(range(total + 1), k=pick.randrange(5))), total]
-        lengths, op = [end - start for start, end in zip(bounds, bounds[1:], strict=False)], list(OPS)[seed % 3]
-        options = {"W": pick.randrange(1, 8)} if op == "conv" else {"group": 2, "state_v_first": seed % 2 == 0}
+        lengths, op = [end - start for start, end in zip(bounds, bounds[1:], strict=False)], list(OPS)[seed % len(OPS)]
+        options = {"W": pick.randrange(1, 8)} if op == "conv" else {"group": 2, "state_v_first": pick.random() < 0.5}
         found[f"the reference, random {seed}"] = Scenario(op, lengths, options, reference=True)
     return found
 

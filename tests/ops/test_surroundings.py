@@ -148,7 +148,7 @@ def test_the_first_backward_may_run_after_the_main_thread_has_ended(tmp_path):
     assert run_as_user(script, cwd=tmp_path).split() == ["True"]
 
 
-@pytest.mark.parametrize("name", ["chunk", "recurrent", "hc_pre", "attention", "quantize"])
+@pytest.mark.parametrize("name", ["chunk", "recurrent", "gdn", "hc_pre", "attention", "quantize"])
 def test_another_makers_gpu_is_named(name, monkeypatch):
     case, utils = OPS[name].make(), gattn.ops.utils
     driver = SimpleNamespace(

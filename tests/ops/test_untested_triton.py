@@ -1,10 +1,14 @@
 """Under a release of Triton that has not been tested: what runs, and what the user is told."""
 
+import logging
+
 import pytest
 import triton
 
 from helpers import oracle
 from helpers.cases import check, kda_case
+from helpers.delta_calls import GDN_FUSED
+from helpers.delta_rules import GDN
 from helpers.dsa_cases import ATTENTION, LATENT, LOSS, LOSSES, MANY, check_dsa
 from helpers.support import IS_HOPPER, gattn, pretend_to_be, untested_triton
 
@@ -65,3 +69,11 @@ def test_the_kernels_that_are_left_match_the_oracle(caplog):
         check_dsa(LOSS, LOSS.case(5, **{"N": 1024, "topk": 512} | LOSSES["deepseek_v32"]))
         assert gattn.self_check(["hc"]).ok
     assert sum("GATTN_UNTESTED_TRITON" in message for message in caplog.messages) == 1
+
+
+@on_hopper
+def test_gdn_matches_the_oracle_without_gluon(caplog):
+    gattn.ops.utils.launch.log_once.cache_clear()
+    with untested_triton(), caplog.at_level(logging.INFO, "gattn"):
+        GDN.check(GDN.case(2, 300, K=128, V=128, **GDN_FUSED))
+    assert sum("scan runs the portable kernel" in message for message in caplog.messages) == 2

@@ -1,4 +1,4 @@
-"""Comba's two forms against the oracle. It shares test_hard_inputs.py, test_graphs.py and test_errors.py with KDA."""
+"""Comba's two forms against the oracle. ops/delta has the tests that it shares with the other delta rules."""
 
 import math
 
@@ -7,20 +7,8 @@ import pytest
 import torch
 
 from helpers import oracle
-from helpers.cases import (
-    DTYPES,
-    assert_close,
-    assert_same_bits,
-    check,
-    comba_case,
-    converted,
-    poisoned_memory,
-    results,
-    sampler,
-)
-from helpers.delta_calls import COMBA_OPTIONS, HEAD_SIZES, POOL_CALLS
-from helpers.delta_checks import check_pool_call
-from helpers.delta_rules import COMBA
+from helpers.cases import DTYPES, assert_close, check, comba_case, sampler
+from helpers.delta_calls import COMBA_OPTIONS, HEAD_SIZES
 from helpers.support import DEVICE, REPO_ID, VERSION, gattn
 
 each_form = pytest.mark.parametrize("op", [gattn.chunk_comba, gattn.fused_recurrent_comba], ids=["chunk", "recurrent"])
@@ -46,19 +34,6 @@ def test_the_two_forms_take_p_and_v_in_fla_s_orders():
     expected = oracle.comba(**case, scale=0.5)[0]
     assert_close(gattn.chunk_comba(q, k, v, p, g, beta, 0.5, state, False, True)[0], expected, 6e-3)
     assert_close(gattn.fused_recurrent_comba(q, k, p, v, g, beta, 0.5, state, False, True)[0], expected, 6e-3)
-
-
-@pytest.mark.parametrize("normalize", [True, pytest.param(False, marks=pytest.mark.thorough)])
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_types(dtype, normalize):
-    case = comba_case(
-        2, 140 if DEVICE == "cuda" else 70, 1, K=128, V=128, dtype=dtype, use_qk_l2norm_in_kernel=normalize
-    )
-    trained = check_comba(case)
-    assert trained["state"].dtype == torch.float32
-    with poisoned_memory():
-        inferred = results(gattn.chunk_comba, case, backward=False)
-    assert_same_bits(inferred, {name: trained[name] for name in inferred})
 
 
 @pytest.mark.parametrize("normalize", [True, pytest.param(False, marks=pytest.mark.gpu)])
@@ -95,75 +70,6 @@ def test_p_and_beta_may_be_left_out(op):
 def test_p_need_not_resemble_k():
     case = comba_case(heads=1)
     check_comba(case | {"p": sampler(5)(*case["p"].shape).bfloat16()})
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_strong_gates_among_weak_ones(dtype):
-    """In the second chunk the weak gates come after a running sum of −35,000."""
-    case = comba_case(length=140, heads=1, dtype=dtype)
-    for token, gate in [(3, -6), (20, -20), (21, -1000), (40, -torch.inf), (slice(64, 114), -torch.inf)]:
-        case["g"][:, token] = gate
-    assert not check_comba(case)["dg"][case["g"] <= -1000].any()
-    tail = gattn.chunk_comba(**case)[0][:, 114:128]
-    assert_close(tail, oracle.comba(**case)[0][:, 114:128], 2e-3 if dtype == torch.float32 else 6e-3)
-    check_comba(
-        case | {name: case[name][:, 38:43] for name in ("q", "k", "v", "p", "g", "beta")}, gattn.fused_recurrent_comba
-    )
-
-
-def test_weak_gates_keep_their_history():
-    length = 65536 if DEVICE == "cuda" else 256
-    case = comba_case(length=length, heads=1, dtype=torch.float32)
-    case["g"][:], case["beta"][:] = -1 / length, 0
-    assert_close(gattn.chunk_comba(**case)[1], case["initial_state"].double() / torch.e, 2e-3)
-
-
-def test_gate_beta_and_state_in_other_types():
-    case = comba_case(heads=1)
-    check_comba(
-        case | {"g": case["g"].bfloat16(), "beta": case["beta"].float(), "initial_state": case["initial_state"].half()}
-    )
-
-
-@pytest.mark.parametrize("size", [1e-3, 1e3])
-def test_inputs_far_from_unit_size(size):
-    case = comba_case(length=70, heads=1, use_qk_l2norm_in_kernel=False)
-    keys = {name: case[name] * size for name in "qkp"}
-    check_comba(case | keys | {"beta": case["beta"] / size**2, "v": case["v"] * size})
-    values = {name: case[name] * size**4 for name in ("v", "initial_state")}
-    check_comba(case | keys | values | {"use_qk_l2norm_in_kernel": True})
-
-
-def test_zero_keys_and_betas():
-    case = comba_case(heads=1)
-    case["beta"][:, ::3] = 0
-    case["beta"][:, 1::3] *= 0.05
-    case["q"][:, 5], case["k"][:, 7], case["p"][:, 8] = 0, 0, 0
-    assert not check_comba(case)["dv"][:, ::3].any()
-
-
-def test_the_backward_does_not_hold_on_to_inputs_that_it_never_reads():
-    case = converted(comba_case(length=9, heads=1), torch.Tensor.requires_grad_)
-    held = set()
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: held.add(x.data_ptr()) or x, lambda x: x):
-        gattn.chunk_comba(**case)
-    assert {name for name, x in case.items() if torch.is_tensor(x) and x.data_ptr() in held} == {"q", "k", "p", "beta"}
-
-
-@pytest.mark.parametrize("call", POOL_CALLS.values(), ids=POOL_CALLS)
-def test_pool(call):
-    check_pool_call(COMBA, *call)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("normalize", [True, False])
-@pytest.mark.parametrize("layout", [{}, {"lengths": [300, 47, 677]}, COMBA_OPTIONS["no states"]], ids=str)
-def test_a_model_sized_layer_is_right_and_repeats(normalize, layout):
-    case = comba_case(1, 1024, 32, K=128, V=128, use_qk_l2norm_in_kernel=normalize, **layout)
-    first = check_comba(case)
-    for _ in range(10):
-        assert_same_bits(results(gattn.chunk_comba, case), first)
-        assert torch.equal(gattn.chunk_comba(**case)[0], first["out"])
 
 
 class ChunkHook(torch.nn.Module):

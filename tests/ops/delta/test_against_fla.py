@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from helpers import oracle
-from helpers.cases import comba_case, converted, kda_case, relative_error, results
-from helpers.delta_calls import repeated_key_case
+from helpers.cases import comba_case, converted, gdn_case, kda_case, relative_error, results
+from helpers.delta_calls import GDN_FUSED, repeated_key_case
+from helpers.delta_rules import COMBA, GDN
 from helpers.support import gattn
 
 pytestmark = pytest.mark.gpu
@@ -24,7 +25,7 @@ def fla(monkeypatch):
     [
         *(
             (f"ops.{family}", f"{form}_{family}")
-            for family in ("kda", "comba")
+            for family in ("kda", "comba", "gated_delta_rule")
             for form in ("chunk", "fused_recurrent")
         ),
         ("modules.causal_conv1d", "causal_conv1d"),
@@ -73,11 +74,29 @@ def test_comba_means_the_same(fla):
     assert all(relative_error(ours[name], theirs[name]) < 6e-3 for name in theirs)
 
 
+@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"])
+def test_gdns_fused_options_mean_the_same(fla, name):
+    """Both round to bf16, so the difference may have two errors."""
+    peer = pytest.importorskip("fla.ops.gated_delta_rule")
+    case = gdn_case(lengths=[70, 4], K=128, V=128, state_v_first=True, allow_neg_eigval=True, **GDN_FUSED)
+    ours, theirs = (results(getattr(module, name), case, backward=False) for module in (gattn, peer))
+    assert all(relative_error(ours[name], theirs[name]) < 2 * 6e-3 for name in theirs)
+
+
+@pytest.mark.parametrize("left_out", ["g", "beta"])
+def test_gdns_defaults_mean_the_same(fla, left_out):
+    case, peer = gdn_case(2, 5, K=64, V=32), pytest.importorskip("fla.ops.gated_delta_rule")
+    del case[left_out]
+    ours, theirs = (results(module.fused_recurrent_gated_delta_rule, case, backward=False) for module in (gattn, peer))
+    assert all(relative_error(ours[name], theirs[name]) < 6e-3 for name in theirs)
+
+
 @pytest.mark.parametrize("noise", [0, 0.05])
-def test_comba_with_a_repeated_key(fla, noise):
+@pytest.mark.parametrize(("rule", "name"), [(COMBA, "comba"), (GDN, "gated_delta_rule")], ids=["comba", "gdn"])
+def test_a_scalar_gate_with_a_repeated_key(fla, rule, name, noise):
     """Only the output: on Hopper with Triton 3.6, fla refuses the backward."""
-    case, peer = repeated_key_case(16384, noise, comba_case), pytest.importorskip("fla.ops.comba")
-    expected = oracle.comba(**case)[0]
-    ours, theirs = (relative_error(module.chunk_comba(**case)[0], expected) for module in (gattn, peer))
+    case, peer = repeated_key_case(16384, noise, rule.case), pytest.importorskip(f"fla.ops.{name}")
+    expected = rule.oracle(**case)[0]
+    ours, theirs = (relative_error(op(**case)[0], expected) for op in (rule.chunk, getattr(peer, f"chunk_{name}")))
     print(f"relative error of gattn: {ours}, of fla: {theirs}")
     assert ours < 1.1 * theirs

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from helpers.cases import boundaries, comba_case, conv_case, converted, kda_case, merge_case
+from helpers.cases import boundaries, comba_case, conv_case, converted, gdn_case, kda_case, merge_case
 from helpers.promises import check_refusal
 from helpers.support import DEVICE, gattn, pretend_to_be
 
@@ -22,8 +22,13 @@ def sized(K=16, V=16):
     return kda_case(2, 3, K=K, V=V)
 
 
+def sized_gdn(K=16, V=16, **options):
+    return gdn_case(2, 3, K=K, V=V, **options)
+
+
 GATE = {"use_gate_in_kernel": True, "A_log": zeros(2)}
-KDA_FAULTS = [
+# Those of KDA and of the gated delta rule.
+SHARED_FAULTS = [
     ({"q": None}, TypeError, "q must be a tensor, got NoneType"),
     ({"q": zeros(2, 3, 2, 16, dtype=torch.float64)}, TypeError, "q must have dtype .*bfloat16.*got torch.float64"),
     ({"k": zeros(2, 3, 2, 16, dtype=torch.float16)}, TypeError, "q, k and v must have one dtype.*float16"),
@@ -33,26 +38,55 @@ KDA_FAULTS = [
     ({"k": zeros(2, 4, 2, 16)}, ValueError, r"k must have shape .*\[2, 3, 2, 16\], got \[2, 4, 2, 16\]"),
     ({"v": zeros(1, 3, 2, 16)}, ValueError, "v must have shape"),
     ({"v": zeros(2, 3, 3, 16)}, ValueError, "multiple of q's 2, got 3"),
-    ({"g": zeros(2, 3, 2)}, ValueError, "g must have shape"),
     ({"beta": zeros(2, 3, 2, 1)}, ValueError, "beta must have shape"),
-    (sized(K=15), ValueError, "K must be from 16 to 256, got 15"),
-    (sized(V=257), ValueError, "V must be from 16 to 256, got 257"),
     ({"scale": "1"}, TypeError, "scale must be a number, got str"),
     ({"initial_state": zeros(3, 2, 16, 16)}, ValueError, "initial_state must have shape"),
-    (sized(V=32) | {"state_v_first": True}, ValueError, r"initial_state must have shape \[N, HV, V, K\]"),
     ({"cu_seqlens": boundaries([1, 2])}, ValueError, "batch size of 1, got 2"),
     ({"cu_seqlens": [0, 3]}, TypeError, "cu_seqlens must be a tensor, got list"),
     ({"cu_seqlens": zeros(2)}, TypeError, "cu_seqlens must have dtype torch.int32 or torch.int64"),
     ({"cu_seqlens": indices(0)}, ValueError, r"cu_seqlens must have shape \[N \+ 1\]"),
     (GATE | {"A_log": zeros(3)}, ValueError, "A_log must have HV = 2 elements"),
+    ({"allow_neg_eigval": True}, ValueError, "needs use_beta_sigmoid_in_kernel"),
+    ({"state_v_first": True, "transpose_state_layout": True}, ValueError, "got both"),
+    ({"head_first": True}, TypeError, "head_first"),
+]
+KDA_FAULTS = [
+    *SHARED_FAULTS,
+    ({"g": zeros(2, 3, 2)}, ValueError, "g must have shape"),
+    (sized(K=15), ValueError, "K must be from 16 to 256, got 15"),
+    (sized(V=257), ValueError, "V must be from 16 to 256, got 257"),
+    (sized(V=32) | {"state_v_first": True}, ValueError, r"initial_state must have shape \[N, HV, V, K\]"),
     (GATE | {"dt_bias": zeros(2)}, ValueError, "dt_bias must have HV · K = 32 elements"),
     (GATE | {"lower_bound": 1}, ValueError, "lower_bound must be finite and at most 0, got 1"),
     (GATE | {"lower_bound": -torch.inf}, ValueError, "lower_bound must be finite"),
-    ({"allow_neg_eigval": True}, ValueError, "needs use_beta_sigmoid_in_kernel"),
-    ({"state_v_first": True, "transpose_state_layout": True}, ValueError, "got both"),
     ({"chunk_size": 48}, ValueError, "chunk_size must be 32 or 64, got 48"),
-    ({"head_first": True}, TypeError, "head_first"),
 ]
+GDN_FAULTS = [
+    *SHARED_FAULTS,
+    ({"g": zeros(2, 3, 2, 16)}, ValueError, r"g must have shape \[B, T, HV\] = \[2, 3, 2\], got \[2, 3, 2, 16\]"),
+    (sized_gdn(K=15), ValueError, "K must be from 16 to 256, got 15"),
+    (sized_gdn(V=257), ValueError, "V must be from 16 to 256, got 257"),
+    (sized_gdn(V=32) | {"state_v_first": True}, ValueError, r"initial_state must have shape \[N, HV, V, K\]"),
+    (sized_gdn(group=2) | GATE, ValueError, "A_log must have HV = 4 elements"),
+    (GATE | {"dt_bias": zeros(32)}, ValueError, "dt_bias must have HV = 2 elements"),
+    (GATE | {"lower_bound": -5.0}, TypeError, "lower_bound"),
+    ({"chunk_size": 48}, ValueError, "chunk_size must be 16 or 32 or 64, got 48"),
+]
+CHUNK_GDN_FAULTS = [
+    ({"g": None}, TypeError, "g must be a tensor, got NoneType"),
+    ({"beta": None}, TypeError, "beta must be a tensor, got NoneType"),
+    ({"gk": None}, TypeError, "gk"),
+    ({"return_intermediate_states": True}, TypeError, "return_intermediate_states"),
+]
+RECURRENT_GDN_FAULTS = [
+    ({"gk": zeros(2, 3, 2, 16)}, ValueError, "gk must be None.*fused_recurrent_kda"),
+    ({"gv": zeros(2, 3, 2, 16)}, ValueError, "gv must be None"),
+    (GATE | {"g": None}, ValueError, "needs the raw gate g, got None"),
+    ({"v": None, "beta": None}, TypeError, "v must be a tensor, got NoneType"),
+    ({"v": zeros(2, 3), "g": None}, ValueError, r"v must have shape \[B, T, HV, V\], got \[2, 3\]"),
+    ({"beta": zeros(2, 3, 2, 16)}, ValueError, r"beta must have shape \[B, T, HV\] ="),
+]
+CONTEXT_FAULT = ({"cp_context": object()}, TypeError, "cp_context must come from gattn.build_cp_context, got object")
 POOLED = {"ssm_state_indices": indices(2)}
 POOL_FAULTS = [
     (POOLED | {"initial_state": None}, ValueError, "need an initial_state"),
@@ -106,7 +140,7 @@ CONV_FAULTS = [
     ({"initial_state": zeros(2, 48, 3)}, ValueError, "initial_state must have shape"),
     ({"cu_seqlens": boundaries([20])}, ValueError, "batch size of 1, got 2"),
     ({"backend": "fast"}, ValueError, "backend must be"),
-    ({"cp_context": object()}, TypeError, "cp_context must come from gattn.build_cp_context, got object"),
+    CONTEXT_FAULT,
 ]
 UPDATE_FAULTS = [
     ({"cache": None}, TypeError, "cache must be a tensor"),
@@ -135,14 +169,10 @@ CALLS = [
     ("kda_summary", for_summary(sized), SUMMARY_FAULTS),
     ("comba_summary", for_summary(sized_comba), COMBA_FAULTS + SUMMARY_FAULTS),
     ("merge_summaries", merge_case, MERGE_FAULTS),
-    (
-        "chunk_kda",
-        sized,
-        [
-            *KDA_FAULTS,
-            ({"cp_context": object()}, TypeError, "cp_context must come from gattn.build_cp_context, got object"),
-        ],
-    ),
+    ("chunk_gated_delta_rule", sized_gdn, [*GDN_FAULTS, *CHUNK_GDN_FAULTS, CONTEXT_FAULT]),
+    ("fused_recurrent_gated_delta_rule", sized_gdn, GDN_FAULTS + RECURRENT_GDN_FAULTS + POOL_FAULTS),
+    ("gated_delta_rule_summary", for_summary(sized_gdn), SUMMARY_FAULTS + CHUNK_GDN_FAULTS),
+    ("chunk_kda", sized, [*KDA_FAULTS, CONTEXT_FAULT]),
     ("fused_recurrent_kda", sized, KDA_FAULTS + POOL_FAULTS),
     ("causal_conv1d", conv_case, FILTER_FAULTS + CONV_FAULTS),
     ("causal_conv1d_update", update_case, FILTER_FAULTS + UPDATE_FAULTS),
@@ -175,6 +205,8 @@ def test_boundaries_on_the_cpu():
     [
         ("fused_recurrent_kda", sized, {}),
         ("fused_recurrent_kda", sized, {"inplace_final_state": True}),
+        ("fused_recurrent_gated_delta_rule", sized_gdn, {}),
+        ("fused_recurrent_gated_delta_rule", sized_gdn, {"inplace_final_state": True}),
         ("chunk_kda", sized, {"return_intermediate_states": True}),
         ("causal_conv1d_update", update_case, {}),
     ],

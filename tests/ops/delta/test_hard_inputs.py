@@ -17,6 +17,7 @@ from helpers.cases import (
     conv_case,
     converted,
     fused_slice,
+    gdn_case,
     kda_case,
     misaligned,
     poisoned_memory,
@@ -27,7 +28,8 @@ from helpers.cases import (
     time_innermost,
     with_tokens,
 )
-from helpers.delta_calls import repeated_key_case
+from helpers.delta_calls import GDN_FUSED, repeated_key_case
+from helpers.delta_rules import COMBA, GDN, KDA, RULES, each_form, each_fused_gate_rule, each_rule
 from helpers.promises import check_another_gpu, check_device_guards, check_nothing_is_copied
 from helpers.support import DEVICE, gattn
 
@@ -36,6 +38,10 @@ pytestmark = pytest.mark.usefixtures("each_path")
 
 def small_comba_case(**options):
     return comba_case(**{"heads": 1, "V": 32} | options)
+
+
+def grouped_gdn_case(**options):
+    return gdn_case(**{"heads": 1, "group": 2, "V": 32} | options)
 
 
 def gluon_case(**options):
@@ -49,9 +55,11 @@ OPS = {
     "recurrent": (gattn.fused_recurrent_kda, oracle.kda, lambda **options: kda_case(**{"V": 32} | options), False),
     "comba": (gattn.chunk_comba, oracle.comba, small_comba_case, True),
     "recurrent comba": (gattn.fused_recurrent_comba, oracle.comba, small_comba_case, False),
+    "gdn": (GDN.chunk, GDN.oracle, grouped_gdn_case, True),
+    "recurrent gdn": (GDN.recurrent, GDN.oracle, grouped_gdn_case, False),
     "conv": (gattn.causal_conv1d, oracle.conv, conv_case, True),
 }
-CHUNKED = {"kda": (gattn.chunk_kda, oracle.kda, kda_case), "comba": (gattn.chunk_comba, oracle.comba, comba_case)}
+CHUNKED = {name: (rule.chunk, rule.oracle, rule.case) for name, rule in RULES.items()}
 GLUON = (gattn.chunk_kda, oracle.kda, gluon_case)
 each_op = pytest.mark.parametrize(
     ("op", "expected_op", "make", "backward"),
@@ -64,7 +72,16 @@ each_chunked = pytest.mark.parametrize(
     [*CHUNKED.values(), pytest.param(*GLUON, marks=pytest.mark.gpu)],
     ids=[*CHUNKED, "Gluon"],
 )
-each_key_size = pytest.mark.parametrize("K", [64, pytest.param(128, marks=pytest.mark.gpu)])
+each_fused_gate = pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        pytest.param(KDA, {}, id="kda"),
+        pytest.param(KDA, {"lower_bound": -5.0}, id="kda, bounded"),
+        pytest.param(KDA, {"K": 128}, id="Gluon", marks=pytest.mark.gpu),
+        pytest.param(KDA, {"K": 128, "lower_bound": -5.0}, id="Gluon, bounded", marks=pytest.mark.gpu),
+        pytest.param(GDN, GDN_FUSED, id="gdn"),
+    ],
+)
 each_kda = pytest.mark.parametrize("op", [gattn.chunk_kda, gattn.fused_recurrent_kda], ids=["chunk", "recurrent"])
 
 
@@ -97,45 +114,45 @@ def test_one_gate_everywhere(op, expected_op, make, gate):
     check(op, expected_op, case)
 
 
-@pytest.mark.parametrize("lower_bound", [None, -5.0])
-@each_key_size
-def test_infinite_raw_gates(K, lower_bound):
-    case = kda_case(length=32, K=K, use_gate_in_kernel=True, lower_bound=lower_bound)
+@each_fused_gate
+def test_infinite_raw_gates(rule, options):
+    case = rule.case(length=32, **options | {"use_gate_in_kernel": True})
     case["g"][:, 9::20], case["g"][:, 11::20] = 1e4, -1e4
-    finite = check(gattn.chunk_kda, oracle.kda, case)
+    finite, decoded = rule.check(case), rule.check(case, "recurrent")
     case["g"][:, 9::20], case["g"][:, 11::20] = torch.inf, -torch.inf
-    assert_same_bits(results(gattn.chunk_kda, case), finite)
+    assert_same_bits(results(rule.chunk, case), finite)
+    assert_same_bits(results(rule.recurrent, case, backward=False), decoded)
 
 
-@pytest.mark.parametrize("lower_bound", [None, -5.0])
-@each_key_size
-def test_a_rate_that_overflows_saturates_its_heads_gate(K, lower_bound):
-    case = kda_case(length=32, K=K, use_gate_in_kernel=True, lower_bound=lower_bound)
-    case["A_log"][1] = 100
-    found = check(gattn.chunk_kda, oracle.kda, case)
-    assert not (found["dg"][:, :, 1].any() or found["dA_log"][1] or found["ddt_bias"][K : 2 * K].any())
-    case["g"][:, 5, 1], case["dt_bias"][K : 2 * K] = 0, 0  # the rate then multiplies an exact zero
-    for op in (gattn.chunk_kda, gattn.fused_recurrent_kda):
-        check(op, oracle.kda, case, backward=False)
+@each_fused_gate
+def test_a_rate_that_overflows_saturates_its_heads_gate(rule, options):
+    case = rule.case(length=32, **options | {"use_gate_in_kernel": True})
+    case["A_log"][1], heads = 100, len(case["A_log"])
+    found = rule.check(case)
+    assert not (found["dg"][:, :, 1].any() or found["dA_log"][1] or found["ddt_bias"].view(heads, -1)[1].any())
+    case["g"][:, 5, 1], case["dt_bias"].view(heads, -1)[1] = 0, 0  # the rate then multiplies an exact zero
+    for op in (rule.chunk, rule.recurrent):
+        check(op, rule.oracle, case, backward=False)
 
 
-@each_kda
-def test_a_fused_gate_with_no_rate_and_no_bound_has_a_rate_of_one(op):
-    case, backward = kda_case(length=32, use_gate_in_kernel=True, A_log=None), op is gattn.chunk_kda
-    expected = results(
-        oracle.kda, converted(case | {"A_log": torch.zeros(2, device=DEVICE)}, torch.Tensor.double), backward
-    )
+@each_form
+@each_fused_gate_rule
+def test_a_fused_gate_with_no_rate_and_no_bound_has_a_rate_of_one(rule, form):
+    case, backward = rule.case(length=32, use_gate_in_kernel=True), form == "chunk"
+    with_rate = converted(case | {"A_log": torch.zeros_like(case["A_log"])}, torch.Tensor.double)
+    expected = results(rule.oracle, with_rate, backward)
     expected.pop("dA_log", None)
-    assert_all_close(results(op, case, backward), expected, torch.bfloat16)
+    assert_all_close(results(getattr(rule, form), case | {"A_log": None}, backward), expected, torch.bfloat16)
 
 
-def test_weak_gates_keep_their_history():
+@each_fused_gate_rule
+def test_weak_gates_keep_their_history(rule):
     """A state that only decays, by gates too weak for 1 + exp(x) in fp32 or for a normal fp16 number."""
     length = 65536 if DEVICE == "cuda" else 512
-    case = kda_case(length=length, heads=1, dtype=torch.float32)
+    case = rule.case(length=length, heads=1, dtype=torch.float32)
     case |= {"use_gate_in_kernel": True, "A_log": 18 - torch.tensor([length], device=DEVICE).log()}
     case["g"][:], case["beta"][:] = -18, 0
-    assert_close(gattn.chunk_kda(**case)[1], case["initial_state"].double() / torch.e, 2e-3)
+    assert_close(rule.chunk(**case)[1], case["initial_state"].double() / torch.e, 2e-3)
 
 
 @pytest.mark.parametrize("noise", [0, pytest.param(0.05, marks=pytest.mark.thorough)])
@@ -169,8 +186,8 @@ def test_later_tokens_do_not_change_earlier_bits(op, expected_op, make, boundary
 @pytest.mark.parametrize("length", [0, 1, 63, 65])
 @each_op
 def test_short_sequences(op, expected_op, make, backward, length):
-    # Comba's dg is one sum of both signs for a token and head. Alone, it can be near 0 by chance.
-    heads = {"heads": 8} if op is gattn.chunk_comba and length == 1 else {}
+    # A scalar gate's dg is one sum of both signs for a token and head. Alone, it can be near 0 by chance.
+    heads = {"heads": 8} if op in (COMBA.chunk, GDN.chunk) and length == 1 else {}
     check(op, expected_op, make(batch=1, length=length, **heads), backward)
 
 
@@ -208,6 +225,24 @@ def test_uncovered_tokens_give_zeros(op, expected_op, make, backward, covered):
     assert_same_bits(results(op, case, backward), found)
 
 
+@each_fused_gate
+def test_nan_in_uncovered_tokens_does_not_reach_the_gates_parameters(rule, options):
+    """Their gradients are summed over the grid's chunks, of which only the first has tokens."""
+    case = rule.case(length=70, initial_state=None, **options | {"use_gate_in_kernel": True})
+    case["cu_seqlens"] = boundaries([29, 0], start=3)
+    found = rule.check(case)
+    for name in TOKEN_INPUTS & case.keys():
+        case[name][:, :3], case[name][:, 32:] = torch.nan, torch.nan
+    with poisoned_memory():
+        assert_same_bits(results(rule.chunk, case), found)
+
+
+@each_fused_gate
+def test_the_gates_parameters_get_zeros_from_no_tokens(rule, options):
+    found = rule.check(rule.case(lengths=[0, 0], **options | {"use_gate_in_kernel": True}))
+    assert not (found["dA_log"].any() or found["ddt_bias"].any())
+
+
 @each_op
 def test_boundaries_outside_the_tensor_are_clamped(op, expected_op, make, backward):
     case = make(lengths=[4, 7])
@@ -230,16 +265,17 @@ def test_boundaries_out_of_order_stay_in_bounds(op, expected_op, make, backward)
 @pytest.mark.parametrize(
     "bounds", [[0, 3, 9, 0, 0], [0, 7, 3, 9], [0, 7, 3] + [9] * 70], ids=["zeros", "overlap", "many"]
 )
-@pytest.mark.parametrize("name", ["chunk", "comba", "conv"])
+@pytest.mark.parametrize("name", ["chunk", "comba", "gdn", "conv"])
 def test_boundaries_out_of_order_give_nan(name, bounds):
     op, _, make, _ = OPS[name]
     case = make(batch=1, length=9, initial_state=None, output_final_state=False)
     assert op(**case, cu_seqlens=torch.tensor(bounds, dtype=torch.int32, device=DEVICE))[0].isnan().all()
 
 
-def test_gate_parameters_without_the_fused_gate_are_not_dropped_in_silence():
+@each_fused_gate_rule
+def test_gate_parameters_without_the_fused_gate_are_not_dropped_in_silence(rule):
     with pytest.warns(UserWarning, match="A_log and dt_bias have no effect without use_gate_in_kernel"):
-        gattn.chunk_kda(**kda_case(length=3), A_log=torch.zeros(2, device=DEVICE))
+        rule.chunk(**rule.case(length=3), A_log=torch.zeros(2, device=DEVICE))
 
 
 @pytest.mark.parametrize(
@@ -286,35 +322,30 @@ def assert_last_rows_match(op, tail, whole, do=None):
     assert_same_bits(run(whole), run(tail))
 
 
-def ending(make, batch):
+def ending(make, batch, group=1):
     """69 tokens that start a chunk and forget the past, and a B × 17,477 × 64 × 128 batch that ends in them."""
-    tail = make(length=69, heads=64, K=128, V=128, initial_state=None)
+    tail = make(length=69, heads=64 // group, group=group, K=128, V=128, initial_state=None)
     tail["g"] = tail["g"].bfloat16()
     tail["g"][:, 0] = -torch.inf
-    aliases = tail.keys() & {"q", "v", "p"}
+    aliases = tail.keys() & ({"q", "v", "p"} if group == 1 else {"q", "p"})
     tail |= dict.fromkeys(aliases, tail["k"])
-    whole = {name: at_the_end(tail[name], batch, 17477) for name in ("k", "g", "beta")}
+    whole = {name: at_the_end(tail[name], batch, 17477) for name in {"k", "v", "g", "beta"} - aliases}
     return tail, tail | whole | dict.fromkeys(aliases, whole["k"])
 
 
 @pytest.mark.large
-@each_kda
-def test_kda_past_32_bit_offsets(op):
-    assert_last_rows_match(op, *ending(kda_case, 16))
+@each_form
+@each_rule
+def test_past_32_bit_offsets(rule, form):
+    assert_last_rows_match(getattr(rule, form), *ending(rule.case, 16))
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("op", [gattn.chunk_comba, gattn.fused_recurrent_comba], ids=["chunk", "recurrent"])
-def test_comba_past_32_bit_offsets(op):
-    assert_last_rows_match(op, *ending(comba_case, 16))
-
-
-@pytest.mark.large
-@each_family
-def test_gradients_past_32_bit_offsets(op, expected_op, make):
+@pytest.mark.parametrize(("name", "group"), [*((name, 1) for name in RULES), ("gdn", 2)])
+def test_gradients_past_32_bit_offsets(name, group):
     if torch.cuda.mem_get_info()[1] < 130 * 2**30:
         pytest.skip("needs 95 GiB on a card that other tests share")
-    assert_last_rows_match(op, *ending(make, 16), do="v")
+    assert_last_rows_match(RULES[name].chunk, *ending(RULES[name].case, 16, group), do="v")
 
 
 @pytest.mark.large
@@ -369,8 +400,13 @@ def test_more_than_65535_programs_of_documents(op, expected_op, make, backward):
 
 
 @pytest.mark.large
-def test_more_than_65535_programs_of_decoding():
-    assert_last_sequences_right(gattn.fused_recurrent_kda, oracle.kda, kda_case(1024, 1, 64, K=32, V=32), False, 2)
+@each_fused_gate_rule
+def test_more_than_65535_programs_of_decoding(rule):
+    assert_last_sequences_right(rule.recurrent, rule.oracle, rule.case(1024, 1, 64, K=32, V=32), False, 2)
+
+
+@pytest.mark.large
+def test_more_than_65535_programs_of_conv_updates():
     case = conv_case(1024, 1, 64 * 384, residual=None)
     expected, final_state = oracle.conv(**case)
     y, cache = gattn.causal_conv1d_update(case["x"], case["initial_state"], None, case["weight"], case["bias"], "silu")

@@ -9,7 +9,9 @@ import torch
 import triton
 
 from helpers import oracle
-from helpers.cases import assert_all_close, assert_close, between_nans, check, comba_case, kda_case, misaligned, results
+from helpers.cases import assert_all_close, assert_close, between_nans, check, kda_case, misaligned, results
+from helpers.delta_calls import GDN_FUSED
+from helpers.delta_rules import COMBA, GDN, KDA
 from helpers.support import IS_HOPPER, gattn, pretend_to_be, without_gluon
 
 choice, launch = gattn.ops.utils.hopper, gattn.ops.utils.launch
@@ -87,17 +89,29 @@ def test_options(options, logged):
 
 
 @on_hopper
-@pytest.mark.parametrize("seed", range(12))
-def test_random_documents(seed):
+@pytest.mark.parametrize("in_gluon", [True, False], ids=["Gluon", "portable"])
+def test_gdn_takes_each_path_of_the_scans(in_gluon, logged):
+    with contextlib.nullcontext() if in_gluon else without_gluon():
+        GDN.check(GDN.case(2, 300, **SIZES, **GDN_FUSED))
+    assert ["runs the Gluon" in message for message in logged()] == [in_gluon] * 2
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("rule", "seed"),
+    [
+        *(pytest.param(KDA, seed, id=f"kda-{seed}") for seed in range(8)),
+        *(pytest.param(COMBA, seed, id=f"comba-{seed}") for seed in range(8, 12)),
+        *(pytest.param(GDN, seed, id=f"gdn-{seed}") for seed in range(12, 16)),
+    ],
+)
+def test_random_documents(rule, seed):
     """Their lengths wrap around the scans' three pipeline stages, and end anywhere in a chunk."""
     pick = random.Random(seed)
     lengths = [pick.choice([0, pick.randrange(70), pick.randrange(500)]) for _ in range(4)] + [64 * (seed % 8) + 9]
-    op, expected_op, make = (
-        (gattn.chunk_comba, oracle.comba, comba_case) if seed % 3 == 0 else (gattn.chunk_kda, oracle.kda, kda_case)
-    )
-    case = make(lengths=lengths, seed=seed, **SIZES)
-    found = check(op, expected_op, case)
-    assert torch.equal(results(op, case, backward=False)["out"], found["out"])
+    case = rule.case(lengths=lengths, seed=seed, **SIZES)
+    found = rule.check(case)
+    assert torch.equal(results(rule.chunk, case, backward=False)["out"], found["out"])
 
 
 @on_hopper
@@ -112,10 +126,11 @@ def test_intermediate_states_every_32_tokens():
 
 
 @on_hopper
-def test_a_full_card_repeats_its_bits_and_agrees_with_the_portable_kernels():
+@pytest.mark.parametrize(("rule", "options"), [(KDA, {}), (GDN, {"heads": 1, "group": 2})], ids=["kda", "gdn"])
+def test_a_full_card_repeats_its_bits_and_agrees_with_the_portable_kernels(rule, options):
     """Races show when programs share multiprocessors and loads are slow."""
-    case = kda_case(200, 330, **SIZES)
-    first, *others = (results(gattn.chunk_kda, case) for _ in range(4))
+    case = rule.case(200, 330, **SIZES, **options)
+    first, *others = (results(rule.chunk, case) for _ in range(4))
     assert all(torch.equal(other[name], first[name]) for other in others for name in first)
     with without_gluon():
-        assert_all_close(first, results(gattn.chunk_kda, case), torch.bfloat16)
+        assert_all_close(first, results(rule.chunk, case), torch.bfloat16)

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from helpers import oracle
-from helpers.cases import assert_same_bits, boundaries, check, comba_case, kda_case, results
+from helpers.cases import assert_same_bits, boundaries, check, comba_case, gdn_case, kda_case, results
+from helpers.delta_calls import GDN_FUSED
+from helpers.delta_rules import GDN, each_fused_gate_rule, each_rule
 from helpers.promises import check_fullgraph, check_no_host_sync, check_replay
 from helpers.support import gattn
 
@@ -15,6 +17,7 @@ each_op = pytest.mark.parametrize(
     [
         pytest.param(gattn.chunk_kda, oracle.kda, lambda **sizes: kda_case(**sizes | BOUNDED_GATE), id="kda"),
         pytest.param(gattn.chunk_comba, oracle.comba, comba_case, id="comba"),
+        pytest.param(GDN.chunk, GDN.oracle, lambda **sizes: gdn_case(heads=1, group=2, **sizes), id="gdn"),
         pytest.param(
             gattn.chunk_kda,
             oracle.kda,
@@ -45,9 +48,9 @@ def test_empty_documents_change_no_bit(op, expected_op, make, at_most_three):
     assert_same_bits(results(op, padded), results(op, case))
 
 
-@pytest.mark.parametrize("make", [kda_case, comba_case])
-def test_empty_documents_cost_a_bounded_number_of_chunks(make, at_most_three):
-    op, case = gattn.chunk_kda if make is kda_case else gattn.chunk_comba, make(lengths=[70, 5, 20], **STATELESS)
+@each_rule
+def test_empty_documents_cost_a_bounded_number_of_chunks(rule, at_most_three):
+    op, case = rule.chunk, rule.case(lengths=[70, 5, 20], **STATELESS)
     padded = case | {"cu_seqlens": boundaries([70, 5, 20] + [0] * 1000)}
     assert kept_bytes(op, padded) == kept_bytes(op, case) + 1000 * case["cu_seqlens"].itemsize
 
@@ -58,6 +61,14 @@ def test_joined_documents_stay_apart(op, expected_op, make, lengths, at_most_thr
     case = make(length=sum(lengths) + 7, **STATELESS) | {"cu_seqlens": boundaries(lengths, start=3)}
     found = check(op, expected_op, case)
     assert not found["dg"][:, case["cu_seqlens"][:-1]].any()  # a document's first gate acts on a state of zero
+
+
+def test_joined_documents_stay_apart_under_gdns_fused_gate(at_most_three):
+    """A gate of exactly 0 at a document's first token must not hide its reset."""
+    case = gdn_case(length=80, **STATELESS, **GDN_FUSED) | {"cu_seqlens": boundaries([5, 0, 40, 1, 25, 2], start=3)}
+    firsts = case["cu_seqlens"][:-1]
+    case["g"][:, firsts[3:]] = -1e4
+    assert not GDN.check(case)["dg"][:, firsts].any()
 
 
 @each_op
@@ -74,12 +85,14 @@ def test_a_call_with_states_joins_nothing(op, expected_op, make, at_most_three):
     check(op, expected_op, case | {"output_final_state": False})
 
 
-def test_joined_documents_can_be_segmented(at_most_three, short_segments):
-    check(gattn.chunk_kda, oracle.kda, kda_case(lengths=[150, 170, 3, 4], heads=1, **STATELESS))
+@each_fused_gate_rule
+def test_joined_documents_can_be_segmented(rule, at_most_three, short_segments):
+    rule.check(rule.case(lengths=[150, 170, 3, 4], heads=1, **STATELESS))
 
 
-def test_a_joined_call_compiles_whole(at_most_three):
-    check_fullgraph(gattn.chunk_kda, kda_case(lengths=[3, 0, 2, 5, 1], **STATELESS), backward=True)
+@each_fused_gate_rule
+def test_a_joined_call_compiles_whole(rule, at_most_three):
+    check_fullgraph(rule.chunk, rule.case(lengths=[3, 0, 2, 5, 1], **STATELESS), backward=True)
 
 
 @pytest.mark.gpu

@@ -9,7 +9,6 @@ from helpers import oracle
 from helpers.cases import (
     assert_close,
     assert_same_bits,
-    check,
     conv_case,
     converted,
     fused_slice,
@@ -21,6 +20,7 @@ from helpers.cases import (
     time_innermost,
 )
 from helpers.delta_calls import CALLS
+from helpers.delta_rules import COMBA, GDN, KDA
 from helpers.promises import RecordOps
 from helpers.support import DEVICE, forget_plans, gattn
 
@@ -36,7 +36,7 @@ def small_case(**options):
     return kda_case(2, 2, 1, K=16, V=16, **options)
 
 
-@pytest.mark.parametrize("name", ["recurrent", "pool", "comba pool", "update"])
+@pytest.mark.parametrize("name", ["recurrent", "pool", "comba pool", "recurrent gdn", "gdn pool", "update"])
 def test_later_calls_skip_the_op_and_match_it(name, monkeypatch):
     function, make, _ = CALLS[name]
     cases = [converted(make(), lambda x, factor=factor: x * factor) for factor in (1, 0.5, 0.25)]
@@ -50,7 +50,7 @@ def test_later_calls_skip_the_op_and_match_it(name, monkeypatch):
         assert_same_bits(results(function, case, backward=False), wanted)
 
 
-TRAINED = {name: CALLS[name][:2] for name in ("comba", "conv")}
+TRAINED = {name: CALLS[name][:2] for name in ("comba", "gdn", "conv")}
 TRAINED["norm"] = (gattn.rms_norm_gated, lambda: norm_case((2, 3, 16)))
 
 
@@ -84,16 +84,23 @@ def test_eager_training_refuses_a_second_derivative(function, make):
         gradient.sum().backward()
 
 
-def test_calls_that_differ_in_one_thing_do_not_share_a_plan():
-    base = small_case()
+@pytest.mark.parametrize(
+    ("rule", "own_changes"),
+    [
+        (KDA, [{"use_gate_in_kernel": True, "lower_bound": bound} for bound in (-1.0, -2.0)]),
+        (GDN, [{"use_gate_in_kernel": True}, {"g": None}, {"beta": None}]),
+    ],
+    ids=["kda", "gdn"],
+)
+def test_calls_that_differ_in_one_thing_do_not_share_a_plan(rule, own_changes):
+    base = rule.case(2, 2, 1, K=16, V=16)
     changes = [
         {},
         {"scale": 0.5},
         {"use_qk_l2norm_in_kernel": False},
         {"use_beta_sigmoid_in_kernel": True},
         {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True},
-        {"use_gate_in_kernel": True, "lower_bound": -1.0},
-        {"use_gate_in_kernel": True, "lower_bound": -2.0},
+        *own_changes,
         {"A_log": torch.ones(1, device=DEVICE)},  # ignored without use_gate_in_kernel
         {"state_v_first": True},
         {"output_final_state": False},
@@ -106,7 +113,15 @@ def test_calls_that_differ_in_one_thing_do_not_share_a_plan():
         {"k": time_innermost(base["k"])},  # copied
     ]
     for change in changes * 3:
-        check(gattn.fused_recurrent_kda, oracle.kda, base | change, backward=False)
+        rule.check(base | change, "recurrent")
+
+
+def test_comba_and_gdn_do_not_share_a_plan_for_the_same_tensors():
+    case = GDN.case(2, 2, 1, K=16, V=16)
+    case["g"] -= 1
+    for _ in range(2):
+        GDN.check(case, "recurrent")
+        COMBA.check(case | {"p": None}, "recurrent")
 
 
 def test_state_indices_that_are_a_column_of_a_table_get_a_plan():

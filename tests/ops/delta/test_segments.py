@@ -21,12 +21,11 @@ from helpers.cases import (
     with_tokens,
 )
 from helpers.delta_calls import HEAD_SIZES
+from helpers.delta_rules import each_rule, each_scalar_gate_rule
 from helpers.promises import BACKEND, check_fullgraph, check_no_host_sync, check_registration, step
 from helpers.support import DEVICE, gattn
 
 segments, Sequences = gattn.ops.common.segments, gattn.ops.utils.sequences.Sequences
-FAMILIES = {"kda": (gattn.chunk_kda, oracle.kda, kda_case), "comba": (gattn.chunk_comba, oracle.comba, comba_case)}
-each_family = pytest.mark.parametrize(("op", "expected_op", "make"), FAMILIES.values(), ids=FAMILIES)
 
 
 @pytest.fixture
@@ -62,9 +61,9 @@ def test_short_documents_take_no_rows_of_summaries():
         assert plan.rows(many) == plan.rows(few) <= 18
 
 
-@each_family
-def test_a_segmented_sequence(op, expected_op, make, short_segments, segmented):
-    check(op, expected_op, remembering(make(length=200, heads=1, V=40)))
+@each_rule
+def test_a_segmented_sequence(rule, short_segments, segmented):
+    rule.check(remembering(rule.case(length=200, heads=1, V=40)))
 
 
 @pytest.mark.parametrize(
@@ -76,8 +75,9 @@ def test_a_segmented_sequence(op, expected_op, make, short_segments, segmented):
     ],
     ids=["rows without states", "packed", "two long ones, grouped"],
 )
-def test_layouts(options, short_segments, segmented):
-    check(gattn.chunk_comba, oracle.comba, remembering(comba_case(heads=1, V=40, **options)))
+@each_scalar_gate_rule
+def test_layouts(rule, options, short_segments, segmented):
+    rule.check(remembering(rule.case(heads=1, V=40, **options)))
 
 
 @pytest.mark.gpu
@@ -102,12 +102,13 @@ def test_random_documents(seed, short_segments, segmented):
     check(gattn.chunk_comba, oracle.comba, remembering(case))
 
 
-def test_later_tokens_and_other_documents_change_no_bits(short_segments, segmented):
-    case = remembering(comba_case(lengths=[5, 200], heads=1, V=40))
+@each_scalar_gate_rule
+def test_later_tokens_and_other_documents_change_no_bits(rule, short_segments, segmented):
+    case = remembering(rule.case(lengths=[5, 200], heads=1, V=40))
     changed = with_tokens(case, torch.clone)
     changed["v"][:, 150:] *= 1e6
     changed["g"][:, 150:], changed["k"][:, :5] = -torch.inf, torch.nan
-    assert torch.equal(gattn.chunk_comba(**changed)[0][:, 5:150], gattn.chunk_comba(**case)[0][:, 5:150])
+    assert torch.equal(rule.chunk(**changed)[0][:, 5:150], rule.chunk(**case)[0][:, 5:150])
 
 
 def test_intermediate_states(short_segments, segmented):
@@ -126,11 +127,12 @@ def test_boundaries_outside_the_tensor_or_out_of_order_stay_in_bounds(short_segm
     assert gattn.chunk_comba(**case)[1].isfinite().all()
 
 
-def test_a_segmented_call_compiles_whole(monkeypatch, segmented):
+@each_scalar_gate_rule
+def test_a_segmented_call_compiles_whole(rule, monkeypatch, segmented):
     monkeypatch.setattr(segments, "BREAK_EVEN", 0)  # so that even a few tokens are summarised
-    case = comba_case(length=9, heads=1, V=40)
-    check_registration(gattn.chunk_comba, case, backward=True)
-    check_fullgraph(gattn.chunk_comba, case, backward=True)
+    case = rule.case(length=9, heads=1, V=40)
+    check_registration(rule.chunk, case, backward=True)
+    check_fullgraph(rule.chunk, case, backward=True)
 
 
 @pytest.mark.gpu
@@ -158,20 +160,20 @@ def test_a_captured_step_replays_with_other_documents_segmented(segmented):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", [{"length": 4200}, {"lengths": [100, 3300, 800]}], ids=str)
-@each_family
-def test_a_long_layer_is_right_and_repeats(op, expected_op, make, layout, segmented):
-    case = remembering(make(heads=2, K=128, V=128, **layout))
-    first = check(op, expected_op, case)
+@each_rule
+def test_a_long_layer_is_right_and_repeats(rule, layout, segmented):
+    op, case = rule.chunk, remembering(rule.case(heads=2, K=128, V=128, **layout))
+    first = rule.check(case)
     for _ in range(10):
         assert_same_bits(results(op, case), first)
         assert torch.equal(op(**case)[0], first["out"])
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("op", [gattn.chunk_kda, gattn.chunk_comba], ids=FAMILIES)
-def test_a_million_tokens_segmented_and_whole(op, monkeypatch, segmented):
+@each_rule
+def test_a_million_tokens_segmented_and_whole(rule, monkeypatch, segmented):
     """No oracle is quick enough. The last output still depends on the first state, and its gradient on that output."""
-    make, length = kda_case if op is gattn.chunk_kda else comba_case, 10**6
+    op, make, length = rule.chunk, rule.case, 10**6
     case = with_tokens(make(length=10**4, heads=2, K=128, V=128), lambda x: x.repeat(1, 100, *[1] * (x.ndim - 2)))
     case = remembering(case)
     upstream = {"out": case["v"].flip(1), "state": case["initial_state"].flip(2)}
