@@ -1,6 +1,6 @@
-"""Train a small Comba model until it recalls the value that came with each key, in sequences that it has never seen.
+"""Train a `gattn.nn` layer until it recalls the value that came with each key, in sequences that it has never seen.
 
-    pip install . && python examples/associative_recall.py
+    pip install . && python examples/associative_recall.py --layer comba
 
 A sequence lists keys with their values, and then the keys again in another order. On a GPU the model runs the kernels
 under bf16 autocast; without one, the PyTorch reference. At the end it answers token by token, as a decoder would.
@@ -16,40 +16,31 @@ import gattn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 KEYS = VALUES = 64 if DEVICE == "cuda" else 16
+LAYERS = {"comba": gattn.nn.Comba, "gdn": gattn.nn.GatedDeltaNet, "kda": gattn.nn.KimiDeltaAttention}
 
 
 class Model(nn.Module):
-    """One Comba layer. A convolution over two tokens lets a value be stored under the key before it."""
+    """One layer. Its convolution over two tokens lets a value be stored under the key before it."""
 
-    def __init__(self, heads: int, head_size: int, width: int = 64) -> None:
+    def __init__(self, layer: str, heads: int, head_size: int, width: int = 64) -> None:
         super().__init__()
-        self.heads = heads
-        self.embed = nn.Embedding(KEYS + VALUES, width)
-        self.to_qkv, self.to_gates = nn.Linear(width, 3 * heads * head_size, bias=False), nn.Linear(width, 2 * heads)
-        taps = torch.tensor([[0.0, 1.0], [1.0, 0.0], [0.0, 1.0]])  # to start with, k comes from the token before
-        self.taps = nn.Parameter(taps.repeat_interleave(heads * head_size, 0))
-        self.feedback = nn.Parameter(torch.ones(heads, head_size))  # p = feedback ⊙ k
-        self.to_values = nn.Sequential(nn.RMSNorm(heads * head_size), nn.Linear(heads * head_size, VALUES))
-
-    def comba_inputs(self, tokens: Tensor) -> dict[str, Tensor]:
-        x = self.embed(tokens)
-        qkv, _ = gattn.causal_conv1d(self.to_qkv(x), self.taps)
-        q, k, v = qkv.unflatten(2, (3, self.heads, -1)).unbind(2)
-        forget, write = self.to_gates(x).float().chunk(2, dim=2)
-        return {"q": q, "k": k, "v": v, "p": self.feedback * k, "g": -F.softplus(forget - 5), "beta": write.sigmoid()}
+        self.embed, self.to_values = nn.Embedding(KEYS + VALUES, width), nn.Linear(width, VALUES)
+        self.layer = LAYERS[layer](width, expand_v=1, head_dim=head_size, num_heads=heads, conv_size=2)
+        with torch.no_grad():
+            self.layer.A_log.fill_(-2)  # by default a head may forget within a few tokens, and here every pair counts
+            self.layer.k_conv1d.weight[:] = torch.tensor([1.0, 0.0])  # to start with, k comes from the token before
+            self.layer.q_conv1d.weight[:] = self.layer.v_conv1d.weight[:] = torch.tensor([0.0, 1.0])
 
     def forward(self, tokens: Tensor) -> Tensor:
-        o, _ = gattn.chunk_comba(**self.comba_inputs(tokens), use_qk_l2norm_in_kernel=True)
-        return self.to_values(o.flatten(2).float())
+        y, _ = self.layer(self.embed(tokens))
+        return self.to_values(y).float()
 
     def decode(self, tokens: Tensor) -> Tensor:
-        inputs, state, outputs = self.comba_inputs(tokens), None, []
-        for t in range(tokens.shape[1]):
-            token = {name: x[:, t : t + 1] for name, x in inputs.items()}
-            options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-            o, state = gattn.fused_recurrent_comba(**token, **options)
-            outputs.append(o)
-        return self.to_values(torch.cat(outputs, 1).flatten(2).float())
+        state, outputs = None, []
+        for token in self.embed(tokens).split(1, dim=1):
+            y, state = self.layer(token, state, output_state=True)
+            outputs.append(y)
+        return self.to_values(torch.cat(outputs, 1)).float()
 
 
 def draw(batch: int, pairs: int) -> tuple[Tensor, Tensor]:
@@ -67,13 +58,15 @@ def accuracy(logits: Tensor, answers: Tensor) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--layer", choices=LAYERS, default="comba", help="default: %(default)s")
     parser.add_argument("--pairs", type=int, default=32 if DEVICE == "cuda" else 4, help="default: %(default)s")
     parser.add_argument("--steps", type=int, default=3000, help="when to give up; default: %(default)s")
     options = parser.parse_args()
     if not 1 <= options.pairs <= KEYS:
         parser.error(f"--pairs must be from 1 to {KEYS}, got {options.pairs}")
     torch.manual_seed(0)
-    model = (Model(heads=2, head_size=64) if DEVICE == "cuda" else Model(heads=1, head_size=32)).to(DEVICE)
+    heads, head_size = (2, 64) if DEVICE == "cuda" else (1, 32)
+    model = Model(options.layer, heads, head_size).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     autocast = torch.autocast("cuda", torch.bfloat16, enabled=DEVICE == "cuda")
     held_out, held_out_answers = draw(256, options.pairs)

@@ -1,4 +1,4 @@
-"""Build gattn, load it with `kernels`, and run it inside random-weight Kimi Linear and DeepSeek V4 models.
+"""Build gattn, load it with `kernels`, and run it inside random-weight Kimi Linear, Qwen3.5 and DeepSeek V4 models.
 
 On a GPU the models have their real widths, and are timed before and after. Without one, the same kernels run on tiny
 models in Triton's interpreter. Nothing is downloaded.
@@ -22,6 +22,7 @@ TWO_LAYERS = {"num_hidden_layers": 2, "vocab_size": 1024, "pad_token_id": 0, "bo
 # No token has a choice of experts, since a rounding error could change it.
 MODELS = {
     "kimi_linear": {"layer_types": ["linear_attention"] * 2, "mlp_layer_types": ["dense"] * 2},
+    "qwen3_5_text": {"layer_types": ["linear_attention"] * 2},
     "deepseek_v4": {
         "layer_types": ["sliding_attention"] * 2,
         "mlp_layer_types": ["moe"] * 2,
@@ -33,6 +34,9 @@ MODELS = {
 NARROW = {"hidden_size": 64, "initializer_range": 0.1}
 TINY = {
     "kimi_linear": NARROW | {"intermediate_size": 64, "linear_num_heads": 2, "linear_head_dim": 16},
+    "qwen3_5_text": NARROW
+    | {"intermediate_size": 64, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
     "deepseek_v4": NARROW
     | {"moe_intermediate_size": 64, "num_attention_heads": 8, "head_dim": 32, "q_lora_rank": 32, "o_lora_rank": 16},
 }

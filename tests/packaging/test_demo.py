@@ -21,11 +21,12 @@ def test_demo(tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    _, kimi, deepseek = result.stdout.split("\n\n")
+    _, kimi, qwen, deepseek = result.stdout.split("\n\n")
     for layer in (0, 1):
         assert f"model.layers.{layer}.self_attn: chunk_kimi_delta_attention" in kimi
+        assert f"model.layers.{layer}.linear_attn: chunk_gated_delta_rule" in qwen
         assert f"model.layers.{layer}.ffn_hc: ManifoldHyperConnection" in deepseek
-    for report in (kimi, deepseek):
+    for report in (kimi, qwen, deepseek):
         # In bf16, two models that are each as far from fp32 as stock are at most twice that far apart.
         limit = 2 * float(re.search(r"stock in fp32: (\S+)", report)[1]) if DEVICE == "cuda" else TOLERANCE
         # An error of exactly zero would mean that the stock code ran twice.
