@@ -1,6 +1,6 @@
 """The results as Markdown tables."""
 
-from kda.tables import against_fla, kernel_table
+from kda.tables import against_fla
 from kda.workloads import COMBA_CASES, COMBA_DECODE_CASES
 from report import Results, figure, measured, table
 
@@ -29,6 +29,5 @@ def markdown(results: Results) -> str:
         table(
             ["Decode, ms", *HEADER], [[f"{c}, {way}", *compared(c, measure)] for way, measure in calls for c in decode]
         ),
-        kernel_table(results, chunk[0]),
     ]
     return "\n\n".join([results["machine"], *tables])
