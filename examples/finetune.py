@@ -90,7 +90,11 @@ def with_lora(model: PreTrainedModel, rank: int) -> nn.Module:
 
     linear = {module for module in model.get_decoder().modules() if isinstance(module, nn.Linear)}
     targets = [name for name, module in model.named_modules() if module in linear and not name.endswith(".o_a_proj")]
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=targets))
+    config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=targets)
+    adapted = get_peft_model(model, config)
+    # PEFT has shortened the paths to names such as "up_proj". On loading, it would take those for routed experts' too.
+    adapted.active_peft_config.target_modules = set(targets)
+    return adapted
 
 
 def with_indexer_losses(base: type[transformers.Trainer]) -> type[transformers.Trainer]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from peft import PeftModel
+from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
@@ -66,12 +66,12 @@ def test_context_parallel_step_asks_for_torchrun(run_python):
         run_python(ROOT / "examples" / "context_parallel.py")
 
 
-def new_model(name, dtype):
+def new_model(name, **settings):
     """A Qwen model is multimodal, as its checkpoints are. On a GPU rounding could flip a top-k choice."""
     if name in GDN_MODELS:
-        return tiny_model(name, dtype, multimodal=name in GDN_MULTIMODAL)
+        return tiny_model(name, multimodal=name in GDN_MULTIMODAL, **settings)
     has_indexer = name not in ("kimi_linear", "bailing_hybrid")
-    return mixed_model(name, dtype=dtype, **{"index_topk": 64} if has_indexer and DEVICE == "cuda" else {})
+    return mixed_model(name, **settings, **{"index_topk": 64} if has_indexer and DEVICE == "cuda" else {})
 
 
 def load(name, folder):
@@ -97,9 +97,9 @@ def finetune(tmp_path, monkeypatch, own_mapping, no_interpreter):
     # As in some released checkpoints, it has no padding token and pads on the left.
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token=WORDS[END], padding_side="left")
 
-    def run_script(name, flags, data="data.jsonl", dtype=torch.float32):
+    def run_script(name, flags, data="data.jsonl", **settings):
         if not (tmp_path / name).exists():
-            new_model(name, dtype).save_pretrained(name)
+            new_model(name, **settings).save_pretrained(name)
             tokenizer.save_pretrained(name)
         output = tmp_path / f"output-{len(list(tmp_path.iterdir()))}"
         monkeypatch.setattr(
@@ -133,6 +133,15 @@ def test_a_fine_tuned_adapter_learns_loads_and_merges(name, finetune, tmp_path):
     untrained = [key for key, x in adapter.items() if not x.any()]  # each B starts at zero
     # Qwen4's indexers stay stock, and have no loss.
     assert [key for key in untrained if not (name.startswith("qwen4") and ".indexer." in key)] == []
+
+
+def test_an_adapter_beside_routed_experts_loads_as_it_was_saved(finetune):
+    experts = {"n_routed_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    layers = {"mlp_layer_types": ["dense", "sparse"], "moe_intermediate_size": 16, "experts_implementation": "eager"}
+    output, _ = finetune("deepseek_v32", "--lora --max_steps 1", **experts, **layers)
+    loaded = get_peft_model_state_dict(PeftModel.from_pretrained(load("deepseek_v32", "deepseek_v32"), output))
+    assert any(".shared_experts." in key for key in loaded) and not any(".experts." in key for key in loaded)
+    assert loaded.keys() == load_file(output / "adapter_model.safetensors").keys()
 
 
 @pytest.mark.parametrize("trl", [False, True], ids=["Trainer", "TRL"])
