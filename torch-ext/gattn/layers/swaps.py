@@ -15,7 +15,8 @@ from ..ops.utils.private import NO_GRAD_MODULE, REPLICATE_METHOD
 from .agreement.tested import RELEASES
 
 Layer = type[nn.Module]
-INNER_FORWARD = "_gattn_inner_forward"
+INNER_FORWARD, DISPLACED_FORWARD = "_gattn_inner_forward", "_gattn_displaced_forward"
+GUARD = "gattn_forward_guard"
 # The modules that a stock forward and its decorators come from.
 STOCK_SOURCES = ("transformers.", "kernels.", NO_GRAD_MODULE)
 # transformers declares its kernel hooks only if it finds the release of `kernels` that this extra installs.
@@ -123,9 +124,28 @@ class ReplaceHooks:
             vars(module)["_kernel_funcs"] = own
 
 
+class ForwardGuard(dict[str, nn.Module]):
+    """The `_kernel_funcs` of an empty submodule, which keeps gattn's forward on a parent whose class has a kernel hook.
+
+    `kernels.kernelize` resets that parent's forward, by its class alone, and then asks its submodules for `values()`.
+    So this puts gattn's forward back, and keeps the one that the user's mappings gave for `unkernelize`.
+    """
+
+    def __init__(self, parent: nn.Module, layer: Layer) -> None:
+        super().__init__()
+        self.parent, self.layer = parent, layer
+
+    def values(self) -> Any:
+        state = vars(self.parent)
+        forward = state.get("forward")
+        if forward is None or (isinstance(forward, MethodType) and forward.__func__ is not self.layer.forward):
+            state[DISPLACED_FORWARD], state["forward"] = forward, MethodType(self.layer.forward, self.parent)
+        return super().values()
+
+
 @dataclass(frozen=True)
 class ReplaceForward:
-    """Replace the forward of a module whose class has no hook, and which `kernels.kernelize` therefore skips."""
+    """Replace a module's whole forward."""
 
     layer: Layer
     supports: Callable[[nn.Module], bool] = lambda module: True
@@ -142,7 +162,7 @@ class ReplaceForward:
                 return False
             function = getattr(function, "__wrapped__", None)
         bound = getattr(getattr(module, forward_attribute(module)), "__func__", None)
-        mapped = bound is not None and hasattr(module, "kernel_layer_name")  # by the `kernels` library
+        mapped = bound is not None and "_kernel_repo" in vars(module)  # by the `kernels` library
         return (mapped or bound in (type(module).forward, self.layer.forward)) and self.supports(module)
 
     def prepare(self, module: nn.Module) -> Callable[[], None]:
@@ -152,19 +172,25 @@ class ReplaceForward:
 
         def apply() -> None:
             state, attribute = vars(module), forward_attribute(module)
-            state.setdefault("_gattn_displaced_forward", state.get(attribute))
+            state.setdefault(DISPLACED_FORWARD, state.get(attribute))
             state[attribute] = forward
             state[REPLICATE_METHOD] = MethodType(_replicate_for_data_parallel, module)
+            if hasattr(type(module), "kernel_layer_name"):
+                guard = nn.Module().train(module.training)
+                vars(guard)["_kernel_funcs"] = ForwardGuard(module, self.layer)
+                module.add_module(GUARD, guard)
 
         return apply
 
     @staticmethod
     def undo(module: nn.Module) -> None:
         state, attribute = vars(module), forward_attribute(module)
-        if "_gattn_displaced_forward" not in state:
+        if DISPLACED_FORWARD not in state:
             return
         state.pop(REPLICATE_METHOD, None)
-        if (displaced := state.pop("_gattn_displaced_forward")) is not None:
+        if hasattr(module, GUARD):
+            delattr(module, GUARD)
+        if (displaced := state.pop(DISPLACED_FORWARD)) is not None:
             state[attribute] = displaced
         elif attribute == "forward":
             state.pop(attribute, None)
