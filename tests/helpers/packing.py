@@ -2,14 +2,19 @@
 
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers.dsa_models import SETTINGS, dsa_model
+from helpers.dsa_models import SETTINGS, dsa_model, indexers
 from helpers.support import DEVICE, gattn
-from helpers.tiny_models import KDA_MODELS, offsets_of, positions_of, tiny_model, tokens
+from helpers.tiny_models import GDN_DESIGNS, GDN_MODELS, KDA_MODELS, offsets_of, positions_of, tiny_model, tokens
 
-MODELS = list(dict.fromkeys([*KDA_MODELS, *SETTINGS]))
+MODELS = list(dict.fromkeys([*KDA_MODELS, *SETTINGS, *GDN_MODELS]))
+REPEATED_DESIGNS = set(GDN_MODELS) - set(GDN_DESIGNS)
+every_design = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.thorough) if name in REPEATED_DESIGNS else name for name in MODELS]
+)
 # Those with layers of two kinds get one of each.
 MIXED = {
     "glm5_next": {"layer_types": ["linear_attention", "indexed_attention"], "indexer_types": ["full", "full"]},
@@ -25,17 +30,24 @@ MIXED = {
         "swa_qk_nope_head_dim": 16,
         "swa_v_head_dim": 8,
     },
+    # Their indexers stay stock. On a GPU they keep every key, since rounding could swap two that nearly tie.
+    **{name: {"indexer_budget": 4} for name in ("qwen4", "qwen4_moe", "qwen4_exp") if DEVICE == "cpu"},
 }
 
 
 def mixed_model(name, **options):
-    return dsa_model(name, **MIXED.get(name, {}) | options) if name in SETTINGS else tiny_model(name, **options)
+    return (dsa_model if name in SETTINGS else tiny_model)(name, **MIXED.get(name, {}) | options)
 
 
 def kernelized_model(name, families=None, **options):
     model = mixed_model(name, **options)
     gattn.kernelize(model, families=families)
     return model
+
+
+def gives_losses(model):
+    """Qwen4's indexers stay stock, and so have no loss."""
+    return bool(indexers(model)) and not model.config.model_type.startswith("qwen4")
 
 
 class Packed(NamedTuple):

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import importlib
+import importlib.util
 import os
 import sys
 from collections import Counter
@@ -29,7 +29,8 @@ with pytest.MonkeyPatch.context() as hiding:
     from transformers.models.kimi_linear import modeling_kimi_linear as modeling_kimi_linear
 
     for model_type in GDN_MODELS:
-        importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+        if importlib.util.find_spec(f"transformers.models.{model_type}"):  # an older release may lack it
+            importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
 
 # What the ops promise for fp32 inputs. Gradients pass through the kernels' rounding twice.
 TOLERANCE = 2e-3
@@ -73,6 +74,7 @@ GDN = {
     "linear_value_head_dim": HEAD_SIZE,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
+    "rms_norm_eps": 1e-4,
 }
 QWEN = GDN | {"head_dim": 16}
 THREE_AXES = {
@@ -191,7 +193,6 @@ QWEN_VISION = TOWER | {
 IMAGE_TOKEN = VOCABULARY - 1
 KDA_MODELS = ["kimi_linear", "bailing_hybrid", "glm5_next"]
 KDA_PASS = {"causal_conv1d": 3, "chunk_kda": 1, "rms_norm_gated": 1}  # the ops of one layer
-GDN_PASS = {"causal_conv1d": 3, "chunk_gated_delta_rule": 1, "rms_norm_gated": 1}
 HC_MODELS = ["deepseek_v4", "glm5_next", "hy_v4", "hy_v4_vl"]
 
 
@@ -219,11 +220,19 @@ def tiny_model(name="kimi_linear", dtype=torch.float32, device=DEVICE, multimoda
 
 @torch.no_grad()
 def draw_gdn_weights(model):
-    """The state lasts for many tokens, where by default it is gone after one. What starts constant no longer is."""
+    """The state lasts for many tokens, where by default it is gone after one. What starts constant no longer is.
+
+    A first token's q · k may nearly cancel, and the gated norm would magnify its tf32 rounding. So the norm's inputs
+    are kept near the root of its epsilon, which OLMo's config can't set.
+    """
     for key, x in model.named_parameters():
         if key.endswith("A_log"):
             x.uniform_(-3, 0)
-        elif key.endswith(("dt_bias", "linear_attn.norm.weight", "o_norm.weight", "ple.conv1d.weight")):
+        elif key.endswith("linear_attn.v_proj.weight"):
+            x.mul_(0.15)
+        elif key.endswith(("linear_attn.norm.weight", "o_norm.weight")):
+            x.uniform_(0.5, 1.5)
+        elif key.endswith(("dt_bias", "ple.conv1d.weight")):
             x.add_(0.3 * torch.randn_like(x))
 
 
@@ -232,6 +241,19 @@ def stock_and_kernelized(name="kimi_linear", **options):
     stock, model = tiny_model(name, **options), tiny_model(name, **options)
     gattn.kernelize(model, families=["gdn" if name in GDN_MODELS else "kda"])
     return stock, model
+
+
+def delta_attention(model):
+    layer = model.get_decoder().layers[0]
+    return layer.linear_attn if hasattr(layer, "linear_attn") else layer.self_attn
+
+
+def ops_of(name, steps=0):
+    """The calls of ops in a pass through a tiny model with a delta rule, and then in decode steps, op by op."""
+    rule, has_ple = "gated_delta_rule" if name in GDN_MODELS else "kda", "ple_layer_ids" in CONFIGS[name]
+    first = {"causal_conv1d": 3 + has_ple, f"chunk_{rule}": 1, "rms_norm_gated": 1}
+    step = {"causal_conv1d": has_ple, "causal_conv1d_update": 1, f"fused_recurrent_{rule}": 1, "rms_norm_gated": 1}
+    return Counter(first) + Counter({op: steps * count for op, count in step.items()})
 
 
 def mute_attention(*models):
@@ -316,6 +338,8 @@ def count_op_calls(monkeypatch):
 
 
 def compiled(model, inductor=DEVICE == "cuda"):
+    """Inductor in torch 2.11 fails on a stock indexer's `searchsorted`, and Qwen4's stays stock."""
+    inductor = inductor and not any(type(module).__name__.endswith("QSAIndexer") for module in model.modules())
     torch.compiler.reset()
     return torch.compile(model, fullgraph=True, backend="inductor" if inductor else "aot_eager")
 

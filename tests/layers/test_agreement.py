@@ -21,7 +21,7 @@ import transformers
 from torch.distributed.fsdp import fully_shard
 
 from helpers.support import DEVICE, gattn
-from helpers.tiny_models import CONFIGS, TOLERANCE, error, process_group, snapshot, tiny_model, tokens
+from helpers.tiny_models import CONFIGS, GDN_MODELS, TOLERANCE, error, process_group, snapshot, tiny_model, tokens
 
 pytestmark = pytest.mark.usefixtures("own_mapping")
 twins, verdict = gattn.layers.agreement.twin, gattn.layers.agreement.verdict
@@ -119,17 +119,26 @@ TOPK_SHARED_LATE = {
     "indexer_types": ["full", "full", "full", "shared"],
     "mlp_layer_types": ["dense"] * 4,
 }
+PLE_LATE = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "linear_attention", "indexed_attention", "linear_attention"],
+    "ple_layer_ids": [4],
+    "eos_token_id": [1, 2, 3, 4],
+}
 
 
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in CONFIGS),
+        *((name, {}) for name in CONFIGS if name not in GDN_MODELS),
+        *(pytest.param(name, {}, marks=pytest.mark.thorough) for name in GDN_MODELS),
         ("bailing_hybrid", {"kda_safe_gate": False}),
         ("glm5_next", {"linear_lower_bound": None, "index_kpool_always_select_tail": False, "hc_mult": 2}),
         ("glm5_next", TOPK_SHARED_LATE),
         ("deepseek_v4", {"layer_types": ["sliding_attention"] * 2, "return_dict": False}),
         ("deepseek_v32", {"attention_bias": True, "attention_dropout": 0.1, "dtype": torch.bfloat16}),
+        ("olmo_hybrid", {"linear_allow_neg_eigval": False, "num_key_value_heads": 1}),
+        ("qwen4_moe", PLE_LATE),
         ("mistral_large4", {"kv_source_layers": [0, 0], "no_rope_layers": [1, 1]}),
     ],
     ids=lambda x: x if isinstance(x, str) else ", ".join(x),
@@ -190,6 +199,26 @@ CHANGED = {
         "kimi_linear",
         ("KimiLinearForgetGate", "torch.exp(A_log)", "torch.exp(-A_log)"),
         r"KimiLinearDeltaAttention has changed \(in KimiLinearForgetGate.forward\)",
+    ),
+    "the gated delta rule": (
+        "olmo_hybrid",
+        ("OlmoHybridGatedDeltaNet", "beta * 2.0", "beta * 1.9"),
+        r"OlmoHybridGatedDeltaNet has changed \(in OlmoHybridGatedDeltaNet.forward\): in a padded batch",
+    ),
+    "its norm, which gattn does not call": (
+        "qwen3_5",
+        ("Qwen3_5RMSNormGated", "self.weight * hidden", "(1 + self.weight) * hidden"),
+        r"Qwen3_5GatedDeltaNet has changed \(in Qwen3_5RMSNormGated.forward\)",
+    ),
+    "the order of a fused projection": (
+        "qwen3_next",
+        ("Qwen3NextGatedDeltaNet", "b, a = torch.split", "a, b = torch.split"),
+        r"Qwen3NextGatedDeltaNet has changed \(in Qwen3NextGatedDeltaNet.fix_query_key_value_ordering\)",
+    ),
+    "n-grams that cross documents": (
+        "qwen4_moe",
+        ("Qwen4MoeTextNGramEmbedding", "kwargs.get('seq_idx')", "kwargs.get('sequence_ids')"),
+        "Qwen4MoeText.* has changed in what it is built with or given: in a packed batch",
     ),
     "a hook, only in decoding": (
         "glm5_next",

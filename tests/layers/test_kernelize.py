@@ -18,15 +18,19 @@ from transformers import DataCollatorWithFlattening, KernelConfig, Trainer, Trai
 from helpers.support import DEVICE, gattn
 from helpers.tiny_models import (
     CONFIGS,
+    GDN_DESIGNS,
+    GDN_MODELS,
     KDA_MODELS,
     KDA_PASS,
     TOLERANCE,
     assert_same_gradients,
     compiled,
+    delta_attention,
     error,
     gradients,
     logits_one_by_one,
     offsets_of,
+    ops_of,
     positions_of,
     process_group,
     snapshot,
@@ -42,6 +46,7 @@ LAYERS = (
     "causal_conv1d_fn",
     "causal_conv1d_update",
 )
+GDN_LAYERS = ("chunk_gated_delta_rule", "recurrent_gated_delta_rule", *LAYERS[2:])
 OWN_CODE = """
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -55,6 +60,12 @@ class KimiLinearModel(PreTrainedModel):
 """
 
 pytestmark = pytest.mark.usefixtures("own_mapping")
+each_design = pytest.mark.parametrize("name", ["kimi_linear", *GDN_DESIGNS])
+
+
+def each_design_but_in_ci_only(*chosen):
+    marks = dict.fromkeys(["kimi_linear", *GDN_DESIGNS], pytest.mark.thorough) | dict.fromkeys(chosen, ())
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=mark) for name, mark in marks.items()])
 
 
 @pytest.fixture
@@ -116,6 +127,18 @@ def test_reports_its_swaps_and_keeps_the_checkpoint(name):
     assert {swap.repo.load() for swap in kernels.get_kernelized_layers(model).funcs.values()} == {
         getattr(gattn.layers, layer) for layer in LAYERS
     }
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", GDN_MODELS)
+def test_reports_its_swaps_for_the_gated_delta_rule(name):
+    model = tiny_model(name)
+    weights = copy.deepcopy(model.state_dict())
+    design = {"qwen3_next": "Qwen3Next", "olmo_hybrid": "OlmoHybrid"}.get(name, "Qwen3_5")
+    expected = {"model.layers.0.linear_attn": (*GDN_LAYERS, f"{design}GatedDeltaNet")}
+    if name in ("qwen4_moe", "qwen4_exp"):
+        expected["model.layers.0.ple"] = ("causal_conv1d_fn",)
+    assert gattn.kernelize(model) == expected
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 
 
@@ -309,33 +332,39 @@ def backward(model):
     return gradients(model)
 
 
-def test_peft(calls):
-    config = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "v_proj", "b_proj"], "init_lora_weights": False}
-    stock, model = (peft.get_peft_model(tiny_model(), peft.LoraConfig(**config)) for _ in range(2))
-    assert gattn.kernelize(model) == {
-        "base_model.model.model.layers.0.self_attn": (*LAYERS, "KimiLinearDeltaAttention")
+@each_design
+def test_peft(name, calls):
+    config = {
+        "task_type": "CAUSAL_LM",
+        "target_modules": r".*layers\.0\.\w+_attn\.\w*proj\w*",
+        "init_lora_weights": False,
     }
+    stock, model = (peft.get_peft_model(tiny_model(name), peft.LoraConfig(**config)) for _ in range(2))
+    swapped = {f"base_model.model.{path}": layers for path, layers in gattn.kernelize(tiny_model(name)).items()}
+    assert gattn.kernelize(model) == swapped
     assert_same_gradients(backward(model), backward(stock))
-    assert calls == KDA_PASS
+    assert calls == ops_of(name)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing(reentrant, calls):
-    stock, model = stock_and_kernelized()
+@each_design_but_in_ci_only("kimi_linear", "qwen3_5", "qwen4_moe")
+def test_gradient_checkpointing(name, reentrant, calls):
+    stock, model = stock_and_kernelized(name)
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
     assert_same_gradients(backward(model), backward(stock))
-    assert calls == {op: 2 * count for op, count in KDA_PASS.items()}
+    assert calls == {op: 2 * count for op, count in ops_of(name).items()}
 
 
+@each_design
 @process_group()
-def test_fsdp2(calls):
-    model = tiny_model()
-    for module in (model.model.layers[0].self_attn, *model.model.layers, model):
+def test_fsdp2(name, calls):
+    model = tiny_model(name)
+    for module in (delta_attention(model), *model.model.layers, model):
         fully_shard(module)
     gattn.kernelize(model)
-    whole = {name: gradient.full_tensor() for name, gradient in backward(model).items()}
-    assert_same_gradients(whole, backward(tiny_model()))
-    assert calls == KDA_PASS
+    whole = {key: gradient.full_tensor() for key, gradient in backward(model).items()}
+    assert_same_gradients(whole, backward(tiny_model(name)))
+    assert calls == ops_of(name)
 
 
 def test_trainer_with_the_flattening_collator(tmp_path, calls):
@@ -355,12 +384,16 @@ def test_trainer_with_the_flattening_collator(tmp_path, calls):
     assert_same_gradients(steps, gradients(stock))
 
 
+@each_design
 @torch.no_grad()
-def test_offloading(tmp_path, calls):
-    stock, ids = tiny_model(), tokens(1, 7)
+def test_offloading(name, tmp_path, calls):
+    stock, ids = tiny_model(name), tokens(1, 7)
     stock.save_pretrained(tmp_path)
     main = 0 if DEVICE == "cuda" else "cpu"
-    device_map = dict.fromkeys(["model.embed_tokens", "model.layers.1", "model.norm", "lm_head"], main)
+    parts = [f"model.{key}" for key, _ in stock.model.named_children() if key != "layers"]
+    device_map = dict.fromkeys(
+        [*parts, *(f"model.layers.{i}" for i in range(len(stock.model.layers))), "lm_head"], main
+    )
     model = type(stock).from_pretrained(
         tmp_path,
         device_map=device_map | {"model.layers.0": "disk"},
@@ -370,13 +403,14 @@ def test_offloading(tmp_path, calls):
     gattn.kernelize(model)
     prompt = model(ids[:, :-1])
     logits = torch.cat([prompt.logits, model(ids[:, -1:], cache=prompt.cache).logits], dim=1)
-    assert model.model.layers[0].self_attn.conv1d.weight.is_meta
-    assert calls == KDA_PASS | {"causal_conv1d_update": 1, "fused_recurrent_kda": 1, "rms_norm_gated": 2}
+    assert delta_attention(model).conv1d.weight.is_meta
+    assert calls == ops_of(name, steps=1)
     assert error(logits, stock(ids).logits) < TOLERANCE
 
 
-def test_compiled_packed_training():
-    stock, model = stock_and_kernelized()
+@each_design_but_in_ci_only("kimi_linear", "qwen3_5", "qwen4_moe")
+def test_compiled_packed_training(name):
+    stock, model = stock_and_kernelized(name)
     lengths = [7, 5]
     ids = tokens(1, sum(lengths))
     packing = {"position_ids": positions_of(lengths), "cu_seq_lens_q": offsets_of(lengths), "use_cache": False}
@@ -388,9 +422,10 @@ def test_compiled_packed_training():
     assert_same_gradients(gradients(model), gradients(stock))
 
 
+@each_design_but_in_ci_only("kimi_linear", "qwen3_next")
 @torch.no_grad()
-def test_compiled_decoding():
-    stock, model = stock_and_kernelized()
+def test_compiled_decoding(name):
+    stock, model = stock_and_kernelized(name)
     ids = tokens(1, 7)
     cache, step = model(ids[:, :5]).cache, compiled(model)
     logits = torch.cat([step(token, cache=cache).logits for token in ids[:, 5:].split(1, dim=1)], dim=1)

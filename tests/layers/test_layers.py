@@ -12,17 +12,21 @@ from transformers.utils import kernel_config
 
 from helpers.support import DEVICE, REPO_ID, VERSION, gattn
 from helpers.tiny_models import (
+    GDN_DESIGNS,
     GRADIENT_TOLERANCE,
     HEAD_SIZE,
     HEADS,
     KDA_MODELS,
     TOLERANCE,
+    assert_same_gradients,
     count_op_calls,
     error,
+    gradients,
     logits_one_by_one,
     modeling_kimi_linear,
     mute_attention,
     offsets_of,
+    positions_of,
     tiny_model,
     tokens,
 )
@@ -33,6 +37,11 @@ HOOKS = {
     "causal_conv1d_forward": "causal_conv1d_forward",
     "causal_conv1d_fn": "causal_conv1d_fn",
     "causal_conv1d_update": "causal_conv1d_update",
+}
+GDN_HOOKS = {
+    "chunk_gated_delta_rule": "chunk_gated_delta_rule",
+    "fused_recurrent_gated_delta_rule": "recurrent_gated_delta_rule",
+    **{name: name for name in HOOKS if name.startswith("causal_conv1d")},
 }
 STRAY = {"use_cache": True, "input_ids": None, "num_items_in_batch": 3, "cu_seq_lens_q": None, "max_length_q": 4}
 CHANNELS = 3 * HEADS * HEAD_SIZE
@@ -195,7 +204,7 @@ def test_a_users_own_module(monkeypatch):
 
 def use_kernel_config(model, hooks):
     model.kernel_config = KernelConfig(
-        {hook: {DEVICE: repository(HOOKS[hook])} for hook in hooks}, inherit_mapping=False
+        {hook: {DEVICE: repository((HOOKS | GDN_HOOKS)[hook])} for hook in hooks}, inherit_mapping=False
     )
     model.set_use_kernels(True)
     return model
@@ -210,6 +219,27 @@ def test_kernel_config_of_repositories_supports_both_modes(name, monkeypatch):
     logits = torch.cat([prompt.logits, model(ids[:, -1:], cache=prompt.cache).logits], dim=1)
     assert calls == {"causal_conv1d": 1, "chunk_kda": 1, "causal_conv1d_update": 1, "fused_recurrent_kda": 1}
     assert error(logits, tiny_model(name)(ids).logits) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", GDN_DESIGNS)
+def test_kernel_config_of_the_gated_delta_rules_hooks(name, calls):
+    reference, model, ids = tiny_model(name), use_kernel_config(tiny_model(name), GDN_HOOKS).train(), tokens(1, 7)
+    prompt = model(ids[:, :-1], use_cache=True)
+    with torch.no_grad():
+        logits = torch.cat([prompt.logits, model(ids[:, -1:], cache=prompt.cache).logits], dim=1)
+    assert calls["chunk_gated_delta_rule"] == calls["fused_recurrent_gated_delta_rule"] == 1
+    assert error(logits, reference(ids).logits) < TOLERANCE
+    for each in (model, reference):
+        each(ids, use_cache=False).logits.logsumexp(-1).sum().backward()
+    assert_same_gradients(gradients(model), gradients(reference))
+
+
+@pytest.mark.parametrize("lengths", [[2, 3], [7, 6]], ids=["shorter than the PLE's cache", "longer"])
+@torch.no_grad()
+def test_packing_under_the_hooks_alone_with_a_dilated_convolution(lengths):
+    model, ids = use_kernel_config(tiny_model("qwen4_moe"), GDN_HOOKS), tokens(1, sum(lengths))
+    packing = {"cu_seq_lens_q": offsets_of(lengths), "seq_idx": (positions_of(lengths) == 0).cumsum(1)}
+    assert error(model(ids, **packing).logits, logits_one_by_one(tiny_model("qwen4_moe"), ids, lengths)) < TOLERANCE
 
 
 @torch.no_grad()
@@ -255,6 +285,8 @@ def test_no_hook_drops_a_keyword_of_the_ops(keyword):
     arguments = {
         "chunk_kimi_delta_attention": (x, x, x, x, x[..., 0]),
         "recurrent_kimi_delta_attention": (x, x, x, x, x[..., 0], None, False),
+        "chunk_gated_delta_rule": (x, x, x, x[..., 0], x[..., 0]),
+        "recurrent_gated_delta_rule": (x, x, x, x[..., 0], x[..., 0]),
         "causal_conv1d_fn": (x[:, :, 0], conv1d.weight[:, 0]),
         "causal_conv1d_forward": (conv1d, x[:, :, 0], None, 0),
     }

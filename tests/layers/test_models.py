@@ -9,22 +9,27 @@ from transformers import DataCollatorWithFlattening, DynamicCache
 
 from helpers.support import DEVICE
 from helpers.tiny_models import (
+    GDN_DESIGNS,
+    GDN_MODELS,
     KDA_MODELS,
-    KDA_PASS,
     TOLERANCE,
     assert_same_gradients,
     count_op_calls,
+    delta_attention,
     error,
     gradients,
     logits_one_by_one,
     offsets_of,
+    ops_of,
     positions_of,
     stock_and_kernelized,
     tiny_model,
     tokens,
 )
 
-every_model = pytest.mark.parametrize("name", KDA_MODELS)
+every_model = pytest.mark.parametrize("name", [*KDA_MODELS, *GDN_MODELS])
+every_design = pytest.mark.parametrize("name", [*KDA_MODELS, *GDN_DESIGNS])
+each_family = pytest.mark.parametrize("name", ["kimi_linear", "qwen3_5"])
 GREEDY = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 
 
@@ -51,12 +56,12 @@ def test_logits_and_gradients(name, monkeypatch):
     outputs = [each.train()(ids, labels=ids) for each in (model, stock)]
     for output in outputs:
         output.loss.backward()
-    assert calls == KDA_PASS
+    assert calls == ops_of(name)
     assert error(outputs[0].logits, outputs[1].logits) < TOLERANCE
     assert_same_gradients(gradients(model), gradients(stock))
 
 
-@every_model
+@every_design
 @torch.no_grad()
 def test_bf16_is_as_close_to_fp32_as_stock(name):
     stock, model = stock_and_kernelized(name, dtype=torch.bfloat16)
@@ -67,9 +72,10 @@ def test_bf16_is_as_close_to_fp32_as_stock(name):
     assert error(logits, exact) < 1.25 * error(stock_logits, exact)
 
 
-def test_training_under_autocast():
-    stock, model = stock_and_kernelized()
-    exact = tiny_model()
+@pytest.mark.parametrize("name", ["kimi_linear", *GDN_DESIGNS])
+def test_training_under_autocast(name):
+    stock, model = stock_and_kernelized(name)
+    exact = tiny_model(name)
     ids = tokens(1, 40)
     exact(ids, labels=ids).loss.backward()
     errors = []
@@ -89,13 +95,13 @@ def test_cached_generation_with_left_padding(name, monkeypatch):
     mask = torch.ones(2, 9, dtype=torch.long, device=DEVICE)
     mask[1, :7] = 0
     generated = model.generate(tokens(2, 9) * mask, attention_mask=mask, max_new_tokens=4, **GREEDY)
-    assert calls == KDA_PASS | {"causal_conv1d_update": 3, "fused_recurrent_kda": 3, "rms_norm_gated": 4}
+    assert calls == ops_of(name, steps=3)
     assert_steps_match_stock(stock, generated, 9, mask)
     unpadded = stock(generated.sequences[1:, 7:-1]).logits[0, 1:]
     assert error(torch.stack(generated.logits, dim=1)[1], unpadded) < TOLERANCE
 
 
-@every_model
+@every_design
 @torch.no_grad()
 def test_a_prompt_fed_in_several_calls(name):
     """The first call is shorter than the convolution, and the last continues from a decode step."""
@@ -106,7 +112,7 @@ def test_a_prompt_fed_in_several_calls(name):
     assert error(logits, stock(ids).logits) < TOLERANCE
 
 
-@every_model
+@every_design
 @torch.no_grad()
 def test_rolling_back_a_recorded_past(name):
     """What assisted decoding does: verify three drafted tokens, reject two, go on."""
@@ -121,17 +127,41 @@ def test_rolling_back_a_recorded_past(name):
     assert error(logits, stock(ids[:, :8]).logits[:, 6:]) < TOLERANCE
 
 
+@pytest.mark.parametrize("name", ["kimi_linear", *GDN_DESIGNS])
 @torch.no_grad()
-def test_assisted_generation():
-    stock, model = stock_and_kernelized()
+def test_assisted_generation(name):
+    stock, model = stock_and_kernelized(name)
     generated = model.generate(
         tokens(1, 4).repeat(1, 3)[:, :10], prompt_lookup_num_tokens=2, max_new_tokens=4, **GREEDY
     )
     assert_steps_match_stock(stock, generated, 10)
 
 
-def test_gradients_through_cached_steps():
-    stock, model = stock_and_kernelized()
+@pytest.mark.usefixtures("no_interpreter")
+@pytest.mark.parametrize("name", ["kimi_linear", *GDN_DESIGNS])
+@torch.no_grad()
+def test_generation_with_a_static_cache(name):
+    stock, model = stock_and_kernelized(name)
+    mask = torch.ones(2, 9, dtype=torch.long, device=DEVICE)
+    mask[1, :3] = 0
+    options = {"cache_implementation": "static", "disable_compile": True, "max_new_tokens": 4}
+    generated = model.generate(tokens(2, 9) * mask, attention_mask=mask, **options, **GREEDY)
+    assert_steps_match_stock(stock, generated, 9, mask)
+
+
+@pytest.mark.usefixtures("no_interpreter")
+@pytest.mark.parametrize("name", ["kimi_linear", *GDN_DESIGNS])
+@torch.no_grad()
+def test_each_beam_keeps_its_own_states(name):
+    stock, model = stock_and_kernelized(name)
+    beams = model.generate(tokens(1, 6), num_beams=3, num_return_sequences=3, max_new_tokens=4, **GREEDY)
+    logits = torch.stack([step[origins] for step, origins in zip(beams.logits, beams.beam_indices.T, strict=True)], 1)
+    assert error(logits, stock(beams.sequences[:, :-1]).logits[:, 5:]) < TOLERANCE
+
+
+@each_family
+def test_gradients_through_cached_steps(name):
+    stock, model = stock_and_kernelized(name)
     ids = tokens(1, 9)
     cache = DynamicCache(config=model.config)
     outputs = [model.train()(new_ids, cache=cache).logits for new_ids in ids.split([5, 1, 3], dim=1)]
@@ -140,7 +170,7 @@ def test_gradients_through_cached_steps():
     assert_same_gradients(gradients(model), gradients(stock))
 
 
-@every_model
+@every_design
 def test_packed_logits_and_gradients(name):
     stock, model = stock_and_kernelized(name)
     lengths = [7, 2, 11]
@@ -148,8 +178,10 @@ def test_packed_logits_and_gradients(name):
     packing = {"position_ids": positions_of(lengths), "cu_seq_lens_q": offsets_of(lengths), "use_cache": False}
     logits, expected = model.train()(ids, **packing).logits, logits_one_by_one(stock, ids, lengths)
     assert error(logits, expected) < TOLERANCE
-    # The stock model leaks only in its KDA layer, so this shows that the layer matters to the logits.
-    assert error(stock(ids, **packing).logits, expected) > 50 * TOLERANCE
+    # The stock model leaks only in its delta rule's layer, so this shows that the layer matters to the logits. The
+    # gated delta rule's stock function refuses offsets.
+    leaked = stock(ids, **packing | ({"cu_seq_lens_q": None} if name in GDN_MODELS else {})).logits
+    assert error(leaked, expected) > 50 * TOLERANCE
     next_token_loss(logits, ids).backward()
     next_token_loss(expected, ids).backward()
     assert_same_gradients(gradients(model), gradients(stock))
@@ -159,6 +191,8 @@ def test_packed_logits_and_gradients(name):
     ("name", "options"),
     [
         *((name, {}) for name in KDA_MODELS),
+        ("qwen3_5", {}),
+        ("qwen4_moe", {"return_flash_attn_kwargs": True, "return_seq_idx": True}),
         ("kimi_linear", {"return_flash_attn_kwargs": True, "return_seq_idx": True}),
         ("glm5_next", {"return_position_ids": False, "return_seq_idx": True}),
     ],
@@ -190,10 +224,11 @@ def test_offsets_that_skip_the_padding_of_several_rows_are_refused():
 
 
 @pytest.mark.parametrize("lengths", [[1, 2], [5, 0, 2, 0], [2, 6]], ids=str)
+@each_family
 @torch.no_grad()
-def test_decoding_continues_the_last_packed_document(lengths):
+def test_decoding_continues_the_last_packed_document(name, lengths):
     """A prompt shorter than the convolution, a last document shorter than it, and an ordinary one."""
-    stock, model = stock_and_kernelized()
+    stock, model = stock_and_kernelized(name)
     ids = tokens(1, sum(lengths) + 1)
     prompt = model(ids[:, :-1], cu_seq_lens_q=offsets_of(lengths))
     step = model(ids[:, -1:], cache=prompt.cache, cu_seq_lens_q=offsets_of(lengths))
@@ -203,9 +238,10 @@ def test_decoding_continues_the_last_packed_document(lengths):
     assert error(step.logits, expected[:, -1:]) < TOLERANCE
 
 
+@pytest.mark.parametrize("name", ["kimi_linear", "qwen3_5", "lara_mini"])
 @torch.no_grad()
-def test_each_rows_first_packed_document_continues_the_cache():
-    stock, model = stock_and_kernelized()
+def test_each_rows_first_packed_document_continues_the_cache(name):
+    stock, model = stock_and_kernelized(name)
     ids = tokens(2, 8)
     cache = DynamicCache(config=model.config)
     start, middle, step = ids.split([5, 2, 1], dim=1)
@@ -217,13 +253,14 @@ def test_each_rows_first_packed_document_continues_the_cache():
     assert error(torch.cat(logits, dim=1), logits_one_by_one(stock, ids, [6, 2, 8])) < TOLERANCE
 
 
-def test_packing_with_a_recorded_past_is_refused_before_the_cache_changes():
-    _, model = stock_and_kernelized()
+@pytest.mark.parametrize("name", ["kimi_linear", "qwen3_5", "qwen4_moe"])
+def test_packing_with_a_recorded_past_is_refused_before_the_cache_changes(name):
+    _, model = stock_and_kernelized(name)
     cache = DynamicCache(config=model.config)
     cache.activate_past_recording(recurrent_states_to_keep=2)
     with pytest.raises(ValueError, match="packed batch .* records its past"):
         model(tokens(1, 6), cache=cache, cu_seq_lens_q=offsets_of([5, 1]))
-    assert not cache.has_previous_state(0)
+    assert not any(cache.layers[0].has_previous_state.values())
 
 
 @pytest.mark.parametrize(
@@ -233,11 +270,14 @@ def test_packing_with_a_recorded_past_is_refused_before_the_cache_changes():
         ("bailing_hybrid", {"kda_safe_gate": True, "kda_lower_bound": -0.5}),
         ("glm5_next", {"linear_lower_bound": None}),
         ("glm5_next", {"linear_lower_bound": -0.5}),
+        ("olmo_hybrid", {"linear_allow_neg_eigval": False}),
+        ("olmo_hybrid", {"linear_key_head_dim": 24, "linear_value_head_dim": 48, "linear_num_value_heads": 2}),
+        ("qwen3_next", {"hidden_act": "gelu", "linear_conv_kernel_dim": 2, "linear_num_value_heads": 6}),
     ],
     ids=str,
 )
 @torch.no_grad()
-def test_each_form_of_the_gate(name, settings):
+def test_each_form_of_the_gate_and_the_heads(name, settings):
     stock, model = stock_and_kernelized(name, **settings)
     for each in (stock, model):
         for key, parameter in each.named_parameters():
@@ -250,14 +290,16 @@ def test_each_form_of_the_gate(name, settings):
 
 
 @pytest.mark.parametrize("way", ["hook", "patch", "class patch"])
-@pytest.mark.parametrize("part", ["forget_gate", "o_norm"])
+@pytest.mark.parametrize(
+    ("name", "part"), [("kimi_linear", "forget_gate"), ("kimi_linear", "o_norm"), ("qwen3_5", "norm")]
+)
 @torch.no_grad()
-def test_a_submodule_that_other_code_changes_is_still_called(part, way, monkeypatch):
-    stock, model = stock_and_kernelized()
+def test_a_submodule_that_other_code_changes_is_still_called(name, part, way, monkeypatch):
+    stock, model = stock_and_kernelized(name)
     ids = tokens(1, 9)
     before = stock(ids).logits
     for each in (stock, model):
-        module = getattr(each.model.layers[0].self_attn, part)
+        module = getattr(delta_attention(each), part)
         if way == "hook":
             module.register_forward_hook(lambda module, args, output: 0.01 * output)
         elif way == "patch":
@@ -270,23 +312,25 @@ def test_a_submodule_that_other_code_changes_is_still_called(part, way, monkeypa
 
 
 @pytest.mark.parametrize("length", [3, 4, 9])
+@pytest.mark.parametrize("name", ["kimi_linear", "qwen3_next"])
 @torch.no_grad()
-def test_the_cache_holds_what_the_stock_one_does(length):
-    found, expected = (each(tokens(2, length)).cache.layers[0] for each in reversed(stock_and_kernelized()))
+def test_the_cache_holds_what_the_stock_one_does(name, length):
+    found, expected = (each(tokens(2, length)).cache.layers[0] for each in reversed(stock_and_kernelized(name)))
     assert found.get_seq_length() == length
     assert torch.equal(found.conv_states[0], expected.conv_states[0])
     assert found.recurrent_states[0].dtype == expected.recurrent_states[0].dtype
     assert error(found.recurrent_states[0], expected.recurrent_states[0]) < TOLERANCE
 
 
+@each_family
 @torch.no_grad()
-def test_the_caches_old_name():
-    stock, model = stock_and_kernelized()
+def test_the_caches_old_name(name):
+    stock, model = stock_and_kernelized(name)
     x, outputs = torch.randn(1, 5, 64, generator=torch.Generator().manual_seed(0)).to(DEVICE), []
     for each in (model, stock):
         cache = DynamicCache(config=each.config)
         with pytest.warns(FutureWarning, match="cache_params"):
-            outputs.append(each.model.layers[0].self_attn(x, cache_params=cache))
+            outputs.append(delta_attention(each)(x, cache_params=cache))
         assert cache.has_previous_state(0)
     assert error(*outputs) < TOLERANCE
 

@@ -7,11 +7,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from helpers.dsa_models import SETTINGS, check_training, dsa_model, same_topk_indices
 from helpers.packing import MIXED
 from helpers.support import DEVICE, gattn
-from helpers.tiny_models import COMMON, CONFIGS, TOLERANCE, TOWER, VOCABULARY, error, tokens
+from helpers.tiny_models import COMMON, CONFIGS, IMAGE_TOKEN, TOLERANCE, TOWER, error, offsets_of, tokens
 
 pytestmark = pytest.mark.usefixtures("own_mapping")
-
-IMAGE_TOKEN = VOCABULARY - 1
 
 
 def hy_v4_vl():
@@ -84,6 +82,18 @@ def test_indexer_losses_train_the_indexer_alone(build):
     (loss,) = losses
     loss.backward()
     assert all((x.grad is not None) == (".indexer." in name) for name, x in model.named_parameters())
+
+
+@pytest.mark.usefixtures("no_interpreter")
+@pytest.mark.parametrize("build", [hy_v4_vl, dots3_note])
+@torch.no_grad()
+def test_the_vision_tower_does_not_take_the_documents_offsets(build):
+    model = build()
+    gattn.kernelize(model)
+    prompt = prompt_with_an_image(model)
+    twice = {name: torch.cat([x, x], 1 if name.endswith("_ids") else 0) for name, x in prompt.items()}
+    logits = model(**twice, cu_seqlens=offsets_of([10, 10])).logits
+    assert error(logits[:, :10], model(**prompt).logits) < TOLERANCE
 
 
 def test_the_windowed_layers_of_dots3_note_stay_stock_with_no_warning(caplog):

@@ -11,10 +11,19 @@ from peft import PromptTuningConfig, get_peft_model
 from transformers import AttentionInterface, StaticCache, modeling_flash_attention_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from helpers.dsa_models import SETTINGS, indexers
-from helpers.packing import FORMS, MODELS, Packed, kernelized_model, mixed_model
+from helpers.dsa_models import SETTINGS
+from helpers.packing import FORMS, MODELS, Packed, every_design, gives_losses, kernelized_model, mixed_model
 from helpers.support import DEVICE, gattn
-from helpers.tiny_models import TOLERANCE, assert_same_gradients, compiled, error, gradients, offsets_of, tokens
+from helpers.tiny_models import (
+    GDN_MODELS,
+    TOLERANCE,
+    assert_same_gradients,
+    compiled,
+    error,
+    gradients,
+    offsets_of,
+    tokens,
+)
 
 # Most of these tests are about masks, so on a CPU they take the reference, which is the faster.
 pytestmark = pytest.mark.usefixtures("own_mapping")
@@ -25,8 +34,10 @@ SEVERAL_ROWS = Packed([[5, 8], [13], [1, 9, 3]])
 PADDED = Packed([[-2, 7, 4], [3, -1, 7, -2]])
 ONE_A_ROW = Packed([[9], [9]])
 BATCHES = {"one row": ONE_ROW, "several rows": SEVERAL_ROWS, "padded": PADDED, "one a row": ONE_A_ROW}
-KINDS = ["kimi_linear", "glm5_next", "deepseek_v32", "deepseek_v4"]
+KINDS = ["kimi_linear", "glm5_next", "deepseek_v32", "deepseek_v4", "qwen3_5", "qwen4_moe"]
 every_model, every_kind = pytest.mark.parametrize("name", MODELS), pytest.mark.parametrize("name", KINDS)
+# Those whose other layers are stock attention.
+DENSE_MODELS = ["kimi_linear", "bailing_hybrid", "qwen3_5", "qwen3_next", "lara_mini", "olmo_hybrid"]
 
 
 def alone(model, batch):
@@ -45,7 +56,7 @@ def keeping_every_key(name):
 
 
 @on_the_reference
-@every_model
+@every_design
 @torch.no_grad()
 def test_every_form_gives_what_the_stock_model_gives_each_document(name, subtests):
     stock, model = (make(name, **keeping_every_key(name)) for make in (mixed_model, kernelized_model))
@@ -59,7 +70,7 @@ def test_every_form_gives_what_the_stock_model_gives_each_document(name, subtest
 def training_step(model, calls):
     """Each call is its inputs and its real tokens. The indexers' losses are sums."""
     model.train().zero_grad()
-    has_indexer, logits, losses = bool(indexers(model)), [], []
+    has_indexer, logits, losses = gives_losses(model), [], []
     for inputs, real in calls:
         with gattn.indexer_losses(model, num_items_in_batch=1) if has_indexer else mock.MagicMock() as found:
             logits.append(model(**inputs).logits[real])
@@ -83,9 +94,10 @@ def test_gradients_and_the_indexers_losses(name, batch):
     check_training(kernelized_model(name, **keeping_every_key(name)), batch, **FORMS["positions"](batch))
 
 
-@pytest.mark.parametrize("name", ["glm5_next", "deepseek_v4"])
+@pytest.mark.parametrize("name", ["glm5_next", "deepseek_v4", "qwen4_moe"])
 def test_with_the_kernels_and_checkpointing(name):
-    model, batch = kernelized_model(name, index_topk=64), Packed([[7, 2], [3, 6]])
+    every_key = {"indexer_budget" if name in GDN_MODELS else "index_topk": 64}
+    model, batch = kernelized_model(name, **every_key), Packed([[7, 2], [3, 6]])
     model.activation_checkpointing_enable({"use_reentrant": False})
     check_training(model, batch, position_ids=batch.positions)
 
@@ -112,7 +124,7 @@ def test_tokens_outside_the_offsets_are_padding(name):
 
 @on_the_reference
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
-@pytest.mark.parametrize("name", ["kimi_linear", "bailing_hybrid"])
+@pytest.mark.parametrize("name", ["kimi_linear", "bailing_hybrid", "qwen3_5"])
 @torch.no_grad()
 def test_a_dense_mask(name, implementation):
     stock, model = mixed_model(name), kernelized_model(name)
@@ -135,6 +147,7 @@ def flash_attention(monkeypatch):
 
     def attend(q, k, v, softmax_scale, **_):
         q, k, v = (x.transpose(-2, -3) for x in (q, k, v))
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=softmax_scale).transpose(-2, -3)
 
     def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, **options):
@@ -150,9 +163,12 @@ def flash_attention(monkeypatch):
 
 
 @on_the_reference
+@pytest.mark.parametrize(("name", "has_only_hooks"), [("kimi_linear", False), ("qwen3_5", False), ("qwen3_5", True)])
 @torch.no_grad()
-def test_flash_attention_gets_the_offsets(flash_attention):
-    stock, model = mixed_model("kimi_linear"), kernelized_model("kimi_linear")
+def test_flash_attention_gets_the_offsets(name, has_only_hooks, flash_attention):
+    stock, model = mixed_model(name), kernelized_model(name)
+    if has_only_hooks:
+        del model.model.layers[0].linear_attn.forward
     model.config._attn_implementation_internal = "flash_attention_2"
     for batch in (ONE_ROW, SEVERAL_ROWS, ONE_A_ROW, Packed([[3, 4, -2], [9]])):
         for form in ("positions and a mask", "seq_idx", "cu_seqlens", "a numbered mask"):
@@ -191,9 +207,10 @@ IMAGE_LAST = torch.cat([torch.arange(2).expand(3, -1), IMAGE + 2], 1)[:, None]
 
 
 @on_the_reference
+@pytest.mark.parametrize("name", ["hy_v4_vl", "qwen3_5", "qwen4_moe"])
 @torch.no_grad()
-def test_an_images_positions_cut_nothing_and_its_documents_are_found():
-    stock, model = (make("hy_v4_vl", **keeping_every_key("hy_v4_vl")) for make in (mixed_model, kernelized_model))
+def test_an_images_positions_cut_nothing_and_its_documents_are_found(name):
+    stock, model = (make(name, **keeping_every_key(name)) for make in (mixed_model, kernelized_model))
     batch, positions = Packed([[8, 8, 8]]), [x.to(DEVICE) for x in (IMAGE_FIRST, IMAGE_LAST, IMAGE_FIRST)]
     expected = [stock(ids, position_ids=x).logits[0] for ids, x in zip(batch.documents, positions, strict=True)]
     for ids, x, logits in zip(batch.documents, positions, expected, strict=True):
@@ -232,7 +249,7 @@ def test_the_text_models_own_forward_and_its_other_outputs(name):
 
 
 @on_the_reference
-@pytest.mark.parametrize("name", ["kimi_linear", "bailing_hybrid"])
+@pytest.mark.parametrize("name", DENSE_MODELS)
 @torch.no_grad()
 def test_generation_continues_each_rows_last_document(name):
     stock, model = mixed_model(name), kernelized_model(name)
@@ -301,6 +318,44 @@ def test_offsets_of_one_document_leave_a_cache_that_continues(name):
     assert error(torch.cat(steps, 1), model(ids).logits[:, 7:]) < TOLERANCE
 
 
+@on_the_reference
+@torch.no_grad()
+def test_deepseek_v4_with_only_windows():
+    options = {"layer_types": ["sliding_attention"] * 2}
+    stock, model = (make("deepseek_v4", **options) for make in (mixed_model, kernelized_model))
+    for batch in BATCHES.values():
+        assert_apart(model, batch, alone(stock, batch), **FORMS["positions"](batch))
+    with pytest.raises(ValueError, match="can't extend a cache"):
+        model(ONE_ROW.ids, cache=model(ONE_ROW.ids).cache, cu_seqlens=ONE_ROW.offsets)
+
+
+@on_the_reference
+@every_kind
+@torch.no_grad()
+def test_padding_that_only_the_offsets_mark_never_enters_a_later_result(name):
+    """On the CPU, since a failed assertion on a GPU would end every later test of the process."""
+    model, ids, short = kernelized_model(name, device="cpu"), tokens(1, 6, "cpu"), torch.tensor([0, 4])
+    for inputs in ({"cache": model(ids).cache}, {"cache": StaticCache(model.config, 9)}, {"is_causal": False}):
+        with pytest.raises(RuntimeError, match="the offsets must cover every token"):
+            model(ids, cu_seqlens=short, **inputs)
+    cache = model(ids, cu_seqlens=short).cache
+    with pytest.raises(RuntimeError, match="packed batch that ended in padding"):
+        model(ids[:, :1], cache=cache)
+    cache.reset()
+    assert error(model(ids, cache=cache).logits, model(ids).logits) < TOLERANCE
+
+
+@on_the_reference
+@pytest.mark.parametrize("form", ["positions", "cu_seqlens"])
+@torch.no_grad()
+def test_no_call_continues_a_packed_row_that_ends_in_padding(form):
+    """On the CPU too."""
+    model, batch = kernelized_model("kimi_linear", device="cpu"), Packed([[3, 4, -2]])
+    cache = model(batch.ids.cpu(), **{name: x.cpu() for name, x in FORMS[form](batch).items()}).cache
+    with pytest.raises(RuntimeError, match="packed batch that ended in padding"):
+        model(tokens(1, 1, "cpu"), cache=cache)
+
+
 def after(model, **first_call):
     return {"cache": model(ONE_ROW.ids, **first_call).cache}
 
@@ -314,6 +369,7 @@ REFUSALS = {
     "stock KDA": ("glm5_next", ["dsa", "hc"], lambda model: PACKED, "stock Glm5NextTextLinearAttention .family 'kda'"),
     "stock V4": ("deepseek_v4", ["hc"], lambda model: PACKED, "stock attention of DeepSeek V4 .family 'dsa'"),
     "V4's weights": ("deepseek_v4", None, lambda model: PACKED | {"output_attentions": True}, "pad the batch"),
+    "Qwen4's packed cache": ("qwen4_moe", None, lambda model: after(model, **PACKED), "can't continue from the cache"),
     "4-D": ("deepseek_v32", None, lambda model: {"attention_mask": ONE_ROW.dense_mask}, "takes no 4-D attention_mask"),
     "lengths": ("hy_v4", None, lambda model: {"packed_seq_lengths": ONE_ROW.lengths}, "got packed_seq_lengths"),
     "lengths and positions": (
@@ -361,13 +417,18 @@ def test_offsets_that_do_not_fit_the_rows_are_refused(bounds):
         kernelized_model("kimi_linear", device="cpu")(tokens(2, 6, "cpu"), cu_seqlens=torch.tensor(bounds))
 
 
-def test_what_code_outside_the_text_model_would_misread_is_refused():
+@pytest.mark.parametrize("name", ["deepseek_v32", "dots3_note", "qwen3_5"])
+def test_prompt_tuning_is_refused(name):
     """On the CPU too."""
     config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    model, ids = get_peft_model(kernelized_model("deepseek_v32", device="cpu"), config), tokens(1, 6, "cpu")
+    model = get_peft_model(kernelized_model(name, device="cpu"), config)
     with pytest.raises(RuntimeError, match="prompt tuning needs a padded batch"):
-        model(ids, cu_seq_lens_q=torch.tensor([0, 2, 6]))
-    numbered = torch.tensor([[1, 1, 2, 2, 2, 2]])
+        model(tokens(1, 6, "cpu"), cu_seq_lens_q=torch.tensor([0, 2, 6]))
+
+
+def test_what_code_outside_the_text_model_would_misread_is_refused():
+    """On the CPU too."""
+    ids, numbered = tokens(1, 6, "cpu"), torch.tensor([[1, 1, 2, 2, 2, 2]])
     with pytest.raises(RuntimeError, match="the routers' loss would weigh tokens by the attention_mask"):
         kernelized_model("deepseek_v4", device="cpu")(ids, attention_mask=numbered, output_router_logits=True)
     with pytest.raises(RuntimeError, match="`generate` sums the attention_mask for positions"):
@@ -380,6 +441,34 @@ def test_what_code_outside_the_text_model_would_misread_is_refused():
 def test_a_stock_indexer_keeps_them_apart_too(name, families):
     model = kernelized_model(name, families, **keeping_every_key(name))
     assert_apart(model, PADDED, alone(model, PADDED), **FORMS["positions"](PADDED))
+
+
+@on_the_reference
+@pytest.mark.parametrize(
+    ("last_layer", "use_cache"),
+    [("indexed_attention", True), ("indexed_attention", False), ("linear_attention", False)],
+)
+@torch.no_grad()
+def test_per_layer_embeddings_start_anew_in_each_document(last_layer, use_cache):
+    """Their cache pads a row of fewer than 9 tokens."""
+    stock, model = (
+        make("qwen4_moe", layer_types=["linear_attention", last_layer]) for make in (mixed_model, kernelized_model)
+    )
+    for batch in (Packed([[2, 3, -2]]), Packed([[4, 5, -9]]), Packed([[1, 2], [2, 1]])):
+        offsets = batch.offsets[: len(batch.lengths) + 1]
+        assert_apart(model, batch, alone(stock, batch), cu_seq_lens_q=offsets, use_cache=use_cache)
+    batch, text_model = SEVERAL_ROWS, model.model
+    hidden = text_model(None, None, batch.positions, None, text_model.embed_tokens(batch.ids), use_cache, batch.ids)[0]
+    assert error(model.lm_head(hidden)[batch.real], alone(stock, batch)) < TOLERANCE
+
+
+@on_the_reference
+@torch.no_grad()
+def test_per_layer_embeddings_too_wide_for_the_kernel_stay_stock_and_refuse_packing():
+    stock, model = (make("qwen4_moe", ple_conv_kernel_size=7) for make in (mixed_model, kernelized_model))
+    assert_apart(model, ONE_A_ROW, alone(stock, ONE_A_ROW), cu_seq_lens_q=ONE_A_ROW.offsets)
+    with pytest.raises(ValueError, match="would mix its documents in the stock Qwen4MoeTextPLELayer"):
+        model(ONE_ROW.ids, **PACKED)
 
 
 @pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
@@ -401,9 +490,10 @@ def test_no_keyword_of_the_ops_is_dropped(name, keyword, whole):
 
 
 @on_the_reference
+@pytest.mark.parametrize("name", ["kimi_linear", "qwen3_5"])
 @torch.no_grad()
-def test_a_pickled_kda_model_still_keeps_them_apart():
-    model = kernelized_model("kimi_linear")
+def test_a_pickled_model_with_a_delta_rule_still_keeps_them_apart(name):
+    model = kernelized_model(name)
     assert_apart(
         pickle.loads(pickle.dumps(model)), SEVERAL_ROWS, alone(model, SEVERAL_ROWS), position_ids=SEVERAL_ROWS.positions
     )
@@ -411,7 +501,7 @@ def test_a_pickled_kda_model_still_keeps_them_apart():
 
 @on_the_reference
 @pytest.mark.parametrize(
-    "name", [*KINDS[::3], *(pytest.param(name, marks=pytest.mark.thorough) for name in KINDS[1:3])]
+    "name", [name if name in KINDS[::3] else pytest.param(name, marks=pytest.mark.thorough) for name in KINDS]
 )
 @torch.no_grad()
 def test_given_offsets_it_compiles_whole(name):

@@ -7,7 +7,7 @@ import transformers
 
 from helpers.isolated import run
 from helpers.support import ROOT, gattn
-from helpers.tiny_models import CONFIGS
+from helpers.tiny_models import CONFIGS, GDN_MODELS
 from record_transformers import install, installed_fingerprints
 
 tested = gattn.layers.agreement.tested
@@ -18,6 +18,7 @@ MODEL_TESTS = [
     "layers/test_agreement.py::test_the_probe_accepts_each_model_at_its_real_size",
     "layers/test_layers.py",
     "layers/test_models.py",
+    "layers/test_gdn_models.py",
     "layers/test_hc_models.py",
     "layers/test_dsa_models.py",
     "layers/test_multimodal_models.py",
@@ -30,6 +31,9 @@ from helpers.tiny_models import CONFIGS, snapshot, tiny_model
 
 print(transformers.__version__)
 for name in CONFIGS:
+    if not hasattr(transformers.models, name):
+        print("absent")
+        continue
     before = snapshot(model := tiny_model(name))
     print(pytest.raises(RuntimeError, gattn.kernelize, model).value)
     assert snapshot(model) == before
@@ -66,6 +70,9 @@ def test_every_model_is_refused_by_the_name_of_a_class(refused, tmp_path):
     version, *refusals = printed.splitlines()
     assert version == refused
     for model_type, refusal in zip(CONFIGS, refusals, strict=True):
+        if refusal == "absent":
+            assert model_type in GDN_MODELS
+            continue
         classes = [rule.class_name for rule in gattn.layers.models.RULES if rule.model_type == model_type]
         assert refusal.partition(" has changed")[0] in classes
         assert 'pip install "transformers[kernels]==' in refusal

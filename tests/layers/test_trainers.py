@@ -8,9 +8,9 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from helpers.dsa_models import indexers
+from helpers.dsa_models import SETTINGS
 from helpers.isolated import run
-from helpers.packing import MODELS, kernelized_model
+from helpers.packing import every_design, gives_losses, kernelized_model
 from helpers.support import DEVICE, ROOT, gattn
 from helpers.tiny_models import TOLERANCE, VOCABULARY, assert_same_gradients
 from helpers.training import LENGTHS, ONE_STEP, RANKS, documents, gradients_of_step, padded, recipe, trainer_step
@@ -51,15 +51,15 @@ def test_the_manuals_recipe_under_ddp_and_fsdp2(tmp_path):
         assert_same_gradients(found["FSDP2"], expected)
 
 
-def sft_step(name, folder, **options):
+def sft_step(name, folder, multimodal=False, **options):
     """The loss and the gradients. A model with indexers trains them too, by the manual's recipe."""
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    keeps_every_key = {"index_topk": 64} if DEVICE == "cuda" and "linear" not in name and "hybrid" not in name else {}
-    model = kernelized_model(name, **keeps_every_key)
+    keeps_every_key = {"index_topk": 64} if DEVICE == "cuda" and name in SETTINGS else {}
+    model = kernelized_model(name, multimodal=multimodal, **keeps_every_key)
     words = models.WordLevel({str(token): token for token in range(VOCABULARY)}, "1")
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), pad_token="0", eos_token="1")
     settings = {"bf16": False, "use_cpu": DEVICE == "cpu", "per_device_train_batch_size": 8, "max_length": 24}
-    kind = recipe("from trl import SFTTrainer as Trainer") if indexers(model) else trl.SFTTrainer
+    kind = recipe("from trl import SFTTrainer as Trainer") if gives_losses(model) else trl.SFTTrainer
     trainer = kind(
         model,
         trl.SFTConfig(folder, **ONE_STEP | settings | options),
@@ -70,11 +70,18 @@ def sft_step(name, folder, **options):
     return trainer.state.log_history[-1]["train_loss"], found
 
 
-@pytest.mark.parametrize("name", MODELS)
+@every_design
 def test_trls_packing_and_padding_free_equal_the_padded_batch(name, tmp_path):
     loss, expected = sft_step(name, tmp_path)
-    assert any(".indexer." in key for key in expected) == (name not in ("kimi_linear", "bailing_hybrid"))
+    assert any(".indexer." in key for key in expected) == (name in SETTINGS)
     for options in ({"packing": True}, {"padding_free": True, "max_length": None}):
         packed_loss, found = sft_step(name, tmp_path, **options)
         assert packed_loss == pytest.approx(loss, rel=TOLERANCE / 10)
         assert_same_gradients(found, expected)
+
+
+def test_trls_packing_through_a_multimodal_wrapper(tmp_path):
+    loss, expected = sft_step("qwen3_5", tmp_path, multimodal=True)
+    packed_loss, found = sft_step("qwen3_5", tmp_path, multimodal=True, packing=True)
+    assert packed_loss == pytest.approx(loss, rel=TOLERANCE / 10)
+    assert_same_gradients(found, expected)

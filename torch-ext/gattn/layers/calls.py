@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
 
 Forward: TypeAlias = Callable[..., Any]
+Inputs: TypeAlias = dict[str, Any]  # a forward's arguments, by name
 
 # The ops' options that change a result, and that no layer passes on.
 OP_KEYWORDS = {
@@ -19,17 +20,41 @@ OP_KEYWORDS = {
 }
 
 
-def accepts_past_key_values(forward: Forward) -> Forward:
-    """Accept `past_key_values`, the deprecated name of the `cache` argument."""
+def rename_past_key_values(inputs: Inputs) -> None:
+    """That is the deprecated name of the `cache` argument."""
+    if "past_key_values" in inputs:
+        warn("`past_key_values` is deprecated in transformers: pass `cache`", FutureWarning)
+        given = inputs.pop("past_key_values")
+        if inputs.get("cache") is None:
+            inputs["cache"] = given
 
+
+def accepts_past_key_values(forward: Forward) -> Forward:
     @wraps(forward)
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if "past_key_values" in kwargs:
-            warn("`past_key_values` is deprecated in transformers: pass `cache`", FutureWarning)
-            kwargs.setdefault("cache", kwargs.pop("past_key_values"))
+        rename_past_key_values(kwargs)
         return forward(self, *args, **kwargs)
 
     return wrapped
+
+
+def is_causal(config: Any, inputs: Inputs) -> bool:
+    return inputs.get("is_causal", getattr(config, "is_causal", None)) in (None, True)
+
+
+def is_2d(mask: Any) -> TypeGuard[Tensor]:
+    """Whether an `attention_mask` has a value for each token, rather than being dense, a dict or None."""
+    return isinstance(mask, Tensor) and mask.ndim == 2
+
+
+def has_plain_mask(config: Any, mask: Any, inputs: Inputs) -> bool:
+    """Whether the layers' masks follow from causality and padding alone."""
+    return is_causal(config, inputs) and (mask is None or is_2d(mask))
+
+
+def has_past(cache: Any) -> bool:
+    """Whether the cache may hold tokens. A static one counts them on the device, where it would take a sync to ask."""
+    return cache is not None and (cache.is_compileable or cached_length(cache) > 0)
 
 
 def is_checkpointed(module: Any) -> bool:

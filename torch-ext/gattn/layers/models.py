@@ -16,6 +16,7 @@ from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyper
 from .hc.decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
 from .packing import add_document_offsets
 from .packing.forward import keep_documents_apart
+from .packing.multimodal import pass_documents_to_text_model
 from .swaps import AddPreHook, Layer, ReplaceForward, ReplaceHooks, SetAttribute, Swap, WrapForward
 
 
@@ -75,6 +76,11 @@ def supports_v4_generation(causal_lm: Any) -> bool:
     return V4_MODEL.fits(causal_lm.model)
 
 
+def supports_ple(ple: Any) -> bool:
+    """Before transformers 5.26 it has no kernel hook."""
+    return hasattr(ple, "_kernel_funcs") and has_supported_span(ple.conv1d)
+
+
 def has_indexer(attention: Any) -> bool:
     return getattr(attention, "indexer", None) is not None
 
@@ -104,6 +110,17 @@ TEXT_MODELS = {
     "lara_mini": "LaraMiniModel",
     "olmo_hybrid": "OlmoHybridModel",
 }
+MULTIMODAL_MODELS = {
+    "glm5_next": "Glm5NextModel",
+    "hy_v4_vl": "HYV4VLModel",
+    "dots3_note": "Dots3NoteModel",
+    "mistral_large4": "MistralLarge4Model",
+    "qwen3_5": "Qwen3_5Model",
+    "qwen3_5_moe": "Qwen3_5MoeModel",
+    "qwen4": "Qwen4Model",
+    "qwen4_moe": "Qwen4MoeModel",
+    "qwen4_exp": "Qwen4ExpModel",
+}
 
 
 def delta_rules(family: str, model_type: str, class_name: str, layer: Layer) -> tuple[Rule, ...]:
@@ -127,8 +144,8 @@ LAYER_RULES = (
     *delta_rules("gdn", "qwen4_exp", "Qwen4ExpTextGatedDeltaNet", Qwen3_5GatedDeltaNet),
     *delta_rules("gdn", "lara_mini", "LaraMiniGatedDeltaNet", Qwen3_5GatedDeltaNet),
     *delta_rules("gdn", "olmo_hybrid", "OlmoHybridGatedDeltaNet", OlmoHybridGatedDeltaNet),
-    Rule("gdn", "qwen4_moe", "Qwen4MoeTextPLELayer", PLE, only_if=has_supported_span),
-    Rule("gdn", "qwen4_exp", "Qwen4ExpTextPLELayer", PLE, only_if=has_supported_span),
+    Rule("gdn", "qwen4_moe", "Qwen4MoeTextPLELayer", PLE, only_if=supports_ple),
+    Rule("gdn", "qwen4_exp", "Qwen4ExpTextPLELayer", PLE, only_if=supports_ple),
     Rule("hc", "deepseek_v4", "DeepseekV4DecoderLayer", hc(DeepseekV4DecoderLayer)),
     Rule("hc", "deepseek_v4", "DeepseekV4HyperConnection", hc(ManifoldHyperConnection)),
     Rule("hc", "deepseek_v4", "DeepseekV4HyperHead", hc(HyperHead)),
@@ -164,6 +181,8 @@ LAYER_RULES = (
 )
 # Whichever of its families is swapped in, a model keeps packed documents apart or refuses them.
 RULES = LAYER_RULES + tuple(
-    Rule(family, model_type, TEXT_MODELS[model_type], WrapForward(keep_documents_apart))
+    Rule(family, model_type, classes[model_type], WrapForward(wrapper))
     for family, model_type in dict.fromkeys((rule.family, rule.model_type) for rule in LAYER_RULES)
+    for classes, wrapper in ((TEXT_MODELS, keep_documents_apart), (MULTIMODAL_MODELS, pass_documents_to_text_model))
+    if model_type in classes
 )

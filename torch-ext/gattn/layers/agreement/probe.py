@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..packing.forward import stock_part
+from ..packing.refusals import stock_part
 from ..swaps import is_wrapped
 
 Results = dict[str, Tensor]

@@ -10,7 +10,7 @@ from ...ops.conv.arguments import FUSED_ACTIVATIONS, MAX_WIDTH
 from ...ops.utils.op import needs_gradients
 from ...ops.utils.private import assert_on_device
 from ..calls import refuse_op_keywords
-from ..packing.offsets import document_offsets, join_rows, last_documents, with_row_prefix
+from ..packing.offsets import RECORDED_PAST, ROW_LENGTH, document_offsets, join_rows, last_documents, with_row_prefix
 
 AMBIGUOUS_TAIL = (
     "gattn: the tokens past cu_seqlens could be padding or a cache's. For padding, pass a transposed view "
@@ -30,7 +30,9 @@ class causal_conv1d_fn(nn.Module):
     - A row has exactly W tokens more than the offsets cover, or exactly W in all.
 
     That is sure for `cu_seq_lens_q`, which in transformers covers every token. Under `cu_seqlens`, the same signs could
-    be padding, so they are an error.
+    be padding, so they are an error. With dilation, the cache keeps (W − 1) · dilation tokens in place of W.
+
+    A kernelized text model gives the row's length instead, so that no sign is needed.
     """
 
     has_backward = True
@@ -47,8 +49,11 @@ class causal_conv1d_fn(nn.Module):
     ) -> Tensor:
         refuse_op_keywords(kwargs)
         offsets = document_offsets(kwargs, hidden_states.device)
-        if offsets is not None and hidden_states.stride(2) == 1:
-            (rows, _, length), width = hidden_states.shape, weight.shape[1]
+        if offsets is not None and ROW_LENGTH in kwargs:
+            offsets = with_row_prefix(offsets, kwargs[ROW_LENGTH], hidden_states.shape[2] - kwargs[ROW_LENGTH])
+        elif offsets is not None and hidden_states.stride(2) == 1:
+            (rows, _, length), taps = hidden_states.shape, weight.shape[1]
+            width = taps if dilation == 1 else (taps - 1) * dilation
             new_tokens = (offsets[-1:] // rows).clamp_min(1)
             from_cache = (length - new_tokens == width) | (length == width)
             prefix = from_cache * (length - new_tokens)
@@ -107,8 +112,8 @@ class causal_conv1d_forward(nn.Module):
         if cache is None:
             return convolve(hidden_states, weight, bias, activation, offsets)
         if recording and offsets is not None:
-            # The model then feeds KDA the last tokens one at a time, without saying where they stand.
-            raise ValueError("a packed batch can't use a cache that records its past, as assisted decoding's does")
+            # The model then feeds the delta rule the last tokens one at a time, without saying where they stand.
+            raise ValueError(RECORDED_PAST)
 
         window = cache.update_conv_state(
             hidden_states, layer_idx, state_idx=state_idx, conv_kernel_size=conv1d.kernel_size[0]
@@ -157,9 +162,9 @@ def _activate(x: Tensor, activation: str | None) -> Tensor:
     return ACT2FN[activation](x)
 
 
-def has_supported_span(module: Any) -> bool:
-    """Whether the kernel covers the module's `conv1d`, with its dilation."""
-    return (module.conv1d.kernel_size[0] - 1) * module.conv1d.dilation[0] < MAX_WIDTH
+def has_supported_span(conv1d: nn.Conv1d) -> bool:
+    """Whether the kernel covers its taps, with their dilation."""
+    return (conv1d.kernel_size[0] - 1) * conv1d.dilation[0] < MAX_WIDTH
 
 
 def _dilated(weight: Tensor, dilation: int) -> Tensor:

@@ -75,10 +75,11 @@ class DeepseekV4Indexer(nn.Module):
         q = _rotated(q, *self.rotary_emb(hidden_states, position_ids=position_ids, layer_type="compress"))
         weights = self.scorer.weights_proj(hidden_states).float()
         weights = weights * (self.scorer.weights_scaling * self.scorer.softmax_scale)
-        if isinstance(groups := attention_mask, Groups):
+        if isinstance(attention_mask, Groups):
+            groups = attention_mask
             scoring = select_in_ranges(q, k, weights, groups.starts, groups.ends, groups.real, self.index_topk)
         else:
-            scoring = select_keys(q, k, weights, groups, self.index_topk, self.compress_rate)
+            scoring = select_keys(q, k, weights, attention_mask, self.index_topk, self.compress_rate)
         return Scored(scoring.topk_indices, scoring, scoring.topk_indices[..., None])
 
 

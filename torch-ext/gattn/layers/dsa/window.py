@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..calls import accepts_past_key_values
+from ..calls import accepts_past_key_values, has_plain_mask
 from ..packing.documents import find_layout
 from ..swaps import is_wrapped
 from .losses import runs_our_attention
@@ -54,11 +54,6 @@ def with_dense_window(masks: Any, cache: Any, layer_idx: int, dtype: torch.dtype
     return masks | {"sliding_attention": dense}
 
 
-def _has_plain_window(config: Any, mask: Any, kwargs: dict[str, Any]) -> bool:
-    is_causal = kwargs.get("is_causal", getattr(config, "is_causal", None)) in (None, True)
-    return is_causal and (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
-
-
 class DeepseekV4Model(nn.Module):
     """The stock forward, given masks that are already made."""
 
@@ -77,7 +72,7 @@ class DeepseekV4Model(nn.Module):
         **kwargs: Any,
     ) -> Any:
         tokens = inputs_embeds if input_ids is None else input_ids
-        if tokens is not None and _has_plain_window(self.config, attention_mask, kwargs):
+        if tokens is not None and has_plain_mask(self.config, attention_mask, kwargs):
             if not is_wrapped(self) and tokens.shape[1] > 1:  # then nothing has looked for documents
                 layout = find_layout(
                     tokens, kwargs | {"attention_mask": attention_mask, "position_ids": position_ids}, cache
@@ -98,7 +93,7 @@ class MasksForGenerate:
     """With a static cache, `generate` makes the masks itself, through the model's `create_masks_for_generate`."""
 
     def __call__(self, config: Any, inputs_embeds: Tensor, attention_mask: Any, cache: Any, **kwargs: Any) -> Any:
-        if not _has_plain_window(config, attention_mask, kwargs):
+        if not has_plain_mask(config, attention_mask, kwargs):
             return attention_mask
         return masks_of(config, inputs_embeds, attention_mask, cache, None)
 

@@ -10,7 +10,7 @@ from ..swaps import is_wrapped
 def add_document_offsets(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The pre-hook of a text model with KDA layers. A pickle keeps it and those layers' hooks, but not `forward.py`.
+    """The pre-hook of a text model with a delta rule. A pickle keeps it and those layers' hooks, but not `forward.py`.
 
     So in a model that came from one, this prepares the inputs in that wrapper's place.
     """

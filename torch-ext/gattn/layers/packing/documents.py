@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ...ops.utils.checks import check_shape
 from ...ops.utils.private import assert_on_device
-from ..calls import cached_length, can_sync
+from ..calls import cached_length, can_sync, is_2d
 from .offsets import given_offsets
 
 # Other trainers' names for the documents' lengths or numbers. Their layouts differ, so they are not decoded.
@@ -52,6 +52,32 @@ class Documents(NamedTuple):
         return Documents(self.offsets, self.real.reshape(1, -1), self.first.reshape(1, -1))
 
 
+class RealTokens(NamedTuple):
+    mask: Tensor  # bool [B, T]
+    previous: Tensor  # [B, T]: the last real token before each, or −1
+
+    def follow_another(self) -> Tensor:
+        """Bool [B, T]: the real tokens, but for each row's first."""
+        return self.mask & (self.previous >= 0)
+
+    def at_previous(self, x: Tensor) -> Tensor:
+        """x [..., B, T] at the last real token before each. Where there is none, at the row's first token."""
+        return x.gather(-1, self.previous.clamp_min(0).expand(x.shape))
+
+    def changes(self, numbers: Tensor) -> Tensor:
+        numbers = numbers.to(self.mask.device).expand(self.mask.shape)
+        return numbers != self.at_previous(numbers)
+
+    def first_after(self, starts: Tensor) -> Tensor:
+        """Bool [B, T]: the first real token of each document that `starts` marks."""
+        return self.mask & (self.changes(starts.cumsum(1)) | (self.previous < 0))
+
+
+def real_tokens_of(mask: Tensor) -> RealTokens:
+    own = torch.arange(mask.shape[1], device=mask.device).where(mask, -1)
+    return RealTokens(mask, F.pad(own.cummax(1).values, (1, -1), value=-1))
+
+
 class Layout(NamedTuple):
     documents: Documents | None  # None if the batch is not packed
     is_padded: bool = False  # whether the mask hides any token, cached ones included
@@ -68,43 +94,48 @@ def find_layout(tokens: Tensor, inputs: dict[str, Any], cache: Any) -> Layout | 
     real = tokens.new_ones(rows, length, dtype=torch.bool) if padding is None else padding[:, -length:]
     if offsets is not None:
         return _layout_of_offsets(offsets, real, padding)
-    restarts = _restarts(real, inputs)
-    if restarts is None:
+    if not _could_mark_documents(inputs, length):
         _refuse_foreign_keywords(inputs, rows)
         return None
-    leaves_cache = _leaves_cache(real, padding, inputs, cache)
+    real_tokens = real_tokens_of(real)
+    restarts = _restarts(real_tokens, inputs)
+    restarts_after_cache = _restarts_after_cache(real, padding, inputs, cache)
     if not can_sync(tokens):  # the number of documents is a shape
         message = "gattn: a compiled or captured model needs cu_seq_lens_q for packing"
-        assert_on_device(~(restarts.any() | leaves_cache), message)
+        assert_on_device(~(restarts.any() | restarts_after_cache), message)
         return None
 
     starts = F.pad(restarts[:, 1:], (1, 0), value=True)
-    facts = restarts.sum(), leaves_cache, ~(real if padding is None else padding).all(), _has_holes(starts, real)
-    count, is_left, is_padded, has_holes = torch.stack(facts).tolist()
-    if is_left:
+    hides_a_token = ~(real if padding is None else padding).all()
+    facts = restarts.sum(), restarts_after_cache, hides_a_token, _has_holes(starts, real)
+    count, abandons_cache, is_padded, has_holes = torch.stack(facts).tolist()
+    if abandons_cache:
         raise ValueError("a new document begins with this call, and the cache holds an earlier one: use a new cache")
     if count == 0:
         _refuse_foreign_keywords(inputs, rows)
         return Layout(None, bool(is_padded))
     numbers = starts.flatten().cumsum(0)
     offsets = torch.searchsorted(numbers, torch.arange(1, rows + count + 2, device=real.device), out_int32=True)
-    return Layout(Documents(offsets, real, _first_real(starts, real)), bool(is_padded), bool(has_holes))
+    return Layout(Documents(offsets, real, real_tokens.first_after(starts)), bool(is_padded), bool(has_holes))
 
 
 def _refuse_foreign_keywords(inputs: dict[str, Any], rows: int) -> None:
     """For a batch in which nothing else shows packing. One length for each row is no sign of it either."""
     for name in FOREIGN_KEYWORDS:
-        if (value := inputs.get(name)) is not None:
-            entries = sum(x.numel() if isinstance(x, Tensor) else 1 for x in _leaves(value))
-            if entries > rows + name.startswith("cu_") or name == "packed_seq_params":
-                raise ValueError(
-                    f"got {name}, which gattn does not read: "
-                    "mark the packed documents with cu_seq_lens_q, or with position_ids that restart"
-                )
+        if (value := inputs.get(name)) is None:
+            continue
+        if _count_numbers(value) > rows + name.startswith("cu_") or name == "packed_seq_params":
+            raise ValueError(
+                f"got {name}, which gattn does not read: "
+                "mark the packed documents with cu_seq_lens_q, or with position_ids that restart"
+            )
 
 
-def _leaves(value: Any) -> list[Any]:
-    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, list | tuple) else [value]
+def _count_numbers(value: Any) -> int:
+    """In a tensor, or in nested lists of tensors and numbers."""
+    if isinstance(value, list | tuple):
+        return sum(_count_numbers(item) for item in value)
+    return value.numel() if isinstance(value, Tensor) else 1
 
 
 def padding_mask(mask: Any, tokens: Tensor) -> Tensor | None:
@@ -120,7 +151,7 @@ def padding_mask(mask: Any, tokens: Tensor) -> Tensor | None:
         return padding_mask(mask[kinds[0]], tokens) if kinds else None
     if _is_square(mask, length):
         return visible(mask).any(1).diagonal(dim1=1, dim2=2).to(tokens.device).expand(rows, -1)
-    if isinstance(mask, Tensor) and mask.ndim == 2:
+    if is_2d(mask):
         return mask.to(tokens.device, torch.bool).expand(rows, -1)
     return None
 
@@ -160,7 +191,7 @@ def _layout_of_offsets(offsets: Tensor, real: Tensor, padding: Tensor | None) ->
     )
     assert_on_device(fit, message)
     real = real & covered
-    return Layout(Documents(offsets, real, _first_real(starts, real)), bool(is_padded), bool(has_holes))
+    return Layout(Documents(offsets, real, real_tokens_of(real).first_after(starts)), bool(is_padded), bool(has_holes))
 
 
 def with_open_end(documents: Documents, mask: Any) -> Documents:
@@ -173,29 +204,36 @@ def with_open_end(documents: Documents, mask: Any) -> Documents:
     return Documents(offsets.masked_fill(is_end, shape[0] * shape[1]), documents.real | tail, documents.first)
 
 
-def _restarts(real: Tensor, inputs: dict[str, Any]) -> Tensor | None:
-    """[B, T]: the real tokens that begin a document, but for each row's first. None if nothing could say so."""
+def _could_mark_documents(inputs: dict[str, Any], length: int) -> bool:
+    mask = inputs.get("attention_mask")
+    has_numbers = inputs.get("seq_idx") is not None or inputs.get("position_ids") is not None
+    return has_numbers or is_numbered(mask) or _is_square(mask, length)
+
+
+def _restarts(real_tokens: RealTokens, inputs: dict[str, Any]) -> Tensor:
+    """[B, T]: the real tokens that begin a document, but for each row's first."""
+    real = real_tokens.mask
     length, signs, mask, positions = real.shape[1], [], inputs.get("attention_mask"), inputs.get("position_ids")
     if (seq_idx := inputs.get("seq_idx")) is not None:
         check_shape("seq_idx", seq_idx, "[B, T]", (1 if seq_idx.shape[0] == 1 else real.shape[0], length))
-        signs = [_changes(seq_idx, real)]
+        signs = [real_tokens.changes(seq_idx)]
     elif isinstance(mask, Tensor) and mask.ndim == 4:
         if _is_square(mask, length):
             signs.append(~visible(mask).any(1).tril(-1).any(2).to(real.device))
         if positions is not None:  # they fall in a tree of drafts too, and at padding they are 0 or 1
             axes = _axes(positions, real)
-            signs.append((axes == 0).all(0) & (at_previous_real(axes, real) > 1).any(0))
+            signs.append((axes == 0).all(0) & (real_tokens.at_previous(axes) > 1).any(0))
     else:
         if is_numbered(mask):
-            signs.append(_changes(mask[:, -length:], real))
+            signs.append(real_tokens.changes(mask[:, -length:]))
         if positions is not None:
-            signs.append(_position_restarts(_axes(positions, real), real))
-    return reduce(torch.logical_or, signs) & real & (_previous_real(real) >= 0) if signs else None
+            signs.append(_position_restarts(_axes(positions, real), real_tokens))
+    return reduce(torch.logical_or, signs) & real_tokens.follow_another()
 
 
 def is_numbered(mask: Any) -> TypeGuard[Tensor]:
     """Whether the mask is of a kind that could number the documents."""
-    return isinstance(mask, Tensor) and mask.ndim == 2 and mask.dtype != torch.bool
+    return is_2d(mask) and mask.dtype != torch.bool
 
 
 def _axes(positions: Tensor, real: Tensor) -> Tensor:
@@ -204,20 +242,20 @@ def _axes(positions: Tensor, real: Tensor) -> Tensor:
     return (axes[:1] if axes.shape[0] == 4 else axes).expand(-1, *real.shape)
 
 
-def _position_restarts(axes: Tensor, real: Tensor) -> Tensor:
+def _position_restarts(axes: Tensor, real_tokens: RealTokens) -> Tensor:
     """A position restarts if it does so on every axis. Inside an image, one of them always grows.
 
     - It falls. After padding it must fall to the row's lowest, since `generate` counts on from the padding's position.
     - Or it repeats the lowest, as after a document of one token, in a row that repeats no other.
     """
-    before, has_before = at_previous_real(axes, real), real & (_previous_real(real) >= 0)
+    real, before, has_before = real_tokens.mask, real_tokens.at_previous(axes), real_tokens.follow_another()
     is_lowest = axes == axes.where(real, axes.max()).amin(2, keepdim=True)
     falls = (axes < before) & (is_lowest | F.pad(real, (1, -1)))
     repeats_others = (((axes == before) & ~is_lowest).all(0) & has_before).any(1, keepdim=True)
     return (falls | ((axes == before) & is_lowest & ~repeats_others)).all(0)
 
 
-def _leaves_cache(real: Tensor, padding: Tensor | None, inputs: dict[str, Any], cache: Any) -> Tensor:
+def _restarts_after_cache(real: Tensor, padding: Tensor | None, inputs: dict[str, Any], cache: Any) -> Tensor:
     """Whether a row's first token begins a document, though real tokens are cached, as in a chunked prefill."""
     length, mask, positions = real.shape[1], inputs.get("attention_mask"), inputs.get("position_ids")
     begins = real.new_zeros(real.shape[0])
@@ -232,26 +270,6 @@ def _leaves_cache(real: Tensor, padding: Tensor | None, inputs: dict[str, Any], 
     elif mask is not None:  # the cached tokens may all be padding
         begins = torch.zeros_like(begins)
     return (begins & real[:, 0]).any()
-
-
-def _previous_real(real: Tensor) -> Tensor:
-    """[B, T]: the last real token before each, or −1."""
-    own = torch.arange(real.shape[1], device=real.device).where(real, -1)
-    return F.pad(own.cummax(1).values, (1, -1), value=-1)
-
-
-def at_previous_real(x: Tensor, real: Tensor) -> Tensor:
-    """x [..., B, T] at the last real token before each. Where there is none, at the row's first token."""
-    return x.gather(-1, _previous_real(real).clamp_min(0).expand(x.shape))
-
-
-def _changes(numbers: Tensor, real: Tensor) -> Tensor:
-    numbers = numbers.to(real.device).expand(real.shape)
-    return numbers != at_previous_real(numbers, real)
-
-
-def _first_real(starts: Tensor, real: Tensor) -> Tensor:
-    return real & (_changes(starts.cumsum(1), real) | (_previous_real(real) < 0))
 
 
 def _has_holes(starts: Tensor, real: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops.utils.private import assert_on_device
+from ..calls import is_2d
 from ..dsa.groups import compressed_groups
 from ..dsa.window import masks_of
 from .documents import Documents, Layout
@@ -19,7 +20,14 @@ COMPRESSED = ("compressed_sparse_attention", "heavily_compressed_attention")  # 
 
 
 def has_indexer(config: Any) -> bool:
-    return any(kind in ("indexed_attention", *COMPRESSED) for kind in config.layer_types)
+    """A DeepSeek V4 with only windows counts, as does a Qwen4 with only PLE: their caches have the same limits."""
+    is_like_one = config.model_type == "deepseek_v4" or bool(getattr(config, "ple_layer_ids", None))
+    return is_like_one or "indexed_attention" in config.layer_types
+
+
+def joins_rows(config: Any, documents: Documents) -> bool:
+    """Whether the batch runs as one row, since an indexer's mask can describe the documents of only one."""
+    return has_indexer(config) and documents.real.shape[0] > 1 and not documents.is_one_a_row
 
 
 def layer_masks(config: Any, embeds: Tensor, mask: Any, cache: Any, layout: Layout) -> dict[str, Any]:
@@ -27,29 +35,28 @@ def layer_masks(config: Any, embeds: Tensor, mask: Any, cache: Any, layout: Layo
     from transformers.masking_utils import create_compression_mask
 
     documents, length = layout.documents, embeds.shape[1]
-    is_2d = isinstance(mask, Tensor) and mask.ndim == 2
-    padding = mask if is_2d and layout.is_padded else None
+    padding = mask if is_2d(mask) and layout.is_padded else None
     # An indexer of packed documents has no past, and also takes the tokens outside the offsets as padding.
     real = padding if documents is None else documents.real
-    is_joined = documents is not None and not documents.is_one_a_row
+    is_packed = documents is not None and not documents.is_one_a_row
 
     if config.model_type == "deepseek_v4":
-        if documents is None or not is_joined:
+        if documents is None or not is_packed:
             return masks_of(config, embeds, real, cache, None)
         rates = {config.compress_rates[kind] for kind in config.layer_types if kind in COMPRESSED}
         window = masks_of(config, embeds, real, None, documents.numbers(), with_compression=False)
         return window | {"groups": {rate: compressed_groups(documents, rate) for rate in rates}}
 
-    masks: dict[str, Any] = {}
+    masks: dict[str, Any] = {"indexed_attention": None}  # Qwen4 looks it up whatever layers it has
     for kind in dict.fromkeys(config.layer_types):
         if kind == "linear_attention":
             masks[kind] = real[:, -length:] if layout.is_padded and real is not None else None
-        elif kind == "indexed_attention" and documents is not None and is_joined:
+        elif kind == "indexed_attention" and documents is not None and is_packed:
             masks[kind] = packed_counts(documents, config.index_group_size)
         elif kind == "indexed_attention":
             masks[kind] = create_compression_mask(config, embeds, real, cache)
         elif kind in DENSE:
-            given = mask.get(kind) if isinstance(mask, dict) else padding if is_2d else mask
+            given = mask.get(kind) if isinstance(mask, dict) else padding if is_2d(mask) else mask
             masks[kind] = _dense_mask(config, kind, embeds, given, cache, layout)
         else:
             raise ValueError(f"gattn can't keep packed documents apart in a layer of type {kind!r}: pad the batch")

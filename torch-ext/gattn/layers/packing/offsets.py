@@ -12,7 +12,11 @@ from torch import Tensor
 
 from ...ops.utils.checks import INDICES, check_rank, check_tensor
 
-OFFSET_KEYWORDS = ("cu_seqlens", "cu_seq_lens_q")
+# A kernelized text model passes these to its layers. The first is for when `cu_seq_lens_q` is FlashAttention's, and so
+# covers padding too. The second tells a call's own tokens from those that a cache puts before them.
+DOCUMENT_OFFSETS, ROW_LENGTH = "gattn_offsets", "gattn_row_length"
+OFFSET_KEYWORDS = (DOCUMENT_OFFSETS, "cu_seqlens", "cu_seq_lens_q")
+RECORDED_PAST = "a packed batch can't use a cache that records its past, as assisted decoding's does"
 
 
 def given_offsets(kwargs: dict[str, Any], device: torch.device) -> Tensor | None:
