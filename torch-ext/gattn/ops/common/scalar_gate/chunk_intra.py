@@ -46,6 +46,8 @@ def prepare(gating: Gating, inputs: DeltaInputs, workspace: Workspace, chunk: in
         READS_BEFORE_DECAY=gating.reads_before_decay,
         resets=resets,
         num_stages=1,
+        # Three programs on an SM, where that takes few spills.
+        maxnreg=168 if inputs.p is None and workspace.terms.queries.element_size() == 2 else None,
     )
 
 

@@ -24,10 +24,11 @@ from ..workspace import TILE, ChunkRecord, ReverseScan, Workspace, load_rows, ne
 from .chunk_intra import NORM_COLUMNS
 from .decays import pair_decays_backward, state_decays_backward
 
-# The columns of `partials` [HV, tokens, 5]. A token meets the state in three *roles*: its query reads it, its key
+# The columns of `partials` [HV, tokens, 6]. A token meets the state in three *roles*: its query reads it, its key
 # writes to it, and its read key reads it. Each has a column for the gradient of its decay's exponent, and the columns
-# `role` and 3 + `role` of the record's norms. The last two columns are the pairs' terms of dbeta and dg.
-QUERY, WRITE, READ, PAIRS_BETA, PAIRS_GATE, PARTIALS = map(tl.constexpr, range(6))
+# `role` and 3 + `role` of the record's norms. Then come the pairs' terms of dbeta and dg, and the gradient of the
+# chunk's whole decay.
+QUERY, WRITE, READ, PAIRS_BETA, PAIRS_GATE, DECAY, PARTIALS = map(tl.constexpr, range(7))
 
 
 def chunk_gradients(
@@ -43,7 +44,6 @@ def chunk_gradients(
         "VP": value_columns,
         "SIGMOID_SCALE": inputs.beta_sigmoid_scale,
         "READS_BEFORE_DECAY": gating.reads_before_decay,
-        "num_stages": 2 if pipelined else 1,
     }
     d_v_new, d_states = reverse_scan()
 
@@ -52,7 +52,14 @@ def chunk_gradients(
     shared = (beta, do, strided(dv), record, d_raw_pairs, partials, *inputs.sequences.kernel_arguments)
     # With 168 registers, three programs share an SM. That is worth the few spills.
     launch(pairs_backward_scalar_gate_kernel, chunks * heads)(
-        terms.ut_transform, d_v_new, gates, inputs.scale, *shared, **constants, maxnreg=168 if pipelined else 255
+        terms.ut_transform,
+        d_v_new,
+        gates,
+        inputs.scale,
+        *shared,
+        **constants,
+        num_stages=2 if pipelined else 1,
+        maxnreg=168 if pipelined else 255,
     )
     del d_v_new  # the results take its memory
 
@@ -73,6 +80,7 @@ def chunk_gradients(
         KP=key_columns,
         NORMALIZE=inputs.normalize,
         **constants,
+        num_stages=(3 if key_columns <= 128 else 2) if pipelined else 1,
         num_warps=8 if key_columns > 128 else 4,
         maxnreg=255,
     )
@@ -175,6 +183,16 @@ def store_key_gradient(
 
 
 @triton.jit
+def inner_product(x: tl.tensor, y: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    STEP: tl.constexpr = 1024
+    total = tl.zeros((STEP,), tl.float32)
+    for offset in tl.range(0, SIZE, STEP, loop_unroll_factor=8):
+        elements = offset + tl.arange(0, STEP)
+        total += tl.load(x + elements).to(tl.float32) * tl.load(y + elements).to(tl.float32)
+    return tl.sum(total)
+
+
+@triton.jit
 def add_state_terms(
     dx: tl.tensor,
     x: tl.tensor,
@@ -198,7 +216,7 @@ def add_state_terms(
     """
     KP: tl.constexpr = x.shape[1]
     t = tl.arange(0, TILE)
-    for member in tl.range(GROUP, num_stages=1):
+    for member in tl.range(GROUP, num_stages=1, disable_licm=True):  # hoisted, x would wait in fp32, and spill
         head, row = group.head + member, group.row + member * group.rows_per_head
         factor = tl.load(record.norms + (row + t) * NORM_COLUMNS + 3 + ROLE, mask=t < group.count, other=0.0)
         if ROLE == WRITE:
@@ -212,6 +230,9 @@ def add_state_terms(
         if ROLE == WRITE:
             factor *= betas
         dx += term * factor[:, None]
+        if ROLE == WRITE:  # while dS is in the L2 cache
+            kept = inner_product(record.states + (group.tile + member) * (VP * KP), state, VP * KP)
+            tl.store(partials + (row + t) * PARTIALS + DECAY, kept, mask=t < group.count)
     return dx
 
 
@@ -259,6 +280,9 @@ def keys_backward_kernel(
 ) -> None:
     """The norms need whole rows, so it takes all channels of one gradient, and then the next."""
     operand: tl.constexpr = d_states.dtype.element_ty
+    # Whether dk starts from its pairs, whose operands then need not outlive its loops. In fp32 that would take more
+    # than 99 KiB of shared memory.
+    PAIRS_FIRST: tl.constexpr = p is None and operand != tl.float32
     chunk_index, key_head = tl.program_id(0) // (HV // GROUP), tl.program_id(0) % (HV // GROUP)
     batch, first, count = locate_chunk(chunk_index, cu_seqlens, sequences, length, TILE)
     if count <= 0:
@@ -271,14 +295,14 @@ def keys_backward_kernel(
     tokens, mask = first + i, (i < count) & (channels < K)
     norms, zeros = record.norms + (row + t) * NORM_COLUMNS, tl.zeros((TILE, KP), tl.float32)
     q_norm, k_norm = load_column(norms, QUERY, t < count), load_column(norms, WRITE, t < count)
-    d_lower, d_upper = load_triangles(d_raw_pairs, group, GROUP)
-    key = to_operand(load_tokens(k, batch, tokens, key_head, channels, mask), operand)
 
     # Queries read the state.
     query = to_operand(load_tokens(q, batch, tokens, key_head, channels, mask), operand)
     dq = add_state_terms(
         zeros, query, do, tokens, record.states, None, record, partials, group, first, QUERY, GROUP, V, VP, None
     )
+    d_lower, d_upper = load_triangles(d_raw_pairs, group, GROUP)
+    key = to_operand(load_tokens(k, batch, tokens, key_head, channels, mask), operand)
     dq = tl.dot(d_lower, key, dq)
     store_key_gradient(token_pointers(dq_out, batch, tokens, key_head), dq, query, q_norm, mask, NORMALIZE)
 
@@ -286,10 +310,13 @@ def keys_backward_kernel(
     # Otherwise the compiler would keep their addresses live from one section to the next, and spill.
     tokens = first + tl.minimum(i, count - 1)
     read_key = to_operand(load_tokens(k if p is None else p, batch, tokens, key_head, channels, mask), operand)
+    dp = zeros
+    if PAIRS_FIRST:
+        dp = tl.dot(d_upper.T, key, tl.dot(d_upper, key, tl.dot(d_lower.T, query)))
     dp = add_state_terms(
-        zeros, read_key, dv, tokens, record.states, None, record, partials, group, first, READ, GROUP, V, VP, None
+        dp, read_key, dv, tokens, record.states, None, record, partials, group, first, READ, GROUP, V, VP, None
     )
-    if p is None:
+    if p is None:  # then dp is a part of dk
         dk, key = dp, read_key
     else:
         dp, p_norm = tl.dot(d_upper.T, key, dp), load_column(norms, READ, t < count)
@@ -302,32 +329,27 @@ def keys_backward_kernel(
         dk, key, None, None, d_states, beta, record, partials, group, first, WRITE, GROUP, V, VP, SIGMOID_SCALE
     )
     tokens = first + i % count
-    if operand == tl.float32:  # kept until now, they would not fit in 99 KiB of shared memory beside the widest keys
-        d_lower, d_upper = load_triangles(d_raw_pairs, group, GROUP)
-    dk = tl.dot(d_lower.T, to_operand(load_tokens(q, batch, tokens, key_head, channels, mask), operand), dk)
-    if p is None:
-        dk = tl.dot(d_upper.T, key, tl.dot(d_upper, key, dk))
-    else:
-        dk = tl.dot(d_upper, to_operand(load_tokens(p, batch, tokens, key_head, channels, mask), operand), dk)
+    if not PAIRS_FIRST:
+        if operand == tl.float32:  # kept until now, they would not fit in 99 KiB of shared memory beside wide keys
+            d_lower, d_upper = load_triangles(d_raw_pairs, group, GROUP)
+        dk = tl.dot(d_lower.T, to_operand(load_tokens(q, batch, tokens, key_head, channels, mask), operand), dk)
+        if p is None:
+            dk = tl.dot(d_upper.T, key, tl.dot(d_upper, key, dk))
+        else:
+            dk = tl.dot(d_upper, to_operand(load_tokens(p, batch, tokens, key_head, channels, mask), operand), dk)
     store_key_gradient(token_pointers(dk_out, batch, tokens, key_head), dk, key, k_norm, mask, NORMALIZE)
 
-    # And it decays.
+    # Each head's dg and dbeta, from its partials.
     tl.debug_barrier()  # orders the partials' stores above before their loads below, which other threads make
     for member in tl.range(GROUP, num_stages=1):
         head, tile = group.head + member, group.tile + member
-        own, betas = (
-            partials + (row + member * rows_per_head + t) * PARTIALS,
-            token_pointers(beta, batch, first + t, head),
-        )
+        own = partials + (row + member * rows_per_head + t) * PARTIALS
+        betas = token_pointers(beta, batch, first + t, head)
         strength = load_beta(betas, t < count, SIGMOID_SCALE)
         d_query, d_read = load_column(own, QUERY, t < count), load_column(own, READ, t < count)
         d_write, d_beta = load_column(own, WRITE, t < count), load_column(own, PAIRS_BETA, t < count)
-        dg, whole = load_column(own, PAIRS_GATE, t < count), tl.load(decay + tile * KP)
-        kept = tl.zeros((TILE * TILE,), tl.float32)
-        for offset in tl.range(0, VP * KP, TILE * TILE, loop_unroll_factor=2):
-            elements = tile * (VP * KP) + offset + tl.arange(0, TILE * TILE)
-            kept += tl.load(record.states + elements).to(tl.float32) * tl.load(d_states + elements).to(tl.float32)
-        dg += state_decays_backward(d_query, d_read, d_write * strength, READS_BEFORE_DECAY) + tl.sum(kept) * whole
+        dg = load_column(own, PAIRS_GATE, t < count) + load_column(own, DECAY, t < count) * tl.load(decay + tile * KP)
+        dg += state_decays_backward(d_query, d_read, d_write * strength, READS_BEFORE_DECAY)
         if raw_gate is not None:
             raw = tl.load(token_pointers(raw_gate, batch, first + t, head), mask=t < count, other=0.0)
             x, rate = gate_argument(raw, A_log, dt_bias, head, 0, 1)
