@@ -12,26 +12,55 @@ import pytest
 import torch
 
 from helpers import oracle
-from helpers.cases import assert_close, comba_case, converted, kda_case
+from helpers.cases import assert_close, converted, results
+from helpers.delta_rules import GDN, RULES
 from helpers.hc_cases import PARAMETERS, TOKEN_INPUTS, each_op, without_options
 from helpers.support import ROOT, gattn
 
 sys.path.insert(0, str(ROOT / "benchmarks"))
 
 
-@pytest.mark.parametrize(("make", "expected_op"), [(kda_case, oracle.kda), (comba_case, oracle.comba)])
-def test_its_reference_is_the_oracle(make, expected_op):
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+def test_its_reference_is_the_oracle(rule, normalize):
     from kda.exact import exact_scan
     from kda.workloads import leaf_names
 
-    case = converted(make(length=150, heads=1, K=16, V=24), lambda x: x.double().requires_grad_())
+    case = converted(
+        rule.case(length=150, heads=1, K=16, V=24, use_qk_l2norm_in_kernel=normalize),
+        lambda x: x.double().requires_grad_(),
+    )
     leaves = [case[name] for name in leaf_names(case)]
-    actual, state = exact_scan(*(x[0, :, 0] for x in leaves), state=case["initial_state"][0, 0])
-    expected, expected_state = expected_op(**case)
+    actual, state = exact_scan(*(x[0, :, 0] for x in leaves), state=case["initial_state"][0, 0], normalize=normalize)
+    expected, expected_state = rule.oracle(**case)
     assert_close(state, expected_state[0, 0], 1e-10)
     found, wanted = ((o, *torch.autograd.grad(o.square().sum(), leaves)) for o in (actual, expected[0, :, 0]))
     for pair in zip(found, wanted, strict=True):
         assert_close(*pair, 1e-10)
+
+
+def test_it_checks_a_whole_group_of_value_heads():
+    from gdn.op_rows import expected_results, first_group
+    from gdn.workloads import Case
+
+    case, shape = (
+        converted(GDN.case(2, 70, 2, 3, K=16, V=24, use_qk_l2norm_in_kernel=False), torch.Tensor.double),
+        Case(2, 70, 2, 6),
+    )
+    inputs = {name: case[name] for name in ("q", "k", "v", "g", "beta")}
+    wanted = results(GDN.oracle, inputs, upstream={"out": case["v"]})
+    for found, expected in zip(expected_results(shape, inputs, case["v"]), wanted.values(), strict=True):
+        assert_close(found, first_group(expected, shape), 1e-10)
+
+
+def test_qwen_tables_give_each_peers_ratio():
+    from gdn import tables
+    from gdn.workloads import MODEL
+
+    row = {"gattn": {"training_ms": 100.0, "training_gib": 2.0}, "fla installed": {"training_ms": 150.0}}
+    lines = tables.markdown({"machine": "A card.", "rows": {MODEL: row | {"fla throughout": {"failure": "..."}}}})
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines.splitlines()]
+    assert ["Training on 8,192", "100", "150 (1.50×)", "failed", "2.00", "", "failed"] in cells
 
 
 @pytest.mark.parametrize("wrong", [1.02, torch.nan])
@@ -311,7 +340,8 @@ class ScriptedContender:
         self.label, self.times, self.result = label, iter(times), result
 
     def ask(self, method, argument):
-        self.reply = {"forward": [[self.result]]} if method == "prepare" else {"a": next(self.times), "b": 1.0}
+        prepared = self.result and {"forward": [[self.result]]}  # None for an op that it lacks
+        self.reply = prepared if method == "prepare" else {"a": next(self.times), "b": 1.0}
         return self
 
     def answer(self):
@@ -327,6 +357,21 @@ def test_releases_are_compared_by_their_medians():
     assert [len(row["old"]["rounds"]) for row in rows.values()] == [15, 3]
     cells = [cell.strip() for cell in summary(rows).splitlines()[-1].split("|")[1:-1]]
     assert cells == ["`hc_pre` forward", "2", "0.90 to 1.10"]
+
+
+def test_a_new_op_is_compared_with_the_first_contender_that_has_it():
+    from compare_releases import measure_case, summary
+
+    rows = {}
+    for name, result in {"new_op, a": None, "old_op, a": 1.0}.items():
+        contenders = [
+            ScriptedContender("old", [1.0], result),
+            ScriptedContender("b", [3.0]),
+            ScriptedContender("c", [5.0]),
+        ]
+        rows |= measure_case(contenders, name, 1)
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in summary(rows).splitlines()[2:]]
+    assert cells == [["`new_op` forward", "1", "1.00", "1.50"], ["`old_op` forward", "1", "2.00", "3.00"]]
 
 
 def test_a_release_with_other_results_stops_the_comparison():
