@@ -60,6 +60,28 @@ def test_the_fused_decode_step_is_as_close_to_fp32_as_stock(name, dtype, calls):
         assert error(ours, exact) < 1.25 * error(theirs, exact)
 
 
+@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5", "qwen3_5_moe", "lara_mini", "olmo_hybrid"])
+def test_every_plain_norm_is_fused_and_keeps_only_its_input(name):
+    stock, model = tiny_model(name, dtype=torch.bfloat16), tiny_model(name, dtype=torch.bfloat16)
+    paths = [path for path, layers in gattn.kernelize(model).items() if layers[0].startswith("RMSNorm")]
+    assert paths == [path for path, module in stock.named_modules() if type(module).__name__.endswith("RMSNorm")]
+    norm, exact = model.get_submodule(paths[-1]), stock.get_submodule(paths[-1]).float()
+    x, dy = (
+        torch.randn(2, 3, 64, device=DEVICE).bfloat16().float().requires_grad_(),
+        torch.randn(2, 3, 64, device=DEVICE),
+    )
+    norm.weight.data.copy_(dy[0, 0])
+    exact.weight.data.copy_(norm.weight)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.dtype) or each, lambda each: each):
+        y = norm(x.bfloat16())
+    assert saved == [torch.bfloat16] * 2 and y.dtype == torch.bfloat16
+    found, expected = (
+        (out, *torch.autograd.grad(out, (x, each.weight), dy)) for out, each in ((y, norm), (exact(x), exact))
+    )
+    assert all(error(*pair) < 6e-3 for pair in zip(found, expected, strict=True))
+
+
 class OtherGatedDeltaNet(nn.Module):
     """Stands for the kernel that transformers maps to Qwen3.5's whole layer on some cards."""
 

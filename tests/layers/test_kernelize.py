@@ -138,6 +138,9 @@ def test_reports_its_swaps_for_the_gated_delta_rule(name):
     expected = {"model.layers.0.linear_attn": (*GDN_LAYERS, f"{design}GatedDeltaNet")}
     if name in ("qwen4_moe", "qwen4_exp"):
         expected["model.layers.0.ple"] = ("causal_conv1d_fn",)
+    if not name.startswith("qwen4"):
+        norms = [path for path, module in model.named_modules() if type(module).__name__.endswith("RMSNorm")]
+        expected |= dict.fromkeys(norms, ("RMSNormZeroCentered" if name.startswith("qwen") else "RMSNorm",))
     assert gattn.kernelize(model) == expected
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 

@@ -32,6 +32,7 @@ from .dsa.window import DeepseekV4Model
 from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyperConnection
 from .hc.decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
 from .install import kernelize, unkernelize
+from .norm import RMSNorm, RMSNormZeroCentered
 
 __all__ = [
     "DeepseekV4Attention",
@@ -63,7 +64,9 @@ __all__ = [
     "OlmoHybridGatedDeltaNet",
     "Qwen3NextGatedDeltaNet",
     "Qwen3_5GatedDeltaNet",
+    "RMSNorm",
     "RMSNormGated",
+    "RMSNormZeroCentered",
     "causal_conv1d_fn",
     "causal_conv1d_forward",
     "causal_conv1d_update",

@@ -14,6 +14,7 @@ from .delta.kda_attention import BailingHybridDeltaAttention, Glm5NextTextLinear
 from .dsa import compressed, indexers, latent, window
 from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyperConnection, has_supported_streams
 from .hc.decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
+from .norm import RMSNorm, RMSNormZeroCentered, has_supported_size
 from .packing import add_document_offsets
 from .packing.forward import keep_documents_apart
 from .packing.multimodal import pass_documents_to_text_model
@@ -60,6 +61,7 @@ GDN = ReplaceHooks(
 PLE = ReplaceHooks({"causal_conv1d_fn": causal_conv1d_fn})
 PACKING_IN_PICKLES = AddPreHook(add_document_offsets)
 hc = partial(ReplaceForward, supports=has_supported_streams)
+norm = partial(ReplaceForward, supports=has_supported_size)
 indexer = partial(ReplaceForward, supports=indexers.has_supported_heads)
 mla = partial(ReplaceForward, supports=latent.can_absorb)
 
@@ -144,6 +146,11 @@ LAYER_RULES = (
     *delta_rules("gdn", "qwen4_exp", "Qwen4ExpTextGatedDeltaNet", Qwen3_5GatedDeltaNet),
     *delta_rules("gdn", "lara_mini", "LaraMiniGatedDeltaNet", Qwen3_5GatedDeltaNet),
     *delta_rules("gdn", "olmo_hybrid", "OlmoHybridGatedDeltaNet", OlmoHybridGatedDeltaNet),
+    Rule("gdn", "qwen3_next", "Qwen3NextRMSNorm", norm(RMSNormZeroCentered)),
+    Rule("gdn", "qwen3_5", "Qwen3_5RMSNorm", norm(RMSNormZeroCentered)),
+    Rule("gdn", "qwen3_5_moe", "Qwen3_5MoeRMSNorm", norm(RMSNormZeroCentered)),
+    Rule("gdn", "lara_mini", "LaraMiniRMSNorm", norm(RMSNorm)),
+    Rule("gdn", "olmo_hybrid", "OlmoHybridRMSNorm", norm(RMSNorm)),
     Rule("gdn", "qwen4_moe", "Qwen4MoeTextPLELayer", PLE, only_if=supports_ple),
     Rule("gdn", "qwen4_exp", "Qwen4ExpTextPLELayer", PLE, only_if=supports_ple),
     Rule("hc", "deepseek_v4", "DeepseekV4DecoderLayer", hc(DeepseekV4DecoderLayer)),
