@@ -88,7 +88,9 @@ def with_lora(model: PreTrainedModel, rank: int) -> nn.Module:
     """On the text model's linear layers. DeepSeek V4's `o_a_proj` is block-diagonal, which PEFT can't adapt."""
     from peft import LoraConfig, get_peft_model
 
-    linear = {module for module in model.get_decoder().modules() if isinstance(module, nn.Linear)}
+    linear = {
+        each for each in model.get_decoder().modules() if isinstance(each, nn.Linear) and each.weight.requires_grad
+    }
     targets = [name for name, module in model.named_modules() if module in linear and not name.endswith(".o_a_proj")]
     config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=targets)
     adapted = get_peft_model(model, config)
@@ -126,7 +128,11 @@ def main() -> None:
 
     # Weights that train are fp32, as an adapter's are: 16 bits would round small updates away.
     model = load_model(options.checkpoint, "auto" if options.lora else torch.float32)
-    layers = {name for names in gattn.kernelize(model).values() for name in names}
+    swapped = gattn.kernelize(model)
+    layers = {name for names in swapped.values() for name in names}
+    for path, module in model.named_modules():
+        if path.endswith(".indexer") and path not in swapped:  # it gets no gradient, and DDP would wait for one
+            module.requires_grad_(False)
     print(f"gattn's layers: {', '.join(sorted(layers))}")
     if options.lora:
         model = with_lora(model, options.lora_rank)

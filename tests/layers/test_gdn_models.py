@@ -90,8 +90,11 @@ class OtherGatedDeltaNet(nn.Module):
 
 
 class OtherRepository:
+    def __init__(self, layer=OtherGatedDeltaNet):
+        self.layer = layer
+
     def load(self):
-        return OtherGatedDeltaNet
+        return self.layer
 
 
 OTHER_KERNEL = {"Qwen3_5GatedDeltaNet": {DEVICE: {Mode.INFERENCE: OtherRepository()}}}
@@ -139,6 +142,35 @@ def test_unkernelize_gives_what_the_latest_mapping_chose(forward_of):
         gattn.unkernelize(each)
         assert forward_of(each) == "stock"
     assert snapshot(model) == before
+
+
+def test_unkernelize_leaves_no_norm_of_ours_where_a_reset_dropped_accelerates_wrapper():
+    norm = (model := tiny_model("qwen3_5")).model.norm
+    accelerate.hooks.add_hook_to_module(norm, accelerate.hooks.ModelHook())
+    gattn.kernelize(model)
+    kernels.kernelize(model, mode=Mode.INFERENCE)
+    gattn.unkernelize(model)
+    assert norm.forward.__func__ is norm._old_forward.__func__ is type(norm).forward
+
+
+class FusedRMSNormGated(nn.Module):
+    """Stands for the kernel that `from_pretrained` fetches for the gated norm on a GPU."""
+
+    def forward(self, hidden_states, gate):
+        pytest.fail("the norm was called")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear"])
+@torch.no_grad()
+def test_the_default_kernel_of_the_gated_norm_leaves_the_decode_step_fused(name, calls):
+    _, model = stock_and_kernelized(name, dtype=torch.bfloat16)
+    with kernels.use_kernel_mapping({"RMSNormGated": {DEVICE: OtherRepository(FusedRMSNormGated)}}):
+        kernels.kernelize(model, mode=Mode.INFERENCE)
+    assert any(module.forward.__func__ is FusedRMSNormGated.forward for module in delta_attention(model).children())
+    cache = model(tokens(2, 5)).cache
+    calls.clear()
+    model(tokens(2, 1), cache=cache)
+    assert not calls and cache.layers[0].get_seq_length() == 6
 
 
 def test_a_saved_model_is_the_stock_one_and_keeps_the_layer_under_the_default_kernels(tmp_path, forward_of):

@@ -130,9 +130,7 @@ def test_a_fine_tuned_adapter_learns_loads_and_merges(name, finetune, tmp_path):
 
     adapter = load_file(output / "adapter_model.safetensors")
     assert not [key for key in adapter if re.search("visual|vision", key)]
-    untrained = [key for key, x in adapter.items() if not x.any()]  # each B starts at zero
-    # Qwen4's indexers stay stock, and have no loss.
-    assert [key for key in untrained if not (name.startswith("qwen4") and ".indexer." in key)] == []
+    assert [key for key, x in adapter.items() if not x.any()] == []  # each B starts at zero
 
 
 def test_an_adapter_beside_routed_experts_loads_as_it_was_saved(finetune):

@@ -1,6 +1,7 @@
 """Triton kernels for the attention and residual layers of recent open models."""
 
-from . import layers, nn, ops
+from . import layers, ops
+from . import nn as nn  # not in __all__, or `from gattn import *` would shadow torch's
 from .diagnostics import self_check
 from .layers import indexer_losses, kernelize, unkernelize
 from .ops.comba import chunk_comba, comba_summary, fused_recurrent_comba
@@ -35,7 +36,6 @@ __all__ = [
     "kernelize",
     "layers",
     "merge_summaries",
-    "nn",
     "ops",
     "quantize_fp8",
     "rms_norm_gated",

@@ -33,8 +33,11 @@ def bound_forward(module: nn.Module) -> Any:
     return forward.__func__ if isinstance(forward, MethodType) and forward.__self__ is module else None
 
 
-def runs_stock_forward(module: nn.Module) -> bool:
+def runs_stock_forward(module: nn.Module, equivalents: tuple[str, ...] = ()) -> bool:
+    """`equivalents` are the qualified names of other forwards that compute the same."""
     forward = bound_forward(module)
+    if getattr(forward, "__qualname__", None) in equivalents:
+        return not hasattr(forward, "__wrapped__")
     return forward is type(module).forward and _is_from(forward, "transformers.")
 
 

@@ -189,6 +189,9 @@ class ReplaceForward:
             return
         state.pop(REPLICATE_METHOD, None)
         if hasattr(module, GUARD):
+            # The library's reset drops accelerate's wrapper, and the guard then took its place.
+            if getattr(state.get("forward"), "__func__", None) is getattr(module, GUARD)._kernel_funcs.layer.forward:
+                del state["forward"]
             delattr(module, GUARD)
         if (displaced := state.pop(DISPLACED_FORWARD)) is not None:
             state[attribute] = displaced

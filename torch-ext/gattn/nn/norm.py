@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops.norm import rms_norm_gated
+from ..ops.norm.api import rms_norm, rms_norm_gated
 
 
 class OutputNorm(nn.Module):
@@ -22,7 +21,7 @@ class OutputNorm(nn.Module):
 
     def forward(self, x: Tensor, gate: Tensor | None) -> Tensor:
         if gate is None:
-            return F.rms_norm(x.float(), x.shape[-1:], self.weight.float(), self.eps).to(x.dtype)
+            return rms_norm(x, self.weight, self.eps, zero_centered=False)
         return rms_norm_gated(x, gate, self.weight, None, self.activation, eps=self.eps)
 
     def extra_repr(self) -> str:

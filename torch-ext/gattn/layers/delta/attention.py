@@ -18,6 +18,9 @@ from . import conv
 from .norm import RMSNormGated
 from .rows import DeltaOp, chunked, step_offsets
 
+# The kernel that `from_pretrained` maps to the gated norm by default. It computes the stock norm.
+FUSED_NORMS = ("FusedRMSNormGated.forward",)
+
 
 class Parts(NamedTuple):
     """All that is particular to one model's attention. Each also has `conv1d`, `activation` and `layer_idx`."""
@@ -169,4 +172,4 @@ def _normed(parts: Parts, o: Tensor, gate: Tensor) -> Tensor:
 
 
 def _can_skip_call(submodule: nn.Module, trusted: tuple[str, ...] = ("accelerate.",)) -> bool:
-    return runs_stock_forward(submodule) and not is_watched(submodule, trusted)
+    return runs_stock_forward(submodule, FUSED_NORMS) and not is_watched(submodule, trusted)

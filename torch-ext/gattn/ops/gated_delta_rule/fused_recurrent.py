@@ -49,7 +49,9 @@ def fused_recurrent_gated_delta_rule(
         o [B, T, HV, V] in q's type, and the fp32 final states or None. In place, `initial_state` itself.
     """
     if gk is not None:
-        raise ValueError("gk must be None, got a gate for each key channel: pass it as g to fused_recurrent_kda")
+        raise ValueError(
+            "gk must be None: pass beta by name, and a gate for each key channel as g to fused_recurrent_kda"
+        )
     if gv is not None:
         raise ValueError("gv must be None, got a gate for each value channel, which no delta rule here has")
     if g is None and use_gate_in_kernel:
