@@ -28,7 +28,7 @@ with pytest.MonkeyPatch.context() as hiding:
     from transformers.models.glm5_next import modeling_glm5_next as modeling_glm5_next
     from transformers.models.kimi_linear import modeling_kimi_linear as modeling_kimi_linear
 
-    for model_type in GDN_MODELS:
+    for model_type in ("bailing_hybrid", *GDN_MODELS):
         if importlib.util.find_spec(f"transformers.models.{model_type}"):  # an older release may lack it
             importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
 

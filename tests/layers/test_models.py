@@ -315,7 +315,14 @@ def test_a_submodule_that_other_code_changes_is_still_called(name, part, way, mo
 @pytest.mark.parametrize("name", ["kimi_linear", "qwen3_next"])
 @torch.no_grad()
 def test_the_cache_holds_what_the_stock_one_does(name, length):
-    found, expected = (each(tokens(2, length)).cache.layers[0] for each in reversed(stock_and_kernelized(name)))
+    (stock, model), x = (
+        stock_and_kernelized(name),
+        torch.randn(2, length, 64, generator=torch.Generator().manual_seed(0)),
+    )
+    caches = [DynamicCache(config=stock.config) for _ in range(2)]
+    for each, cache in zip((model, stock), caches, strict=True):
+        delta_attention(each)(x.to(DEVICE), cache=cache)
+    found, expected = (cache.layers[0] for cache in caches)
     assert found.get_seq_length() == length
     assert torch.equal(found.conv_states[0], expected.conv_states[0])
     assert found.recurrent_states[0].dtype == expected.recurrent_states[0].dtype

@@ -22,6 +22,7 @@ class Planted:
 
     def __init__(self, kernel, argument, spoil):
         self.kernel, self.position, self.spoil = kernel, kernel.arg_names.index(argument), spoil
+        self.warmup = kernel.warmup  # for an op that precompiles
 
     def __getitem__(self, grid):
         def launch(*arguments, **options):

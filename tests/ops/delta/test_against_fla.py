@@ -100,3 +100,13 @@ def test_a_scalar_gate_with_a_repeated_key(fla, rule, name, noise):
     ours, theirs = (relative_error(op(**case)[0], expected) for op in (rule.chunk, getattr(peer, f"chunk_{name}")))
     print(f"relative error of gattn: {ours}, of fla: {theirs}")
     assert ours < 1.1 * theirs
+
+
+def test_gdns_gradients_with_a_nearly_repeated_key(fla, monkeypatch):
+    """fla's refusal is switched off. A miscompile could only make its errors larger."""
+    monkeypatch.setattr("fla.ops.common.chunk_o.TRITON_ABOVE_3_7_1", True)
+    case, peer = repeated_key_case(16384, 0.05, GDN.case), pytest.importorskip("fla.ops.gated_delta_rule")
+    expected = results(GDN.oracle, converted(case, torch.Tensor.double))
+    ours, theirs = (results(op, case) for op in (GDN.chunk, peer.chunk_gated_delta_rule))
+    for name, x in expected.items():
+        assert relative_error(ours[name], x) < 1.1 * relative_error(theirs[name], x), name

@@ -142,7 +142,7 @@ class DeltaRuleLayer(nn.Module):
         """
         count = self._check_call(x, state, cu_seqlens, cp_context)
         output_state = output_state or state is not None
-        most_tokens = MAX_DECODE_TOKENS if cu_seqlens is None else torch.sym_max(MAX_DECODE_TOKENS, count)
+        most_tokens = MAX_DECODE_TOKENS if cu_seqlens is None else max(MAX_DECODE_TOKENS, count)
         decoding = not torch.is_grad_enabled() and cp_context is None and x.shape[1] <= most_tokens
         options: dict[str, Any] = {"output_final_state": output_state, "cu_seqlens": cu_seqlens}
         if cp_context is not None:
