@@ -86,7 +86,12 @@ def model_calls(model: Any) -> dict[str, Call]:
         model.eval().zero_grad()
 
     prefill, decode = partial(model, ids, use_cache=False), partial(model, one, cache=cache)
-    return {"prefill": torch.no_grad()(prefill), "training": train, "decode": torch.no_grad()(decode)}
+    return {
+        "prefill": faster_setting(torch.no_grad()(prefill)),
+        "training": faster_setting(train),
+        # With cuDNN's SDPA, a step stalls at each length that no contender has reached before.
+        "decode": partial(with_cudnn_sdpa, False, torch.no_grad()(decode)),
+    }
 
 
 def with_cudnn_sdpa(enabled: bool, call: Call) -> None:
@@ -96,7 +101,7 @@ def with_cudnn_sdpa(enabled: bool, call: Call) -> None:
 
 
 def faster_setting(call: Call) -> Call:
-    """With cuDNN's SDPA or without. With it, as by default, a decode step stalls at each new length."""
+    """With cuDNN's SDPA, as by default, or without."""
     return min(
         (partial(with_cudnn_sdpa, on, call) for on in (False, True)), key=partial(wall_time, repeats=1, rounds=2)
     )
@@ -111,7 +116,7 @@ def rows_in_turns(case: str, names: tuple[str, ...]) -> dict[str, Row]:
         weights = sum(x.nbytes for x in module.parameters()) / 2**30
         calls[name] = block_calls(module) if case == BLOCK else model_calls(module)
         for part, call in calls[name].items():
-            calls[name][part] = call = call if case == BLOCK else faster_setting(call)
+            call()  # it compiles, and a peer's autotuner allocates
             rows[name][f"{part}_gib"] = weights + peak_memory(call)[1] / 1024
     for part in calls[names[0]]:
         repeats, rounds = (1, 5) if case != BLOCK and part != "decode" else (10, 15)

@@ -48,11 +48,18 @@ def fused_gate_inputs(case: kda.Case) -> Inputs:
     return inputs | gates | {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
 
 
+def padded_offsets_inputs() -> Inputs:
+    """Eight documents, and then 1,000 empty ones."""
+    offsets = (torch.arange(1009, dtype=torch.int32, device="cuda") * 1024).clamp(max=8192)
+    return delta_inputs(kda.CHUNK_CASES[0], "chunk") | {"cu_seqlens": offsets}
+
+
 def delta_cases() -> Iterator[Case]:
     for trains in (False, True):
         for case in (*kda.CHUNK_CASES, kda.FP16_CASE, kda.SMALL_CASE, *kda.COMBA_CASES):
             yield Case(f"chunk_{case.family}", case.name, partial(delta_inputs, case, "chunk"), trains)
         yield Case("chunk_kda", "fused gate", partial(fused_gate_inputs, kda.CHUNK_CASES[0]), trains)
+    yield Case("chunk_kda", "padded offsets", padded_offsets_inputs, trains=True)
     for case in (*kda.DECODE_CASES, *kda.COMBA_DECODE_CASES):
         yield Case(f"fused_recurrent_{case.family}", case.name, partial(delta_inputs, case, "decode"))
     for case in (kda.CHUNK_CASES[0], kda.COMBA_CASES[0]):
