@@ -139,6 +139,7 @@ class Group(NamedTuple):
 
     batch: tl.tensor
     count: tl.tensor  # of its tokens
+    size: tl.tensor  # its value heads
     rows_per_head: tl.tensor
     head: tl.tensor
     row: tl.tensor  # in the workspace
@@ -205,7 +206,6 @@ def add_state_terms(
     group: Group,
     first: tl.tensor,
     ROLE: tl.constexpr,
-    GROUP: tl.constexpr,
     V: tl.constexpr,
     VP: tl.constexpr,
     SIGMOID_SCALE: tl.constexpr,
@@ -216,7 +216,7 @@ def add_state_terms(
     """
     KP: tl.constexpr = x.shape[1]
     t = tl.arange(0, TILE)
-    for member in tl.range(GROUP, num_stages=1, disable_licm=True):  # hoisted, x would wait in fp32, and spill
+    for member in tl.range(group.size, num_stages=1, disable_licm=True):  # hoisted, x would wait in fp32, and spill
         head, row = group.head + member, group.row + member * group.rows_per_head
         factor = tl.load(record.norms + (row + t) * NORM_COLUMNS + 3 + ROLE, mask=t < group.count, other=0.0)
         if ROLE == WRITE:
@@ -289,20 +289,26 @@ def keys_backward_kernel(
         return
     row = head_major_row(key_head * GROUP, batch, first, cu_seqlens, sequences, length)
     rows_per_head = head_major_row(key_head * GROUP + 1, batch, first, cu_seqlens, sequences, length) - row
-    group = Group(batch, count, rows_per_head, key_head * GROUP, row, tl.program_id(0).to(tl.int64) * GROUP)
+    # Comba's loops over one head must stay loops. Otherwise Triton 3.9 overlaps their registers, and spills.
+    size = tl.minimum(count, 1) if GROUP == 1 and p is not None else GROUP
+    group = Group(batch, count, size, rows_per_head, key_head * GROUP, row, tl.program_id(0).to(tl.int64) * GROUP)
     t = tl.arange(0, TILE)
     i, channels = t[:, None], tl.arange(0, KP)[None, :]
     tokens, mask = first + i, (i < count) & (channels < K)
     norms, zeros = record.norms + (row + t) * NORM_COLUMNS, tl.zeros((TILE, KP), tl.float32)
     q_norm, k_norm = load_column(norms, QUERY, t < count), load_column(norms, WRITE, t < count)
+    if p is not None:  # each rule loads these where it measures faster
+        d_lower, d_upper = load_triangles(d_raw_pairs, group, GROUP)
+        key = to_operand(load_tokens(k, batch, tokens, key_head, channels, mask), operand)
 
     # Queries read the state.
     query = to_operand(load_tokens(q, batch, tokens, key_head, channels, mask), operand)
     dq = add_state_terms(
-        zeros, query, do, tokens, record.states, None, record, partials, group, first, QUERY, GROUP, V, VP, None
+        zeros, query, do, tokens, record.states, None, record, partials, group, first, QUERY, V, VP, None
     )
-    d_lower, d_upper = load_triangles(d_raw_pairs, group, GROUP)
-    key = to_operand(load_tokens(k, batch, tokens, key_head, channels, mask), operand)
+    if p is None:
+        d_lower, d_upper = load_triangles(d_raw_pairs, group, GROUP)
+        key = to_operand(load_tokens(k, batch, tokens, key_head, channels, mask), operand)
     dq = tl.dot(d_lower, key, dq)
     store_key_gradient(token_pointers(dq_out, batch, tokens, key_head), dq, query, q_norm, mask, NORMALIZE)
 
@@ -314,7 +320,7 @@ def keys_backward_kernel(
     if PAIRS_FIRST:
         dp = tl.dot(d_upper.T, key, tl.dot(d_upper, key, tl.dot(d_lower.T, query)))
     dp = add_state_terms(
-        dp, read_key, dv, tokens, record.states, None, record, partials, group, first, READ, GROUP, V, VP, None
+        dp, read_key, dv, tokens, record.states, None, record, partials, group, first, READ, V, VP, None
     )
     if p is None:  # then dp is a part of dk
         dk, key = dp, read_key
@@ -326,7 +332,7 @@ def keys_backward_kernel(
 
     # Keys write to it.
     dk = add_state_terms(
-        dk, key, None, None, d_states, beta, record, partials, group, first, WRITE, GROUP, V, VP, SIGMOID_SCALE
+        dk, key, None, None, d_states, beta, record, partials, group, first, WRITE, V, VP, SIGMOID_SCALE
     )
     tokens = first + i % count
     if not PAIRS_FIRST:
