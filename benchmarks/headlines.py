@@ -19,6 +19,11 @@ class Headline(NamedTuple):
 
 
 MODEL_TABLES = {"section": "DSA models", "peers": {"stock": "stock transformers"}, "own_column": "ms: gattn"}
+QWEN_TABLE = {
+    "section": "The gated delta rule",
+    "table": "Qwen3.5, 8 layers, ms",
+    "peers": {"fla installed": "transformers with fla", "fla throughout": "transformers, fla throughout"},
+}
 KDA_PEERS = {name: name for name in ("fla", "cuDNN", "FlashKDA")}
 HEADLINES = [
     Headline(
@@ -33,6 +38,8 @@ HEADLINES = [
         row="deepseek_v32, graph decode, 32,768",
         **MODEL_TABLES,
     ),
+    Headline("Qwen3.5, 8 layers: training on 8,192 tokens", row="Training on 8,192", **QWEN_TABLE),
+    Headline("Its eager decode step at 1,024 tokens", row="Eager decode step at 1,024", **QWEN_TABLE),
     Headline("DSA's fp8 indexer", "DSA", "ms", "Indexer fp8 H64", {"Its time": "DeepGEMM"}),
     Headline("Exact top-k †", "Top-k", "Rows × keys, ms", "4,096 × 32,768", {"SGLang": "SGLang", "cuDNN": "cuDNN"}),
     Headline("Sparse attention, 128 heads", "DSA", "ms", "Attention H128", {"Its time": "FlashMLA"}),
@@ -40,9 +47,6 @@ HEADLINES = [
     Headline("KDA forward, 8,192 tokens", "KDA", "Forward, ms", "B1 T8192 H32, mixed", KDA_PEERS),
     Headline("The same, on 8 × 2,048", "KDA", "Forward, ms", "B8 T2048 H32, mixed", KDA_PEERS),
     Headline("KDA forward + backward, 8,192 tokens", "KDA", "Forward + backward, ms", "B1 T8192 H32, mixed", KDA_PEERS),
-    Headline(
-        "Comba forward + backward, 8,192 tokens", "Comba", "Forward + backward, ms", "B1 T8192 H32", {"fla": "fla"}
-    ),
     Headline(
         "`hc_post_pre`, 8,192 tokens †",
         "DeepSeek's hyper-connection kernels",
@@ -66,7 +70,7 @@ def find_row(document: str, headline: Headline) -> dict[str, str]:
 
 def milliseconds(cell: str) -> float:
     """Infinite for a peer that did not run."""
-    return float(cell.replace(",", "")) if cell[:1].isdigit() else float("inf")
+    return float(cell.split()[0].replace(",", "")) if cell[:1].isdigit() else float("inf")
 
 
 def markdown(document: str) -> str:
