@@ -1,6 +1,7 @@
 """What only the gated delta rule's models have: their designs' decode steps, a class's own hook, and Qwen's images."""
 
 import copy
+from unittest import mock
 
 import accelerate.hooks
 import kernels
@@ -188,6 +189,17 @@ def test_a_patched_forward_stays_though_its_class_has_a_hook(forward_of):
     delta_attention(model).forward = OtherGatedDeltaNet.forward.__get__(delta_attention(model))
     assert "Qwen3_5GatedDeltaNet" not in gattn.kernelize(model)["model.layers.0.linear_attn"]
     assert forward_of(model) == "other"
+
+
+@on_the_reference
+@torch.no_grad()
+def test_an_image_with_plain_positions_is_searched_for_documents_once():
+    """Each search is a host sync."""
+    (stock, model), document = stock_and_kernelized("qwen3_5", multimodal=True), documents_with_images()[0]
+    inputs, decoder = document | {"position_ids": positions_of([8])}, gattn.layers.packing.documents
+    with mock.patch.object(decoder, "_restarts", wraps=decoder._restarts) as search:
+        assert error(model(**inputs).logits, stock(**inputs).logits) < TOLERANCE
+    assert search.call_count == 1
 
 
 def documents_with_images():

@@ -34,6 +34,8 @@ PARAMETERS = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_em
 PACKING_KEYWORDS = (*OFFSET_KEYWORDS, "seq_idx", "cu_seq_lens_k", "max_length_q", "max_length_k")
 # A multimodal model always hands its text model embeddings, so it says what `has_only_embeds` was of its own inputs.
 ONLY_EMBEDS = "gattn_only_embeds"
+# It also says when it has images and positions [B, T]. Only the text model learns whether the batch is packed.
+IMAGES_LACK_AXES = "gattn_images_lack_axes"
 
 
 def keep_documents_apart(
@@ -42,6 +44,7 @@ def keep_documents_apart(
     refuse_op_keywords(kwargs)
     inputs = dict(**dict(zip(PARAMETERS[: len(args)], args, strict=True)), **kwargs)
     only_embeds = inputs.pop(ONLY_EMBEDS, has_only_embeds(inputs))
+    images_lack_axes = inputs.pop(IMAGES_LACK_AXES, False)
     tokens = tokens_of(inputs)
     if tokens is None or tokens.numel() == 0:
         return forward(**inputs)
@@ -53,6 +56,11 @@ def keep_documents_apart(
     if documents is None:
         return _unpacked_forward(model, forward, tokens, inputs, layout)
 
+    if images_lack_axes and not documents.is_one_a_row:  # alone, each document's images would get three axes
+        raise ValueError(
+            "packed documents with images need positions in three axes, got position_ids [B, T]: "
+            "pass [3, B, T] or [4, B, T], or pass none and mark the documents with cu_seq_lens_q"
+        )
     cache = inputs["cache"]
     if _ignores_offsets(model, inputs, documents):
         check_ignored_offsets(model.config, inputs, documents)
