@@ -74,6 +74,8 @@ def kda_cases(draw: Inputs) -> Iterator[Case]:
     length = 140 if draw.interpreted else 3300  # long enough to run as several segments
     packed = kda_arguments(draw, "qk", 1, length) | states(draw, 3) | documents(0, 70, 70, length - 5)
     yield Case(kda.chunk_kda, "packed", packed, (*tokens, "initial_state"))
+    served = {"ssm_state_indices": torch.tensor([-1, 0, 2]), "state_positions": torch.tensor([134, 70, 134, -1])}
+    yield Case(kda.chunk_kda, "pool, state positions", packed | served)
     yield Case(kda.chunk_kda, "fp16, heads of 64", kda_arguments(draw, "qk", 2, 100, 64, torch.float16), tokens)
     gate = {"g": draw.normal(1, 100, 1, 128), "A_log": draw.normal_fp32(1), "dt_bias": draw.normal_fp32(128) - 3}
     fused = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}

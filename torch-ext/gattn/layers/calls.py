@@ -16,7 +16,7 @@ OP_KEYWORDS = {
     *("cp_context", "scale", "residual", "block_table", "ssm_state_indices", "num_accepted_tokens"),
     *("initial_state", "output_final_state", "inplace_final_state", "return_intermediate_states"),
     *("state_v_first", "transpose_state_layout", "use_qk_l2norm_in_kernel", "use_beta_sigmoid_in_kernel"),
-    *("allow_neg_eigval", "use_gate_in_kernel", "A_log", "dt_bias", "lower_bound"),
+    *("allow_neg_eigval", "use_gate_in_kernel", "A_log", "dt_bias", "lower_bound", "state_positions"),
 }
 
 

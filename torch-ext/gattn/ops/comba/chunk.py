@@ -1,14 +1,18 @@
 """Comba over many tokens: the interfaces."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ..cp.context import CPContext
 from ..delta.chunk import call_chunk_op, define_chunk_op
+from ..delta.serving import Serving
 from ..delta.summary import define_summary_op
 from .arguments import checked_inputs
 from .family import COMBA
 
 chunk_op, summary_op = define_chunk_op(COMBA), define_summary_op(COMBA)
+serving = Serving(COMBA)
 
 
 def chunk_comba(
@@ -27,7 +31,9 @@ def chunk_comba(
     *,
     state_v_first: bool = False,
     cp_context: CPContext | None = None,
-) -> tuple[Tensor, Tensor | None]:
+    ssm_state_indices: Tensor | None = None,
+    state_positions: Tensor | None = None,
+) -> tuple[Any, ...]:
     """Comba for training and prefill. For each head and token, with a state S of shape [K, V]:
 
         r = beta (v − Sᵀp);   S ← exp(g) S + k rᵀ;   o = scale · Sᵀq
@@ -45,12 +51,17 @@ def chunk_comba(
         cu_seqlens_cpu: fla's tuning hint, ignored.
         state_v_first: all states are [..., V, K].
         cp_context: from `build_cp_context`, as for `chunk_kda`.
+        ssm_state_indices: [N]. It makes `initial_state` a pool, updated in place, as for `chunk_kda`. No backward.
+        state_positions: [M] tokens. Also return the state before each, as for `chunk_kda`. No backward.
 
     Returns:
-        o [B, T, HV, V] in q's type, and the fp32 final states or None.
+        o [B, T, HV, V] in q's type, and the fp32 final states or None. With `ssm_state_indices`, the pool itself.
+        With `state_positions`, a third result: the fp32 states [M, HV, K, V].
     """
     keys = {"q": q, "k": k, "p": p}
     inputs = checked_inputs(keys, v, g, beta, cu_seqlens, scale, use_qk_l2norm_in_kernel, state_v_first)
+    if ssm_state_indices is not None or state_positions is not None:
+        return serving(inputs, initial_state, output_final_state, cp_context, ssm_state_indices, state_positions)
     return call_chunk_op(chunk_op, inputs, initial_state, output_final_state, cp_context)[:2]
 
 

@@ -26,7 +26,7 @@ from ..utils.tiles import Strided, StridedState, load_tokens, state_pointers, st
 from .hopper import unmet_need
 from .inputs import DeltaInputs
 from .segments import Segment, Segments, locate_segment
-from .states import load_start
+from .states import ScanStates, load_scan_start, load_start, save_state, store_final_state
 from .workspace import TILE, ChunkTerms, Workspace, load_rows, new_rows, operand_type, padded_keys, padded_values
 
 
@@ -46,6 +46,7 @@ SHAPES = {
     (4, 128): ScanShape(32, 8, ((227, 2), (99, 1))),
     (4, 256): ScanShape(16, 8, ((99, 1),)),
 }
+LONGEST_RUN = tl.constexpr(128)  # in chunks: how far a scan looks ahead for the next state to save
 
 
 class Segmentation(NamedTuple):
@@ -85,7 +86,7 @@ def scan_config(inputs: DeltaInputs) -> dict[str, int]:
     }
 
 
-def configure_scan(inputs: DeltaInputs, v: Strided) -> tuple[Any, dict[str, int]]:
+def configure_scan(inputs: DeltaInputs, v: Strided, states: ScanStates) -> tuple[Any, dict[str, int]]:
     return scan_kernel, scan_config(inputs)
 
 
@@ -98,7 +99,13 @@ def hopper_config(inputs: DeltaInputs) -> dict[str, int]:
     return {"HV": heads, "V": value_size, "VP": padded_values(value_size)}
 
 
-def configure_hopper_scan(inputs: DeltaInputs, v: Strided) -> tuple[Any, dict[str, int]]:
+def unmet_scan_need(inputs: DeltaInputs, v: Strided, states: ScanStates) -> str | None:
+    if states.indices is not None or states.saved is not None:
+        return "a call without ssm_state_indices and state_positions"
+    return unmet_need(inputs, v)
+
+
+def configure_hopper_scan(inputs: DeltaInputs, v: Strided, states: ScanStates) -> tuple[Any, dict[str, int]]:
     from .scan_sm90 import scan_sm90_kernel
 
     return scan_sm90_kernel, hopper_config(inputs)
@@ -110,7 +117,7 @@ def configure_hopper_reverse_scan(inputs: DeltaInputs, do: Strided) -> tuple[Any
     return scan_backward_sm90_kernel, hopper_config(inputs)
 
 
-SCAN = Stage("The scan", gluon_for_hopper(configure_hopper_scan, unmet_need), portable(configure_scan))
+SCAN = Stage("The scan", gluon_for_hopper(configure_hopper_scan, unmet_scan_need), portable(configure_scan))
 REVERSE_SCAN = Stage(
     "The reverse scan", gluon_for_hopper(configure_hopper_reverse_scan, unmet_need), portable(configure_reverse_scan)
 )
@@ -124,22 +131,20 @@ def scan(
     inputs: DeltaInputs,
     workspace: Workspace,
     o: Tensor,
-    initial_state: Tensor | None,
-    final_state: Tensor | None,
+    states: ScanStates,
     segmentation: Segmentation | None,
     chunk: int,
 ) -> None:
-    """Write o and, where they are given, the final states and the record's v_new and states."""
+    """Write o and, where they are given, the final and the saved states, and the record's v_new and states."""
     sequences, record, v = inputs.sequences, workspace.record, strided(inputs.v)
-    kernel, config = SCAN.choose(inputs, v)
+    kernel, config = SCAN.choose(inputs, v, states)
     launch(kernel, count_segments(sequences, segmentation) * scan_programs(inputs))(
         workspace.terms,
         v,
         strided(o),
-        inputs.strided_state(initial_state),
-        inputs.strided_state(final_state),
+        states,
         *((None, None) if record is None else (record.v_new, record.states)),
-        *(segmentation or (None, None)),
+        None if segmentation is None else segmentation.segments,
         *sequences.kernel_arguments,
         CHUNK=chunk,
         **config,
@@ -235,6 +240,25 @@ def scan_segment(
 
 
 @triton.jit
+def run_until_saved(states: ScanStates, segment: Segment, first: tl.tensor, CHUNK: tl.constexpr) -> Segment:
+    """A segment's chunks from number `first` up to the next one whose state is saved, and LONGEST_RUN at most."""
+    chunk_index, skipped, ahead = segment.first_chunk + first, first * CHUNK, 1 + tl.arange(0, LONGEST_RUN)
+    rows = tl.load(states.saved_rows + chunk_index + ahead, mask=ahead * CHUNK < segment.count - skipped, other=-1)
+    count = tl.minimum(tl.min(tl.where(rows >= 0, ahead, LONGEST_RUN)) * CHUNK, segment.count - skipped)
+    return Segment(
+        segment.n,
+        segment.batch,
+        segment.start + skipped,
+        count,
+        chunk_index,
+        segment.before,
+        segment.after,
+        segment.summarised,
+        segment.row,
+    )
+
+
+@triton.jit
 def scan_segment_backward(
     d_state: tl.tensor,
     terms: ChunkTerms,
@@ -282,12 +306,10 @@ def scan_kernel(
     terms: ChunkTerms,
     v: Strided,
     o: Strided,
-    initial_state: StridedState,
-    final_state: StridedState,
+    states: ScanStates,
     v_new: tl.tensor,
-    states: tl.tensor,
+    chunk_states: tl.tensor,
     segments: Segments,
-    merged: StridedState,
     cu_seqlens: tl.tensor,
     sequences: tl.tensor,
     length: tl.tensor,
@@ -307,11 +329,22 @@ def scan_kernel(
     row = head_major_row(head, segment.batch, segment.start, cu_seqlens, sequences, length)
     keys, values = tl.arange(0, KP)[None, :], value_tile * BV + tl.arange(0, BV)
     in_state = (values < V)[:, None] & (keys < K)
-    state = load_start(initial_state, merged, segment, head, keys, values[:, None], in_state)
-    state = scan_segment(state, terms, v, o, v_new, states, segment, row, head, values, CHUNK, HV, V, VP, STAGES)
-    if final_state is not None:
-        pointers = state_pointers(final_state, segment.n, head, keys, values[:, None])
-        tl.store(pointers, state, mask=in_state & (segment.after == 0))
+    state = load_scan_start(states, segment, head, keys, values[:, None], in_state)
+    if states.saved is None:
+        state = scan_segment(
+            state, terms, v, o, v_new, chunk_states, segment, row, head, values, CHUNK, HV, V, VP, STAGES
+        )
+    else:
+        # Storing an fp32 tile takes shared memory, which the pipelined loop's stages fill. So it ends at each save.
+        done = 0
+        while done < tl.cdiv(segment.count, CHUNK):
+            run, first_row = run_until_saved(states, segment, done, CHUNK), row + done * CHUNK
+            save_state(states, state, run.first_chunk, head, keys, values[:, None], in_state)
+            state = scan_segment(
+                state, terms, v, o, v_new, chunk_states, run, first_row, head, values, CHUNK, HV, V, VP, STAGES
+            )
+            done += tl.cdiv(run.count, CHUNK)
+    store_final_state(states, state, segment, head, keys, values[:, None], in_state)
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])

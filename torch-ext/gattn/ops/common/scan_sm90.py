@@ -32,7 +32,7 @@ from ..utils.tiles import Buffer, Strided, StridedState, state_pointers, token_p
 from .fragments_sm90 import ACC, LEFT, WIDE_ACC, WIDE_LEFT, WIDE_ROWS, indices, relabel
 from .segments import Segment, Segments, locate_segment
 from .solve import SUB_CHUNK
-from .states import load_start
+from .states import ScanStates, load_start
 from .workspace import TILE, ChunkTerms
 
 KP = gl.constexpr(128)
@@ -300,12 +300,10 @@ def scan_sm90_kernel(
     terms: ChunkTerms,
     v: Strided,
     o: Strided,
-    initial_state: StridedState,
-    final_state: StridedState,
+    states: ScanStates,
     v_new: gl.tensor,
-    states: gl.tensor,
+    chunk_states: gl.tensor,
     segments: Segments,
-    merged: StridedState,
     cu_seqlens: gl.tensor,
     sequences: gl.tensor,
     length: gl.tensor,
@@ -320,8 +318,11 @@ def scan_sm90_kernel(
     pipeline = new_pipeline()
     gl.warp_specialize(
         [
-            (forward_consumer, (pipeline, work, initial_state, final_state, merged, v_new is not None, CHUNK, V)),
-            (producer, (pipeline, work, terms, v, o, v_new, states, False, CHUNK, HV, V, VP)),
+            (
+                forward_consumer,
+                (pipeline, work, states.initial, states.final, states.merged, v_new is not None, CHUNK, V),
+            ),
+            (producer, (pipeline, work, terms, v, o, v_new, chunk_states, False, CHUNK, HV, V, VP)),
         ],
         [4],
         [PRODUCER_REGISTERS],

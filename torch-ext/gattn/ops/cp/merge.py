@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..common.segments import Segments, segments_of
-from ..common.states import load_state
+from ..common.states import StateIndices, load_state, locate_state
 from ..utils.checks import check_range, check_rank, check_shape, check_tensor
 from ..utils.launch import launch
 from ..utils.op import Op
@@ -91,17 +91,20 @@ def merge(
     segments: Segments | None,
     chosen: range,
     reverse: bool,
+    indices: StateIndices | None = None,
 ) -> None:
     """Run a chain for each of the chosen sequences that is summarised. All tensors are [rows, HV, K, columns].
 
     `first` and `last` have a row for each chosen sequence: the states before and after its chain. The others have one
     for each step, and `passed` gets the state before it. Without `segments`, a sequence's steps are its tokens, and
-    step i of sequence n has the row i N + n. `offsets` and `first` are zero if None.
+    step i of sequence n has the row i N + n. `offsets` and `first` are zero if None. With `indices`, which has an
+    entry for each chosen sequence, `first` is a pool.
     """
     heads, key_size, columns = passed.shape[1:]
     tensors = (transitions.mT if reverse else transitions, offsets, first, passed, last)
     launch(merge_kernel, len(chosen) * heads * triton.cdiv(columns, COLUMN_BLOCK))(
         *(None if x is None else strided_state(x) for x in tensors),
+        indices,
         chosen.start,
         segments,
         *sequences.kernel_arguments,
@@ -122,6 +125,7 @@ def merge_kernel(
     first: StridedState,
     passed: StridedState,
     last: StridedState,
+    indices: StateIndices,
     first_chosen: tl.tensor,
     segments: Segments,
     cu_seqlens: tl.tensor,
@@ -149,7 +153,8 @@ def merge_kernel(
     keys, values = tl.arange(0, KP)[:, None], value_tile * BV + tl.arange(0, BV)[None, :]
     in_state = (keys < K) & (values < V)
 
-    state = load_state(first, chain, head, keys, values, in_state)
+    source, exists = locate_state(indices, chain)
+    state = load_state(first, source, head, keys, values, in_state & exists)
     for step in range(steps):
         row = first_row + tl.cast(steps - 1 - step if REVERSE else step, tl.int64) * row_stride
         tl.store(state_pointers(passed, row, head, keys, values), state, mask=in_state)

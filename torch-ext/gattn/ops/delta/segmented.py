@@ -8,6 +8,7 @@ from torch import Tensor
 from ..common.inputs import DeltaInputs
 from ..common.scan import Segmentation, scan_programs
 from ..common.segments import EVERY_SEQUENCE, Segments, plan_segments
+from ..common.states import StateIndices
 from ..common.summary import new_offsets, summarise, summarise_backward
 from ..common.workspace import CHUNK, ChunkTerms
 from ..cp.exchange import Link, pass_gradient, pass_state
@@ -33,11 +34,13 @@ class Chains(NamedTuple):
     segments: Segments
     reverse: bool = False
 
-    def run(self, chosen: range, first: Tensor | None, last: Tensor | None = None) -> None:
-        """`first` and `last` have a row for each chosen sequence."""
+    def run(
+        self, chosen: range, first: Tensor | None, last: Tensor | None = None, indices: StateIndices | None = None
+    ) -> None:
+        """`first` and `last` have a row for each chosen sequence, unless `indices` make `first` a pool."""
         transitions, offsets, passed, sequences, segments, reverse = self
         if chosen:
-            merge(transitions, offsets, first, passed, last, sequences, segments, chosen, reverse)
+            merge(transitions, offsets, first, passed, last, sequences, segments, chosen, reverse, indices)
 
     def compose(self, chosen: range, composed: Tensor) -> None:
         """Write the transition of each chosen sequence as a whole."""
@@ -65,9 +68,14 @@ def chosen_rows(inputs: DeltaInputs, states: Tensor | None, chosen: range) -> Te
 
 
 def segment_forward(
-    inputs: DeltaInputs, terms: ChunkTerms, initial_state: Tensor | None, link: Link, chunk: int
+    inputs: DeltaInputs,
+    terms: ChunkTerms,
+    initial_state: Tensor | None,
+    link: Link,
+    chunk: int,
+    indices: StateIndices | None = None,
 ) -> tuple[Segmentation | None, Transitions]:
-    """A document that began on an earlier rank must have zeros as its initial state."""
+    """A document that began on an earlier rank must have zeros as its initial state. A pool is for one rank only."""
     segments = segments_for(inputs, link)
     if segments is None:
         return None, Transitions(inputs.new_transitions(0), inputs.new_transitions(0))
@@ -86,7 +94,10 @@ def segment_forward(
         if arriving is not None:
             chains.run(range(1), arriving)
             own = own[1:]
-    chains.run(own, chosen_rows(inputs, initial_state, own))
+    if indices is None or initial_state is None:
+        chains.run(own, chosen_rows(inputs, initial_state, own))
+    else:
+        chains.run(own, inputs.keys_first(initial_state), indices=indices)
     return Segmentation(segments, strided_state(chains.passed)), Transitions(transitions, crossed)
 
 

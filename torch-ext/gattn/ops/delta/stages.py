@@ -12,11 +12,13 @@ from torch import Tensor
 
 from ..common.inputs import DeltaInputs
 from ..common.scan import scan, scan_backward
+from ..common.states import ScanStates, StateIndices
 from ..common.workspace import CHUNK, Workspace
 from ..cp.exchange import Link
 from ..utils.launch import log_path
 from ..utils.tiles import strided
 from .family import Family
+from .positions import Saves
 from .segmented import Transitions, segment_backward, segment_forward, summarise_sequences
 
 
@@ -29,16 +31,28 @@ def run_forward(
     link: Link,
     chunk: int = CHUNK,
     resets: Tensor | None = None,
+    indices: StateIndices | None = None,
+    saves: Saves | None = None,
 ) -> tuple[Tensor, Tensor, Transitions]:
+    """With `indices`, `initial_state` is a pool that gets the final states. `serving.py` passes them, and `saves`."""
     name = f"chunk_{family.name}"
     if workspace.terms.queries.dtype == torch.float32:
         log_path(name, "its matmuls in tf32, because the faster bf16 needs bf16 inputs and K of 64 or more")
     o, final_state = inputs.v.new_empty(inputs.v.shape), inputs.new_final_state(output_final_state)
     family.prepare(inputs, workspace, chunk, resets)
-    segmentation, transitions = segment_forward(inputs, workspace.terms, initial_state, link, chunk)
+    segmentation, transitions = segment_forward(inputs, workspace.terms, initial_state, link, chunk, indices)
     if segmentation is not None and link.group is None:
         log_path(name, "the segments of long sequences in parallel, because the heads alone don't fill the card")
-    scan(inputs, workspace, o, initial_state, final_state if output_final_state else None, segmentation, chunk)
+    initial = inputs.strided_state(initial_state)
+    final = inputs.strided_state(final_state if output_final_state else None)
+    states = ScanStates(
+        initial,
+        final if indices is None else initial,
+        None if segmentation is None else segmentation.states,
+        indices,
+        *((None, None) if saves is None else (saves.rows, inputs.strided_state(saves.states))),
+    )
+    scan(inputs, workspace, o, states, segmentation, chunk)
     inputs.sequences.zero_gaps(o)
     return o, final_state, transitions
 

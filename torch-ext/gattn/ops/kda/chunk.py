@@ -11,12 +11,14 @@ from ..cp.exchange import Link
 from ..delta import reference
 from ..delta.chunk import call_chunk_op, define_chunk_op
 from ..delta.options import Options, checked_inputs
+from ..delta.serving import Serving
 from ..delta.stages import run_forward
 from ..delta.summary import define_summary_op
 from ..utils.op import Op
 from .family import KDA
 
 chunk_op, summary_op = define_chunk_op(KDA), define_summary_op(KDA)
+serving = Serving(KDA)
 
 
 def chunk_kda(
@@ -47,6 +49,8 @@ def chunk_kda(
     dt_bias: Tensor | None = None,
     chunk_size: int = 64,
     transpose_state_layout: bool | None = None,
+    ssm_state_indices: Tensor | None = None,
+    state_positions: Tensor | None = None,
 ) -> tuple[Any, ...]:
     """Kimi Delta Attention for training and prefill. For each head and token, with a state S of shape [K, V]:
 
@@ -71,14 +75,27 @@ def chunk_kda(
         cp_context: from `build_cp_context`. The tokens are then this rank's shard, and the context replaces
             `cu_seqlens`. States have a row for each sequence of the whole batch. Only the rank with a sequence's last
             token returns its final state, and only the rank with its first gets the initial state's gradient.
+        ssm_state_indices: [N]. It makes `initial_state` a pool of any number of states, updated in place: sequence n
+            reads and writes the state at index [n]. An index outside the pool is padding: no state is touched, and the
+            sequence's results are zero. It has no backward, and takes no `cp_context`.
+        state_positions: [M] tokens of the flattened batch, each a multiple of 64 from its sequence's start, in any
+            order. Also return the state before each. That is zero for a negative position, and NaN for any other at
+            which no chunk starts. It has no backward, and takes no `cp_context`.
         safe_gate, disable_recompute, cu_seqlens_cpu, use_graph, max_num_seqs: fla's tuning hints, ignored.
 
     Returns:
-        o [B, T, HV, V] in q's type, and the fp32 final states or None.
+        o [B, T, HV, V] in q's type, and the fp32 final states or None. With `ssm_state_indices`, the pool itself.
+        With `state_positions`, a third result: the fp32 states [M, HV, K, V].
     """
     fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = Options(scale, *fused, state_v_first, transpose_state_layout, chunk_size)
     inputs = checked_inputs(KDA, {"q": q, "k": k}, v, g, beta, A_log, dt_bias, cu_seqlens, options)
+    if ssm_state_indices is not None or state_positions is not None:
+        if return_intermediate_states:
+            raise ValueError(
+                "with ssm_state_indices or state_positions, return_intermediate_states must be False, got True"
+            )
+        return serving(inputs, initial_state, output_final_state, cp_context, ssm_state_indices, state_positions)
     if return_intermediate_states:
         return call_chunk_op(chunk_states_op, inputs, initial_state, output_final_state, cp_context, chunk_size)
     return call_chunk_op(chunk_op, inputs, initial_state, output_final_state, cp_context)[:2]
