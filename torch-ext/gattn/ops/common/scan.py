@@ -330,7 +330,7 @@ def scan_kernel(
     keys, values = tl.arange(0, KP)[None, :], value_tile * BV + tl.arange(0, BV)
     in_state = (values < V)[:, None] & (keys < K)
     state = load_scan_start(states, segment, head, keys, values[:, None], in_state)
-    if states.saved is None:
+    if not states.SAVES:
         state = scan_segment(
             state, terms, v, o, v_new, chunk_states, segment, row, head, values, CHUNK, HV, V, VP, STAGES
         )

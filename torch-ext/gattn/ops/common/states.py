@@ -21,7 +21,7 @@ class StateIndices(NamedTuple):
 
 
 class ScanStates(NamedTuple):
-    """All that a forward scan reads and writes of states. Each field may be None.
+    """All that a forward scan reads and writes of states. Each tensor may be None.
 
     A scan calls `load_scan_start`, then `save_state` before each chunk (or each that has a row), then
     `store_final_state`. Padding is scanned as any other sequence, from zero: `delta/serving.py` then clears its output.
@@ -31,8 +31,13 @@ class ScanStates(NamedTuple):
     final: StridedState | None  # by sequence, or the same pool
     merged: StridedState | None  # by row: the state that each summarised segment starts from
     indices: StateIndices | None
-    saved_rows: Buffer  # int32, by chunk index: the row of `saved` that gets the state before the chunk, or −1
-    saved: StridedState | None  # fp32
+    saved_rows: Buffer = None  # int32, by chunk index: the row of `saved` that gets the state before the chunk, or −1
+    saved: StridedState | None = None  # fp32
+    # Whether `saved` is given. The last field must be a constant, or Triton 3.6 loses the strides of 1 in those above.
+    SAVES: tl.constexpr = tl.constexpr(False)
+
+    def saving(self, rows: Buffer, saved: StridedState | None) -> "ScanStates":
+        return self._replace(saved_rows=rows, saved=saved, SAVES=tl.constexpr(True))
 
 
 @triton.jit
@@ -103,7 +108,7 @@ def save_state(
     mask: tl.tensor,
 ) -> None:
     """Store the fp32 state that enters a chunk, if the caller asked for it. All threads take the same branch."""
-    if states.saved is not None:
+    if states.SAVES:
         row = tl.load(states.saved_rows + chunk_index)
         if row >= 0:
             tl.store(state_pointers(states.saved, row, head, keys, values), state, mask=mask)

@@ -45,13 +45,10 @@ def run_forward(
         log_path(name, "the segments of long sequences in parallel, because the heads alone don't fill the card")
     initial = inputs.strided_state(initial_state)
     final = inputs.strided_state(final_state if output_final_state else None)
-    states = ScanStates(
-        initial,
-        final if indices is None else initial,
-        None if segmentation is None else segmentation.states,
-        indices,
-        *((None, None) if saves is None else (saves.rows, inputs.strided_state(saves.states))),
-    )
+    merged = None if segmentation is None else segmentation.states
+    states = ScanStates(initial, final if indices is None else initial, merged, indices)
+    if saves is not None:
+        states = states.saving(saves.rows, inputs.strided_state(saves.states))
     scan(inputs, workspace, o, states, segmentation, chunk)
     inputs.sequences.zero_gaps(o)
     return o, final_state, transitions
