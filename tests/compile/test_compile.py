@@ -120,6 +120,13 @@ def test_the_attention_of_every_model_fits(arch):
     assert any(launch["hinted_tiles"] for launch in launches) == (arch == 90)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_the_scan_that_saves_states_fits(arch):
+    report = compile_offline(arch, "served prefills", until="cubin" if arch == 90 else "shared memory")
+    assert_all_fit(report["served prefills"], arch)
+
+
 def test_the_self_check_launches_every_kernel():
     launches = compile_offline(90, "self-check", until="variants")["self-check"]
     assert {(launch["module"], launch["name"]) for launch in launches} == kernels_in_the_source()

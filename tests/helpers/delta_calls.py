@@ -90,6 +90,21 @@ def with_states(**case):
     return o, states
 
 
+def at_positions(op):
+    """The state before the first token, in place of the final states."""
+    return lambda **case: op(**case, state_positions=case["q"].new_zeros(2, dtype=torch.int32))[::2]
+
+
+def prefill(op):
+    """On a copy of the states as the pool, which the sequences take in reverse."""
+
+    def call(initial_state, **case):
+        state_indices = torch.arange(len(initial_state), device=initial_state.device).flip(0)
+        return op(**case, initial_state=initial_state.clone(), ssm_state_indices=state_indices)
+
+    return call
+
+
 def merge(**case):
     return gattn.merge_summaries(**case, reverse=True), None
 
@@ -99,6 +114,9 @@ CALLS = {
     "chunk": (gattn.chunk_kda, lambda: kda_case(2, 9, heads=1), True),
     "chunk, packed": (gattn.chunk_kda, lambda: kda_case(lengths=[4, 5], group=2, **SMALL, **FUSED), True),
     "chunk states": (with_states, lambda: kda_case(2, 9, **SMALL), False),
+    "chunk pool": (prefill(KDA.chunk), lambda: kda_case(lengths=[4, 5], **SMALL), False),
+    "comba positions": (at_positions(COMBA.chunk), lambda: comba_case(2, 9, **SMALL), False),
+    "gdn pool, positions": (at_positions(prefill(GDN.chunk)), lambda: gdn_case(lengths=[4, 5], **SMALL), False),
     "recurrent": (gattn.fused_recurrent_kda, lambda: kda_case(2, 1, **SMALL), False),
     "pool": (KDA.pooled, lambda: kda_case(lengths=[1, 2], **SMALL), False),
     "comba": (gattn.chunk_comba, lambda: comba_case(lengths=[9], group=2, **SMALL), True),

@@ -68,6 +68,20 @@ def segmenting_every_sequence():
     return mock.patch.object(gattn.ops.common.segments, "BREAK_EVEN", 0)
 
 
+def served(count):
+    """A pool, and states to save, for that many sequences."""
+    return {"ssm_state_indices": torch.arange(count), "state_positions": torch.arange(3)}
+
+
+def served_prefills():
+    """The portable scan in each of its launch configs, where saving a state may take more shared memory."""
+    with without_gluon():
+        for dtype, size in itertools.product((torch.bfloat16, torch.float32), (64, 128, 256)):
+            for values_first in (False, True):
+                case = gdn_case(length=3, K=size, V=size, dtype=dtype, state_v_first=values_first)
+                gattn.chunk_gated_delta_rule(**case | served(1))
+
+
 def every_kernel():
     """The models' sizes, packed, with every fused option."""
     case = kda_case(lengths=[3, 1021], K=128, V=128, **FUSED)  # one whole segment
@@ -77,6 +91,7 @@ def every_kernel():
         with without_gluon():
             results(gattn.chunk_kda, case)
             results(gattn.chunk_comba, comba)
+        gattn.chunk_kda(**case | served(2))
     gdn = gdn_case(lengths=[3, 1021], K=128, V=128, group=2, **FUSED)
     with segmenting_every_sequence():
         results(gattn.chunk_gated_delta_rule, gdn)
@@ -317,6 +332,7 @@ WORKLOADS = {
     "first tokens": functools.partial(generate, 2),
     "later tokens": functools.partial(generate, 258),
     "rare calls": rare_calls,
+    "served prefills": served_prefills,
 }
 
 

@@ -25,6 +25,7 @@ from helpers.cases import (
 from helpers.delta_checks import check_merge, check_pool_call, check_summary, check_update
 from helpers.delta_rules import COMBA, GDN, KDA
 from helpers.draws import WithPlacedGradients
+from helpers.serving import POOL_SIZE, check_served
 from helpers.support import gattn
 
 # The fewest and most tokens of each call.
@@ -126,6 +127,24 @@ def state_pool(rule, draw):
         accepted = [draw.randint(0, 4) for _ in lengths] if form == "speculative" else None
         print("A call with", lengths, slots, accepted, values_first, dtype, sizes)
         yield check_pool_call(rule, lengths, slots, accepted, values_first, dtype, **sizes)
+
+
+def served_prefill(rule, draw):
+    """A pool, positions or both. Most positions start a chunk, and some repeat."""
+    options, use = delta_options(draw, draw.as_in_a_model()), draw.choice(["pool", "positions", "both"])
+    make_case, pool_type = rows_or_documents(draw, partial(rule.case, **options)), draw.dtype_beside(options["dtype"])
+    segments = gattn.ops.common.segments
+    shortest_span = 1 if draw.chance(0.3) else segments.MIN_SEGMENT_CHUNKS
+    for tokens in TOKENS:
+        case = draw.placed(make_case(draw.length(*tokens)))
+        spans, length = oracle.spans(case["q"], case.get("cu_seqlens")), case["q"].shape[1]
+        starts = [row * length + token for row, start, end in spans for token in range(start, end, 64)]
+        positions = None if use == "pool" else draw.choices([*starts, -1, draw.randint(0, 2 * length)], k=5)
+        slots = None if use == "positions" else draw.sample(range(-1, max(POOL_SIZE + 1, len(spans))), len(spans))
+        print("  and with", slots, positions, pool_type)
+        with mock.patch.object(segments, "MIN_SEGMENT_CHUNKS", shortest_span):
+            found = check_served(rule, case, slots, positions, pool_type, draw.index_type)
+        yield found
 
 
 def summary(rule, draw):
@@ -281,6 +300,9 @@ SWEEP = {
     ("DSA", "sparse_attention"): attention,
     ("DSA", "sparse_attention, fp8 cache"): attention_on_fp8_cache,
     ("DSA", "indexer_kl_loss"): loss,
+    ("KDA", "chunk_kda, served"): partial(served_prefill, KDA),
+    ("Comba", "chunk_comba, served"): partial(served_prefill, COMBA),
+    ("Gated delta rule", "chunk_gated_delta_rule, served"): partial(served_prefill, GDN),
     ("KDA", "kda_summary"): partial(summary, KDA),
     ("Comba", "comba_summary"): partial(summary, COMBA),
     ("Gated delta rule", "gated_delta_rule_summary"): partial(summary, GDN),

@@ -480,7 +480,7 @@ def test_layers_without_their_model_refuse_offsets(name):
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["model", "layers"])
-@pytest.mark.parametrize("keyword", ["cp_context", "initial_state", "ssm_state_indices"])
+@pytest.mark.parametrize("keyword", ["cp_context", "initial_state", "ssm_state_indices", "state_positions"])
 @every_kind
 def test_no_keyword_of_the_ops_is_dropped(name, keyword, whole):
     model = mixed_model(name)

@@ -98,6 +98,28 @@ POOL_FAULTS = [
     ({"ssm_state_indices": zeros(2)}, TypeError, "ssm_state_indices must have dtype"),
     ({"num_accepted_tokens": indices(2)}, ValueError, "needs ssm_state_indices"),
 ]
+POSITIONS = {"state_positions": indices(3)}
+SERVING_FAULTS = [
+    (POOLED | {"initial_state": None}, ValueError, "need an initial_state"),
+    (POOLED | {"initial_state": zeros(1, 2, 16, 16).expand(4, -1, -1, -1)}, ValueError, "expanded view"),
+    (POOLED | {"initial_state": zeros(4, 1, 16, 16)}, ValueError, r"initial_state must have shape .* \[4, 2, 16, 16\]"),
+    (POOLED | {"cp_context": object()}, ValueError, "ssm_state_indices or .* cp_context must be None"),
+    ({"ssm_state_indices": indices(3)}, ValueError, r"ssm_state_indices must have shape \[N\] = \[2\], got \[3\]"),
+    ({"ssm_state_indices": indices(2, 3)}, ValueError, r"ssm_state_indices must have shape .* got \[2, 3\]"),
+    ({"ssm_state_indices": zeros(2)}, TypeError, "ssm_state_indices must have dtype"),
+    ({"ssm_state_indices": [0, 1]}, TypeError, "ssm_state_indices must be a tensor, got list"),
+    ({"ssm_state_indices": indices(2).to("meta")}, ValueError, "ssm_state_indices must be on"),
+    (POSITIONS | {"initial_state": zeros(4, 2, 16, 16)}, ValueError, r"initial_state must have shape .* \[2, 2, 16"),
+    (POSITIONS | {"cp_context": object()}, ValueError, "state_positions, cp_context must be None"),
+    ({"state_positions": indices(2, 1)}, ValueError, r"state_positions must have shape \[M\], got \[2, 1\]"),
+    ({"state_positions": zeros(2)}, TypeError, "state_positions must have dtype"),
+    ({"state_positions": [0]}, TypeError, "state_positions must be a tensor, got list"),
+    ({"state_positions": indices(2).to("meta")}, ValueError, "state_positions must be on"),
+]
+KDA_SERVING_FAULTS = [
+    (POOLED | {"return_intermediate_states": True}, ValueError, "ssm_state_indices .* return_intermediate_states must"),
+    (POSITIONS | {"return_intermediate_states": True}, ValueError, "state_positions, return_intermediate_states must"),
+]
 COMBA_FAULTS = [
     ({"p": [1]}, TypeError, "p must be a tensor, got list"),
     ({"p": zeros(2, 3, 2, 16, dtype=torch.float16)}, TypeError, "k, p and v must have one dtype.*float16"),
@@ -174,6 +196,9 @@ CALLS = [
     ("gated_delta_rule_summary", for_summary(sized_gdn), SUMMARY_FAULTS + CHUNK_GDN_FAULTS),
     ("chunk_kda", sized, [*KDA_FAULTS, CONTEXT_FAULT]),
     ("fused_recurrent_kda", sized, KDA_FAULTS + POOL_FAULTS),
+    ("chunk_kda", sized, SERVING_FAULTS + KDA_SERVING_FAULTS),
+    ("chunk_gated_delta_rule", sized_gdn, SERVING_FAULTS),
+    ("chunk_comba", sized_comba, SERVING_FAULTS),
     ("causal_conv1d", conv_case, FILTER_FAULTS + CONV_FAULTS),
     ("causal_conv1d_update", update_case, FILTER_FAULTS + UPDATE_FAULTS),
 ]
