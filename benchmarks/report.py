@@ -14,6 +14,7 @@ from package import ROOT
 DOCUMENT = ROOT / "docs" / "benchmarks.md"
 # gattn's promised relative errors. A peer's are reported, and it is timed whatever they are.
 OUTPUT_BOUND, GRADIENT_BOUND = 6e-3, 1e-2
+EARLIER = "**The rest is from an earlier run, and may be of older kernels than the tables above.** "
 
 Row = dict[str, Any]
 Results = dict[str, Any]
@@ -47,11 +48,28 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return tabulate(rows, header, tablefmt="github", disable_numparse=True)
 
 
+def between_marks(mark: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<=<!-- {mark} -->\n).*(?=\n<!-- /{mark} -->)", re.DOTALL)
+
+
 def write_document(mark: str, markdown: str, page: Path | None = None) -> None:
     """Replace what stands between two comments with that mark, by default in docs/benchmarks.md."""
     page = page or DOCUMENT
-    between_marks = re.compile(rf"(?<=<!-- {mark} -->\n).*(?=\n<!-- /{mark} -->)", re.DOTALL)
-    page.write_text(between_marks.sub(lambda _: markdown, page.read_text()))
+    page.write_text(between_marks(mark).sub(lambda _: markdown, page.read_text()))
+
+
+def with_earlier_tables(mark: str, markdown: str) -> str:
+    """Some of a family's tables, and then its others as the document has them, under the machine of their own run."""
+
+    def title(paragraph: str) -> str:
+        return paragraph.removeprefix("|").partition("|")[0].strip()
+
+    (section,) = between_marks(mark).findall(DOCUMENT.read_text())
+    if EARLIER in section:
+        return f"{markdown}\n\n{section[section.index(EARLIER) :]}"
+    machine, *paragraphs = section.split("\n\n")
+    new = {title(paragraph) for paragraph in markdown.split("\n\n")}
+    return "\n\n".join([markdown, EARLIER + machine, *(old for old in paragraphs if title(old) not in new)])
 
 
 def save_plot(plot: Any, path: Path) -> None:

@@ -1,12 +1,80 @@
 """The results as Markdown tables."""
 
-from kda.tables import against_fla, kernel_table
+from kda.tables import (
+    BEST_HEADER,
+    against_best,
+    against_fla,
+    figures,
+    kernel_table,
+    lead,
+    mean_ratios,
+    memory_table,
+    other_shapes_table,
+    ratio,
+)
 from report import Results, figure, measured, table
 
-from .workloads import BLOCK, CHUNK_CASES, CONTEXT, DECODE_CASES, MODEL, MODEL_CONTENDERS, OP_CONTENDERS, TOKENS
+from .workloads import (
+    BLOCK,
+    CHUNK_CASES,
+    COMBA,
+    CONTEXT,
+    DECODE_CASES,
+    MODEL,
+    MODEL_CONTENDERS,
+    NORMALIZING_CASES,
+    OTHER_SHAPES,
+    TOKENS,
+)
 
-PEERS = ("fla", "gattn's Comba")
-HEADER = ["gattn", "Against fla", *PEERS]
+PEERS, TRAINING_PEERS = ("fla", "FlashInfer", "FlashQLA"), ("fla", "FlashQLA")
+MEAN = "Geometric mean"
+
+
+def forward_table(results: Results, title: str, cases: list[str]) -> str:
+    leads = [lead(results, case, "forward_ms", PEERS, COMBA) for case in cases]
+    rows = [
+        [c, *against_best(results, c, "forward_ms", PEERS), *figures(results, c, "forward_ms", [COMBA]), ratio(comba)]
+        for c, comba in zip(cases, leads, strict=True)
+    ]
+    mean = [MEAN, *mean_ratios(results, cases, "forward_ms", PEERS), "", ratio(*leads)]
+    return table([title, *BEST_HEADER, *PEERS, COMBA, "Against the best peer"], [*rows, mean])
+
+
+def training_table(results: Results, cases: list[str]) -> str:
+    names = ("gattn", *TRAINING_PEERS, COMBA)
+    rows = [
+        [case, *against_best(results, case, "training_ms", TRAINING_PEERS)]
+        + figures(results, case, "training_ms", [COMBA])
+        + figures(results, case, "training_mib", names)
+        for case in cases
+    ]
+    mean = [MEAN, *mean_ratios(results, cases, "training_ms", TRAINING_PEERS), "", *[""] * len(names)]
+    return table(["Forward + backward, ms", *BEST_HEADER, *names[1:], "MiB: gattn", *names[1:]], [*rows, mean])
+
+
+def error_table(results: Results, cases: list[str]) -> str:
+    rows = [
+        [case, *figures(results, case, "output_error", ("gattn", *PEERS), ".1e")]
+        + figures(results, case, "gradient_error", ("gattn", *TRAINING_PEERS), ".1e")
+        for case in cases
+    ]
+    return table(["Relative error", "Output: gattn", *PEERS, "Worst gradient: gattn", *TRAINING_PEERS], rows)
+
+
+def op_tables(results: Results) -> list[str]:
+    chunk, normalizing, others = (
+        [case.name for case in cases] for cases in (CHUNK_CASES, NORMALIZING_CASES, OTHER_SHAPES)
+    )
+    return [
+        forward_table(results, "Forward, ms", chunk),
+        forward_table(results, "Forward with the norm of q and k, ms", normalizing),
+        training_table(results, chunk),
+        memory_table(results, chunk + normalizing, ("gattn", *PEERS, COMBA)),
+        error_table(results, chunk + normalizing),
+        other_shapes_table(results, others),
+        kernel_table(results, chunk[3]),
+    ]
 
 
 def model_table(results: Results, case: str, steps: dict[str, str]) -> str:
@@ -26,27 +94,12 @@ def model_table(results: Results, case: str, steps: dict[str, str]) -> str:
 
 
 def markdown(results: Results) -> str:
-    def each(case: str, measure: str, names: tuple[str, ...], style: str = "#.3g") -> list[str]:
-        return [figure(measured(results, case, name, measure), style) for name in names]
-
-    chunk, pair = [case.name for case in CHUNK_CASES], ("gattn", "fla")
     calls = [("graph replay", "replay_ms"), ("whole eager call", "eager_ms")]
     steps = {"prefill": f"Prefill of {TOKENS:,}", "training": f"Training on {TOKENS:,}"}
     tables = [
-        table(["Forward, ms", *HEADER], [[c, *against_fla(results, c, "forward_ms", PEERS)] for c in chunk]),
+        *op_tables(results),
         table(
-            ["Forward + backward, ms", *HEADER, "MiB: gattn", *OP_CONTENDERS[1:]],
-            [
-                [c, *against_fla(results, c, "training_ms", PEERS), *each(c, "training_mib", OP_CONTENDERS)]
-                for c in chunk
-            ],
-        ),
-        table(
-            ["Relative error", "Output: gattn", "fla", "Worst gradient: gattn", "fla"],
-            [[c, *each(c, "output_error", pair, ".1e"), *each(c, "gradient_error", pair, ".1e")] for c in chunk],
-        ),
-        table(
-            ["Decode, ms", *HEADER[:3]],
+            ["Decode, ms", "gattn", "Against fla", "fla"],
             [
                 [f"{case.name}, {way}", *against_fla(results, case.name, measure, ("fla",))]
                 for way, measure in calls
@@ -55,6 +108,5 @@ def markdown(results: Results) -> str:
         ),
         model_table(results, BLOCK, steps | {f"{part}_gpu": f"{label}, GPU time" for part, label in steps.items()}),
         model_table(results, MODEL, steps | {"decode": f"Eager decode step at {CONTEXT:,}"}),
-        kernel_table(results, chunk[3]),
     ]
     return "\n\n".join([results["machine"], *tables])

@@ -19,13 +19,15 @@ from .workloads import HEAD_SIZE, Inputs, leaf_names
 
 FLA_INTERFACE = ("gattn", "fla")
 
-os.environ["FLA_FLASH_KDA"] = "0"  # or fla would hand some calls to FlashKDA
+os.environ["FLA_FLASH_KDA"] = os.environ["FLA_FLASH_QLA"] = "0"  # or fla would hand some calls to these peers
+os.environ.setdefault("FLA_TILELANG", "0")  # or installing FlashQLA, which brings TileLang, would change fla's backward
 
 
 class Prepared(NamedTuple):
     leaves: list[Tensor]
     call: Callable[[], Tensor]
     normalised_before: bool = False  # then its dq and dk are other quantities than the rest's
+    kept_bytes: Callable[[], int] = lambda: 0  # of a workspace that outlives the call, and so is in no later peak
 
 
 class Contender(NamedTuple):
@@ -47,9 +49,8 @@ def delta_op(name: str, form: str, family: str) -> Callable[..., Any]:
 
 def fla_interface(name: str, inputs: Inputs) -> Prepared:
     op = delta_op(name, "chunk", "comba" if "p" in inputs else "kda")
-    return Prepared(
-        [inputs[leaf] for leaf in leaf_names(inputs)], lambda: op(**inputs, use_qk_l2norm_in_kernel=True)[0]
-    )
+    arguments = {"use_qk_l2norm_in_kernel": True} | inputs
+    return Prepared([inputs[leaf] for leaf in leaf_names(inputs)], lambda: op(**arguments)[0])
 
 
 def cudnn(inputs: Inputs) -> Prepared:
@@ -67,13 +68,13 @@ def flash_kda(inputs: Inputs) -> Prepared:
     """It takes logits, of beta and of gates between −5 and 0."""
     import flash_kda
 
-    heads, out = inputs["q"].shape[2], torch.empty_like(inputs["v"])
+    heads = inputs["q"].shape[2]
     logits = [(inputs["g"] / -5).logit().bfloat16(), inputs["beta"].float().logit().bfloat16()]
     gate = {"A_log": torch.zeros(heads, device="cuda"), "dt_bias": torch.zeros(heads, HEAD_SIZE, device="cuda")}
     bounds = inputs["cu_seqlens"].long() if "cu_seqlens" in inputs else None
 
     def call() -> Tensor:
-        tokens = (inputs["q"], inputs["k"], inputs["v"], *logits)
+        tokens, out = (inputs["q"], inputs["k"], inputs["v"], *logits), torch.empty_like(inputs["v"])
         flash_kda.fwd(*tokens, HEAD_SIZE**-0.5, out, **gate, lower_bound=-5.0, cu_seqlens=bounds)
         return out
 
@@ -88,5 +89,5 @@ CONTENDERS = (
 )
 
 
-def installed() -> list[Contender]:
-    return [contender for contender in CONTENDERS if importlib.util.find_spec(contender.package)]
+def installed(contenders: tuple[Contender, ...] = CONTENDERS) -> list[Contender]:
+    return [contender for contender in contenders if importlib.util.find_spec(contender.package)]

@@ -4,20 +4,18 @@ from functools import partial
 
 from report import Jobs
 
+from . import op_jobs
 from .contenders import FLA_INTERFACE, installed
 from .layer_rows import layer_row
 from .model_rows import model_row
 from .op_rows import chunk_row, decode_row, eager_row, first_call_row
-from .workloads import CHUNK_CASES, DECODE_CASES, FP16_CASE, GATES, LAYER_CASES, SMALL_CASE
+from .workloads import DECODE_CASES, LAYER_CASES, SMALL_CASE
 
 
 def all_jobs() -> Jobs:
     contenders = installed()
     full = [contender.name for contender in contenders if contender.name in FLA_INTERFACE]
-    chunked = [(case, gates) for case in CHUNK_CASES for gates in GATES] + [(FP16_CASE, "mixed")]
-    jobs: Jobs = {("First call", "gattn"): first_call_row}
-    for case, gates in chunked:
-        jobs |= {(f"{case.name}, {gates}", each.name): partial(chunk_row, each, case, gates) for each in contenders}
+    jobs: Jobs = {("First call", "gattn"): first_call_row, **op_jobs.all_jobs()}
     for each in contenders:
         small = partial(chunk_row, each, SMALL_CASE, "mixed"), partial(eager_row, each, SMALL_CASE)
         jobs[f"{SMALL_CASE.name}, mixed", each.name] = small

@@ -5,8 +5,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from package import ROOT
 from report import GRADIENT_BOUND, OUTPUT_BOUND, Row, checked_error
 from timing import Call, before_profiling, kernel_times, peak_memory, replay_time, wall_time
 
-from .contenders import Contender, delta_op
+from .contenders import Contender, Prepared, delta_op
 from .exact import exact_scan
 from .workloads import CHUNK_CASES, HEAD_SIZE, Case, Inputs, delta_inputs, leaf_names
 
@@ -30,46 +30,62 @@ def expected_results(case: Case, gates: str) -> tuple[Tensor, ...]:
     """`last_head` of the output, and of the gradients when v, rolled by a channel, is used as the output's."""
     inputs = delta_inputs(case, gates)
     leaves = [last_head(inputs[name], case).double().requires_grad_() for name in leaf_names(inputs)]
-    o, _ = exact_scan(*leaves)
-    return o.detach(), *torch.autograd.grad(o, leaves, leaves[2].detach().roll(1, 1))
+    with torch.set_grad_enabled(not case.forward_only):
+        o, _ = exact_scan(*leaves, normalize=case.normalize)
+    return (o,) if case.forward_only else (o.detach(), *torch.autograd.grad(o, leaves, leaves[2].detach().roll(1, 1)))
 
 
-def chunk_row(contender: Contender, case: Case, gates: str) -> Row:
-    expected_o, *expected_gradients = expected_results(case, gates)
+def chunk_row(contender: Contender, case: Case, gates: str, compile_only: bool = False) -> Row:
     inputs = delta_inputs(case, gates)
-    leaves, forward, normalised_before = contender.prepare(inputs)
+    prepared = contender.prepare(inputs)
+    do = inputs["v"].roll(1, 3) if contender.has_backward and not case.forward_only else None
+    found = found_results(prepared, do, partial(last_head, case=case))
+    if compile_only:
+        return {}
+    return errors(contender.name, prepared, found, expected_results(case, gates)) | times_and_peaks(prepared, do)
+
+
+def gradients(prepared: Prepared, do: Tensor) -> tuple[Tensor, ...]:
+    o = prepared.call()
+    return torch.autograd.grad(o, prepared.leaves, do.view_as(o))
+
+
+def found_results(prepared: Prepared, do: Tensor | None, part: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """`part` of the output without gradients, which may take other kernels than training. Given do, of those too."""
     with torch.no_grad():
-        o = forward()
-    row = {"output_error": checked_error(contender.name, [(last_head(o, case), expected_o)], OUTPUT_BOUND)}
-    do = inputs["v"].roll(1, 3).view_as(o)
-    del o
-    if contender.has_backward:
-        leaves = [x.requires_grad_() for x in leaves]
-        gradients = [last_head(dx, case).clone() for dx in torch.autograd.grad(forward(), leaves, do)]
-        pairs = list(zip(gradients, expected_gradients, strict=True))
-        row["gradient_error"] = checked_error(contender.name, pairs[2 * normalised_before :], GRADIENT_BOUND)
-    return row | timed_forward_and_training(forward, leaves if contender.has_backward else [], do)
+        found = [part(prepared.call()).clone()]
+    if do is None:
+        return found
+    for leaf in prepared.leaves:
+        leaf.requires_grad_()
+    return found + [part(dx).clone() for dx in gradients(prepared, do)]
 
 
-def timed_forward_and_training(forward: Callable[[], Tensor], leaves: list[Tensor], do: Tensor) -> Row:
-    """With no leaves, only the forward."""
+def errors(name: str, prepared: Prepared, found: Sequence[Tensor], expected: Sequence[Tensor]) -> Row:
+    row = {"output_error": checked_error(name, [(found[0], expected[0])], OUTPUT_BOUND)}
+    if len(found) > 1:
+        pairs = list(zip(found[1:], expected[1:], strict=True))
+        row["gradient_error"] = checked_error(name, pairs[2 * prepared.normalised_before :], GRADIENT_BOUND)
+    return row
 
-    def times(part: str, call: Call) -> Row:
+
+def times_and_peaks(prepared: Prepared, do: Tensor | None) -> Row:
+    """Of the forward without gradients and, given do, of training."""
+
+    def measures(part: str, call: Call) -> Row:
         kernels = kernel_times(call)
-        return {f"{part}_kernels": kernels, f"{part}_ms": sum(kernels.values())}
-
-    def train() -> tuple[Tensor, ...]:
-        return torch.autograd.grad(forward(), leaves, do)
+        mib = peak_memory(call)[1] + prepared.kept_bytes() / 2**20
+        return {f"{part}_kernels": kernels, f"{part}_ms": sum(kernels.values()), f"{part}_mib": mib}
 
     with torch.no_grad():
-        row = times("forward", forward)
-    return row | times("training", train) | {"training_mib": peak_memory(train)[1]} if leaves else row
+        row = measures("forward", prepared.call)
+    return row if do is None else row | measures("training", partial(gradients, prepared, do))
 
 
 @before_profiling
 def eager_row(contender: Contender, case: Case) -> Row:
     """`chunk_row` checks the same calls."""
-    leaves, forward, _ = contender.prepare(delta_inputs(case))
+    leaves, forward, *_ = contender.prepare(delta_inputs(case))
     with torch.no_grad():
         row, do = {"forward_eager_ms": wall_time(forward, repeats=30)}, torch.ones_like(forward())
     if contender.has_backward:

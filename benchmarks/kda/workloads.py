@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 HEAD_SIZE = 128
 GATES = ("mixed", "strong")
@@ -19,6 +20,9 @@ class Case(NamedTuple):
     heads: int
     dtype: torch.dtype = torch.bfloat16
     family: str = "kda"
+    head_size: int = HEAD_SIZE
+    normalize: bool = True  # in the op. Otherwise q and k come already normalised
+    forward_only: bool = False
 
 
 CHUNK_CASES = (
@@ -29,6 +33,13 @@ CHUNK_CASES = (
     Case("B1 T65536 H8", 1, (65536,), 8),
 )
 FP16_CASE = Case("B1 T8192 H32 in fp16", 1, (8192,), 32, torch.float16)
+OTHER_SHAPES = (
+    Case("B1 T8192 H32, already normalised", 1, (8192,), 32, normalize=False, forward_only=True),
+    Case("B1 T8192 H64 of 64", 1, (8192,), 64, head_size=64, forward_only=True),
+    Case("B1 T8192 H32 of 96", 1, (8192,), 32, head_size=96, forward_only=True),
+    Case("B1 T8192 H4", 1, (8192,), 4, forward_only=True),
+    Case("B1 T8192 H8", 1, (8192,), 8, forward_only=True),
+)
 SMALL_CASE = Case("B1 T512 H32", 1, (512,), 32)
 DECODE_CASES = (Case("Decode B1 H32", 1, (1,), 32), Case("Decode B128 H32", 128, (1,), 32))
 COMBA_CASES = tuple(case._replace(family="comba") for case in CHUNK_CASES if case.heads != 96)
@@ -60,7 +71,7 @@ def leaf_names(inputs: Inputs) -> list[str]:
 def delta_inputs(case: Case, gates: str = "mixed") -> Inputs:
     """Gates are fp32. Under mixed gates some channels, or some heads, remember for thousands of tokens."""
     torch.manual_seed(0)
-    shape = (case.batch, sum(case.lengths), case.heads, HEAD_SIZE)
+    shape = (case.batch, sum(case.lengths), case.heads, case.head_size)
     inputs: Inputs = {name: torch.randn(shape, device="cuda", dtype=case.dtype) for name in "qkv"}
     gate_shape = shape if case.family == "kda" else shape[:3]
     rates = torch.logspace(-4, 0, gate_shape[-1], device="cuda") if gates == "mixed" else 5
@@ -70,6 +81,9 @@ def delta_inputs(case: Case, gates: str = "mixed") -> Inputs:
     inputs["beta"] = torch.randn(shape[:3], device="cuda").sigmoid().to(case.dtype)
     if case.family == "comba":
         inputs["p"] = inputs["k"] + torch.randn_like(inputs["k"]) / 2
+    if not case.normalize:
+        inputs |= {name: F.normalize(inputs[name].float(), dim=3).to(case.dtype) for name in "qk"}
+        inputs["use_qk_l2norm_in_kernel"] = False
     if len(case.lengths) > 1:
         inputs["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(case.lengths)], dtype=torch.int32, device="cuda")
     return inputs

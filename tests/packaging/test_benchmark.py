@@ -2,10 +2,12 @@
 
 import itertools
 import json
+import os
 import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -39,18 +41,151 @@ def test_its_reference_is_the_oracle(rule, normalize):
         assert_close(*pair, 1e-10)
 
 
-def test_it_checks_a_whole_group_of_value_heads():
+@pytest.mark.parametrize("normalize", [True, False])
+def test_it_checks_a_whole_group_of_value_heads(normalize):
     from gdn.op_rows import expected_results, first_group
     from gdn.workloads import Case
 
-    case, shape = (
-        converted(GDN.case(2, 70, 2, 3, K=16, V=24, use_qk_l2norm_in_kernel=False), torch.Tensor.double),
-        Case(2, 70, 2, 6),
-    )
-    inputs = {name: case[name] for name in ("q", "k", "v", "g", "beta")}
+    case = converted(GDN.case(2, 70, 2, 3, K=16, V=24, use_qk_l2norm_in_kernel=normalize), torch.Tensor.double)
+    shape = Case(2, 70, 2, 6, normalize=normalize)
+    inputs = {name: case[name] for name in ("q", "k", "v", "g", "beta", "use_qk_l2norm_in_kernel")}
     wanted = results(GDN.oracle, inputs, upstream={"out": case["v"]})
     for found, expected in zip(expected_results(shape, inputs, case["v"]), wanted.values(), strict=True):
         assert_close(found, first_group(expected, shape), 1e-10)
+
+
+class OnTheCPU(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **{name: "cpu" if name == "device" else x for name, x in (kwargs or {}).items()})
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """Op jobs on the CPU, with oracles in place of the packages. Every call takes 1 ms and 2 MiB."""
+    import gdn.contenders
+    import kda.contenders
+    import kda.op_rows
+
+    def oracle_of(name, form, family):
+        (rule,) = (rule for rule in RULES.values() if rule.oracle.__name__.endswith(family))
+        return lambda **inputs: rule.oracle(**converted(inputs, torch.Tensor.double))
+
+    def packed(q, k, v, alpha, beta, cu_seqlens, max_seqlen, **options):
+        """FlashInfer's signature, and its workspace."""
+        assert alpha.dtype == beta.dtype == torch.float32 and max_seqlen == cu_seqlens.diff().max()
+        workspaces["this case's"] = torch.empty(2**20, dtype=torch.uint8)
+        tokens = {"q": q, "k": k, "v": v, "g": alpha.log(), "beta": beta}
+        return gated(**{name: x[None] for name, x in tokens.items()}, cu_seqlens=cu_seqlens, **options)[0][0]
+
+    gated, workspaces = oracle_of("", "chunk", "gated_delta_rule"), {"an earlier case's": torch.empty(2**20)}
+    monkeypatch.setitem(sys.modules, "flash_qla", SimpleNamespace(chunk_gated_delta_rule=gated))
+    monkeypatch.setitem(sys.modules, "flashinfer.gdn_prefill", SimpleNamespace(chunk_gated_delta_rule=packed))
+    monkeypatch.setitem(sys.modules, "flashinfer.utils", SimpleNamespace(_cache_buf=workspaces))
+    for module in (gdn.contenders, kda.contenders):
+        monkeypatch.setattr(module, "delta_op", oracle_of)
+    monkeypatch.setattr(kda.op_rows, "kernel_times", lambda call: (call(), {"a kernel": 1.0})[1])
+    monkeypatch.setattr(kda.op_rows, "peak_memory", lambda call: (9.0, 2.0))
+    with OnTheCPU():
+        yield
+
+
+@pytest.mark.parametrize("in_op", [False, True])
+@pytest.mark.parametrize("name", ["gattn", "FlashInfer", "FlashQLA", "gattn's Comba"])
+def test_each_contender_is_given_the_same_gated_delta_rule(name, in_op, untimed):
+    from gdn import contenders, op_rows, workloads
+
+    (contender,) = (each for each in contenders.CONTENDERS if each.name == name)
+    case = workloads.Case(2, 20, 2, 4, 16, 24, normalize=in_op, forward_only=in_op)
+    row = op_rows.chunk_row(contender, case)
+    assert row["output_error"] < 1e-5 and row["forward_mib"] == (3 if name == "FlashInfer" else 2)
+    trained = name != "FlashInfer" and not in_op
+    assert ("training_ms" in row) == trained and (not trained or row["gradient_error"] < 4e-3)
+    assert op_rows.chunk_row(contender, case, compile_only=True) == {}
+
+
+@pytest.mark.parametrize(
+    "shape", [{}, {"family": "comba"}, {"normalize": False, "forward_only": True}, {"forward_only": True}], ids=str
+)
+def test_kda_is_checked_on_each_kind_of_case(shape, untimed):
+    from kda import contenders, op_rows, workloads
+
+    case = workloads.Case("Small", 1, (9, 20), 2, head_size=24, **shape)
+    row = op_rows.chunk_row(contenders.CONTENDERS[0], case, "mixed")
+    assert row["output_error"] < 1e-10 and ("training_ms" in row) != case.forward_only
+
+
+def test_fla_keeps_its_calls_to_itself():
+    import kda.contenders  # noqa: F401
+
+    assert os.environ["FLA_FLASH_KDA"] == os.environ["FLA_FLASH_QLA"] == "0"
+
+
+def table_cells(markdown):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in markdown.splitlines()]
+
+
+def test_the_gated_delta_rule_is_held_to_each_cases_best_peer():
+    from gdn import tables
+
+    def forward_table(times):
+        rows = {case: {name: {"forward_ms": ms} for name, ms in row.items()} for case, row in times.items()}
+        rows["b"]["FlashInfer"] = {"failure": "..."}
+        return table_cells(tables.forward_table({"rows": rows}, "", ["a", "b"]))[2:]
+
+    times = {
+        "a": {"gattn": 1.0, "fla": 3.0, "FlashInfer": 0.5, "FlashQLA": 2.0, "gattn's Comba": 0.25},
+        "b": {"gattn": 1.0, "fla": 12.0, "FlashQLA": 8.0, "gattn's Comba": 1.0},
+    }
+    assert forward_table(times) == [
+        ["a", "1.00", "0.50×", "3.00×", "3.00", "0.500", "2.00", "0.250", "2.00×"],
+        ["b", "1.00", "8.00×", "12.00×", "12.0", "failed", "8.00", "1.00", "8.00×"],
+        ["Geometric mean", "", "2.00×", "6.00×", "", "", "", "", "4.00×"],
+    ]
+    assert forward_table(times | {"b": {"gattn": 1.0}})[-1] == ["Geometric mean", *[""] * 8]
+
+
+def test_the_kernel_table_has_those_that_training_does_not_run():
+    from kda.tables import kernel_table
+
+    row = {"forward_kernels": {"fused": 1.0}, "training_kernels": {"scan": 2.0}}
+    found = table_cells(kernel_table({"rows": {"a": {"gattn": row}}}, "a"))[2:]
+    assert found == [["`fused`", "1.000", ""], ["`scan`", "", "2.000"]]
+
+
+@pytest.mark.parametrize("family", ["kda", "gdn", "comba"])
+def test_a_run_of_the_ops_keeps_the_other_tables_under_their_own_machine(family, tmp_path, monkeypatch):
+    import compare
+    import report
+
+    monkeypatch.setattr(report, "DOCUMENT", Path(shutil.copy(report.DOCUMENT, tmp_path)))
+    monkeypatch.setattr(compare.headlines, "write_pages", lambda: None)
+
+    def written(machine, ms, only_ops):
+        rows = {case: {"gattn": {"forward_ms": ms, "replay_ms": ms}} for case, _ in compare.matching_jobs(family, "")}
+        compare.show({family: results_of(rows) | {"machine": machine, "only_ops": only_ops}}, write_docs=True)
+        return report.between_marks(family).findall(report.DOCUMENT.read_text())[0]
+
+    whole = written("The first card.", 1.25, False)
+    for machine, ms in [("The second card.", 2.25), ("The third card.", 3.25)]:
+        new, old = written(machine, ms, True).split(f"{report.EARLIER}The first card.")
+        assert new.startswith(machine) and "1.25" not in new and "Decode" not in new and "1.25" in old
+        assert new.rstrip().replace(machine, "The first card.").replace(str(ms), "1.25") + old == whole
+    assert written("The first card.", 1.25, False) == whole
+
+
+def test_workers_share_out_the_jobs_and_outlive_a_failure(tmp_path, monkeypatch, capsys):
+    import precompile
+
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    done = []
+
+    def job(index):
+        return lambda compile_only: done.append((index, compile_only)) or 1 / index
+
+    families = {"a": {(str(i), "peer"): job(i) for i in (0, 1, 2)}, "b": {("3", "peer"): job(3)}}
+    for _ in range(2):
+        precompile.work(families, tmp_path)
+    assert done == [(0, True), (3, True), (1, True), (2, True)] and "a, 0: peer" in capsys.readouterr().err
 
 
 def test_qwen_tables_give_each_peers_ratio():
@@ -85,6 +220,7 @@ def test_tables_show_ratios_failures_and_gaps(tmp_path, monkeypatch):
     assert [cell.strip() for cell in lines[6].split("|")[1:-1]] == [
         "B1 T8192 H32, mixed",
         "0.500",
+        "2.50×",
         "2.50×",
         "1.25",
         "failed",
