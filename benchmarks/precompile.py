@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch._inductor import config as inductor
 
 from report import Row
 
@@ -39,7 +40,8 @@ def work(families: dict[str, dict[tuple[str, str], Callable[..., Row]]], claims:
         except FileExistsError:
             continue
         try:
-            job(compile_only=True)
+            with inductor.patch(autotune_local_cache=False):  # as for fla's. FlashQLA's norm is torch.compile's
+                job(compile_only=True)
         except Exception as error:
             print(f"While compiling {label}: {error!r}", file=sys.stderr)
         torch.cuda.synchronize()  # a worker whose context is broken ends here, and leaves the rest to the others
