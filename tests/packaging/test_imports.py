@@ -18,7 +18,7 @@ LEVELS = [
     ["gattn.ops"],
     ["gattn.ops.comba", "gattn.ops.dsa", "gattn.ops.gated_delta_rule", "gattn.ops.hc", "gattn.ops.kda"],
     ["gattn.ops.conv", "gattn.ops.delta", "gattn.ops.norm"],
-    ["gattn.ops.cp"],
+    ["gattn.ops.cp", "gattn.ops.fused"],
     ["gattn.ops.common"],
     ["gattn.ops.utils"],
     ["gattn._ops"],

@@ -13,6 +13,7 @@ the tensor cores take from registers, so nothing on the serial path goes through
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,12 +21,11 @@ from torch import Tensor
 from ..utils.card import current_card
 from ..utils.hopper import gluon_for_hopper
 from ..utils.launch import launch
-from ..utils.sequences import Sequences, head_major_row
+from ..utils.sequences import head_major_row
 from ..utils.stage import Stage, portable
 from ..utils.tiles import Strided, StridedState, load_tokens, state_pointers, strided, to_operand, token_pointers
-from .hopper import unmet_need
 from .inputs import DeltaInputs
-from .segments import Segment, Segments, locate_segment
+from .segments import Segment, Segments, count_segments, locate_segment
 from .states import ScanStates, load_scan_start, load_start, save_state, store_final_state
 from .workspace import TILE, ChunkTerms, Workspace, load_rows, new_rows, operand_type, padded_keys, padded_values
 
@@ -86,45 +86,28 @@ def scan_config(inputs: DeltaInputs) -> dict[str, int]:
     }
 
 
-def configure_scan(inputs: DeltaInputs, v: Strided, states: ScanStates) -> tuple[Any, dict[str, int]]:
-    return scan_kernel, scan_config(inputs)
-
-
 def configure_reverse_scan(inputs: DeltaInputs, do: Strided) -> tuple[Any, dict[str, int]]:
     return scan_backward_kernel, scan_config(inputs)
 
 
-def hopper_config(inputs: DeltaInputs) -> dict[str, int]:
-    heads, value_size = inputs.v.shape[2:]
-    return {"HV": heads, "V": value_size, "VP": padded_values(value_size)}
-
-
-def unmet_scan_need(inputs: DeltaInputs, v: Strided, states: ScanStates) -> str | None:
-    if states.indices is not None or states.saved is not None:
-        return "a call without ssm_state_indices and state_positions"
-    return unmet_need(inputs, v)
-
-
-def configure_hopper_scan(inputs: DeltaInputs, v: Strided, states: ScanStates) -> tuple[Any, dict[str, int]]:
-    from .scan_sm90 import scan_sm90_kernel
-
-    return scan_sm90_kernel, hopper_config(inputs)
+def unmet_need(inputs: DeltaInputs, do: Strided) -> str | None:
+    if inputs.q.dtype != torch.bfloat16 or inputs.q.shape[3] != 128 or inputs.v.shape[3] % 16:
+        return "bf16 inputs, K = 128 and V a multiple of 16"
+    if do.data.data_ptr() % 16 or any(stride % 16 for stride in do[1:]):
+        return "inputs aligned to 16 bytes, with strides that are multiples of 16"
+    return None
 
 
 def configure_hopper_reverse_scan(inputs: DeltaInputs, do: Strided) -> tuple[Any, dict[str, int]]:
-    from .scan_sm90 import scan_backward_sm90_kernel
+    from .scan_bwd_sm90 import scan_backward_sm90_kernel
 
-    return scan_backward_sm90_kernel, hopper_config(inputs)
+    heads, value_size = inputs.v.shape[2:]
+    return scan_backward_sm90_kernel, {"HV": heads, "V": value_size, "VP": padded_values(value_size)}
 
 
-SCAN = Stage("The scan", gluon_for_hopper(configure_hopper_scan, unmet_scan_need), portable(configure_scan))
 REVERSE_SCAN = Stage(
     "The reverse scan", gluon_for_hopper(configure_hopper_reverse_scan, unmet_need), portable(configure_reverse_scan)
 )
-
-
-def count_segments(sequences: Sequences, segmentation: Segmentation | None) -> int:
-    return sequences.total if segmentation is None else sequences.max_chunks(segmentation.segments.length)
 
 
 def scan(
@@ -132,22 +115,21 @@ def scan(
     workspace: Workspace,
     o: Tensor,
     states: ScanStates,
-    segmentation: Segmentation | None,
+    segments: Segments | None,
     chunk: int,
 ) -> None:
     """Write o and, where they are given, the final and the saved states, and the record's v_new and states."""
-    sequences, record, v = inputs.sequences, workspace.record, strided(inputs.v)
-    kernel, config = SCAN.choose(inputs, v, states)
-    launch(kernel, count_segments(sequences, segmentation) * scan_programs(inputs))(
+    sequences, record = inputs.sequences, workspace.record
+    launch(scan_kernel, count_segments(sequences, segments) * scan_programs(inputs))(
         workspace.terms,
-        v,
+        strided(inputs.v),
         strided(o),
         states,
         *((None, None) if record is None else (record.v_new, record.states)),
-        None if segmentation is None else segmentation.segments,
+        segments,
         *sequences.kernel_arguments,
         CHUNK=chunk,
-        **config,
+        **scan_config(inputs),
     )
 
 
@@ -164,14 +146,16 @@ def scan_backward(
     d_v_new = new_rows(inputs, padded_values(inputs.v.shape[3]))
     d_states = d_v_new.new_empty(chunks, heads, d_v_new.shape[2], key_columns)
     kernel, config = REVERSE_SCAN.choose(inputs, do)
-    launch(kernel, count_segments(sequences, segmentation) * scan_programs(inputs))(
+    segments, merged = segmentation or (None, None)
+    launch(kernel, count_segments(sequences, segments) * scan_programs(inputs))(
         terms,
         do,
         inputs.strided_state(d_final_state),
         inputs.strided_state(d_initial_state),
         d_v_new,
         d_states,
-        *(segmentation or (None, None)),
+        segments,
+        merged,
         *sequences.kernel_arguments,
         **config,
     )

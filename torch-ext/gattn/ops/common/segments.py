@@ -6,7 +6,7 @@ decided on the device. Segments are indexed as chunks are (see `utils/sequences.
 A sequence is *summarised* if `summary.py` computes its segments' transitions and offsets. Each such segment has a *row*
 in the tensors that hold summaries and boundary states. Packed sequence n's rows begin at
 2 (start // segment length) + min(n, ends). They overlap no other sequence's, and short documents between the long ones
-add no rows.
+add no rows. With a leading segment only sequences of over two segments have rows, so the 2 becomes 1.5.
 """
 
 from typing import NamedTuple
@@ -21,6 +21,8 @@ from .workspace import CHUNK
 
 # The least segment length, in chunks. Below it, merging one more summary costs more than the shorter scan saves.
 MIN_SEGMENT_CHUNKS = 16
+# The fused forward's chunks take longer, since it builds their terms one after the other.
+MIN_FUSED_SEGMENT_CHUNKS = 4
 # The merge is serial, so with one or two heads and no limit it would outlast the scan.
 MAX_SEGMENTS = 32
 # The segment length decides the shapes of an op's results, which the compiler must know without asking a card.
@@ -35,21 +37,38 @@ class Segments(NamedTuple):
     length: int  # tokens in a segment: whole chunks
     longest: int  # a sequence of more tokens is segmented, and summarised
     ends: int  # this many sequences at each end of the batch are summarised even if they are not segmented
+    # 1 if a segmented sequence's first segment *leads*: it is scanned while the next ones are summarised, and its end
+    # state stands for its summary. The last one is not summarised. Only the fused forward can do that.
+    leads: int = 0
 
     def rows(self, sequences: Sequences) -> int:
         if sequences.cu_seqlens is None:
             return sequences.max_chunks(self.length)
+        if self.leads:
+            return 3 * (sequences.length // self.length) // 2
         return 2 * (sequences.length // self.length) + torch.sym_min(sequences.total, 2 * self.ends)
 
 
-def plan_segments(sequences: Sequences, programs: int, ends: int) -> Segments | None:
+def plan_segments(
+    sequences: Sequences, programs: int, ends: int, fused: bool = False, leads: bool = False
+) -> Segments | None:
     """Segments that fill the card, given the scan's `programs` for one sequence. None if nothing is summarised."""
     count = torch.sym_max(MULTIPROCESSORS // (programs * torch.sym_max(sequences.batch, 1)), 1)
-    count = torch.sym_min(count, MAX_SEGMENTS)
-    tokens = CHUNK * torch.sym_max((sequences.length + CHUNK * count - 1) // (CHUNK * count), MIN_SEGMENT_CHUNKS)
+    count = torch.sym_min(count, MAX_SEGMENTS) + leads
+    least = min(MIN_SEGMENT_CHUNKS, MIN_FUSED_SEGMENT_CHUNKS) if fused else MIN_SEGMENT_CHUNKS
+    tokens = CHUNK * torch.sym_max((sequences.length + CHUNK * count - 1) // (CHUNK * count), least)
     if ends:  # those summaries are needed anyway
         return Segments(tokens, tokens, ends)
-    return Segments(tokens, BREAK_EVEN * tokens, 0) if sequences.length > BREAK_EVEN * tokens else None
+    # A fused summary takes only as long as the scan. The merge and two more launches cost a few chunks.
+    longest = torch.sym_max((BREAK_EVEN - 1) * tokens + CHUNK * least, 0) if fused else BREAK_EVEN * tokens
+    if leads:
+        longest = torch.sym_max(longest, 2 * tokens)
+    return Segments(tokens, longest, 0, int(leads)) if sequences.length > longest else None
+
+
+def count_segments(sequences: Sequences, segments: Segments | None) -> int:
+    """The number of segment indices."""
+    return sequences.total if segments is None else sequences.max_chunks(segments.length)
 
 
 class Segment(NamedTuple):
@@ -73,7 +92,8 @@ def segments_of(
     """Sequence n's number of segments, whether it is summarised, and its first row."""
     _, start, count, row = locate_sequence(n, cu_seqlens, length, segments.length)
     if cu_seqlens is not None:
-        row = 2 * (start // segments.length) + tl.minimum(n, segments.ends)
+        whole = start // segments.length
+        row = tl.where(segments.leads != 0, 3 * whole // 2, 2 * whole + tl.minimum(n, segments.ends))
     segmented = count > segments.longest
     summarised = segmented | (n < segments.ends) | (n >= sequences - segments.ends)
     return tl.where(segmented, tl.cdiv(count, segments.length), 1), summarised, row

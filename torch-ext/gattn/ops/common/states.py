@@ -91,8 +91,10 @@ def load_scan_start(
         tile = load_start(states.initial, states.merged, segment, head, keys, values, mask)
     else:
         row, exists = locate_state(states.indices, segment.n)
-        tile = load_state(states.initial, row, head, keys, values, mask & (exists & ~segment.summarised))
-        if states.merged is not None:
+        if states.merged is None:
+            tile = load_state(states.initial, row, head, keys, values, mask & exists)
+        else:
+            tile = load_state(states.initial, row, head, keys, values, mask & (exists & ~segment.summarised))
             tile += load_state(states.merged, segment.row, head, keys, values, mask & segment.summarised)
     return tile
 

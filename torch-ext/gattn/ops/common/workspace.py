@@ -29,6 +29,7 @@ from .inputs import DeltaInputs
 # wgmmas on tiles of 32 columns can give wrong results and illegal accesses on Hopper.
 CHUNK = 64
 TILE = tl.constexpr(CHUNK)
+SQUARES_WIDTH = tl.constexpr(CHUNK + 8)
 
 # It returns the gradients of v_new and of the states. The family calls it, so that it can free them early.
 ReverseScan = Callable[[], tuple[Tensor, Tensor]]
@@ -57,6 +58,15 @@ class ChunkRecord(NamedTuple):
     norms: Buffer  # [HV, tokens, the family's `norm_columns`], fp32: the factors that normalise the keys, or 1
     v_new: Buffer  # [HV, tokens, VP]
     states: Buffer  # [chunks, HV, VP, KP]: the state that enters each chunk
+
+
+class CompactTerms(NamedTuple):
+    """What the fused scan reads of KDA's token-parallel stage. It decays q and k itself, and needs no w."""
+
+    gates: Buffer  # [HV, tokens, KP]: the workspace's
+    squares: Buffer  # [HV, tokens, 72]: a row of the scores up to its diagonal block of 8, then Tᵀ's from that block on
+    factors: Buffer  # [chunks, HV, 3, 64], fp32: −1 / |k|, beta / |k| and scale / |q|
+    decay: Buffer  # as in `ChunkTerms`
 
 
 class Workspace(NamedTuple):
@@ -91,10 +101,14 @@ def new_rows(inputs: DeltaInputs, columns: int, dtype: torch.dtype | None = None
     return inputs.v.new_empty(heads, batch * length, columns, dtype=dtype or operand_type(inputs))
 
 
+def new_decays(inputs: DeltaInputs, chunk: int) -> Tensor:
+    shape = (inputs.sequences.max_chunks(chunk), inputs.v.shape[2], padded_keys(inputs.q.shape[3]))
+    return inputs.q.new_empty(shape, dtype=torch.float32)
+
+
 def new_workspace(inputs: DeltaInputs, gates: Tensor, norm_columns: int, chunk: int, recorded: bool) -> Workspace:
-    chunks, (heads, value_size) = inputs.sequences.max_chunks(chunk), inputs.v.shape[2:]
-    keys, values = padded_keys(inputs.q.shape[3]), padded_values(value_size)
-    decay = inputs.q.new_empty(chunks, heads, keys, dtype=torch.float32)
+    decay = new_decays(inputs, chunk)
+    (chunks, heads, keys), values = decay.shape, padded_values(inputs.v.shape[3])
     queries, w, decayed_keys = (new_rows(inputs, keys) for _ in range(3))
     scores, ut_transform = (new_rows(inputs, CHUNK) for _ in range(2))
     record = None

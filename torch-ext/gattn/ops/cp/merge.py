@@ -11,11 +11,12 @@ from torch import Tensor
 
 from ..common.segments import Segments, segments_of
 from ..common.states import StateIndices, load_state, locate_state
+from ..utils.card import current_card
 from ..utils.checks import check_range, check_rank, check_shape, check_tensor
 from ..utils.launch import launch
 from ..utils.op import Op
 from ..utils.sequences import Sequences
-from ..utils.tiles import StridedState, side, state_pointers, strided_state
+from ..utils.tiles import StridedState, side, state_pointers, strided_state, to_operand
 
 # The state's columns are independent, and a chain is serial: narrow tiles give the card more programs to run at once.
 COLUMN_BLOCK = 16
@@ -92,17 +93,24 @@ def merge(
     chosen: range,
     reverse: bool,
     indices: StateIndices | None = None,
+    exact: bool = True,
 ) -> None:
     """Run a chain for each of the chosen sequences that is summarised. All tensors are [rows, HV, K, columns].
 
     `first` and `last` have a row for each chosen sequence: the states before and after its chain. The others have one
     for each step, and `passed` gets the state before it. Without `segments`, a sequence's steps are its tokens, and
     step i of sequence n has the row i N + n. `offsets` and `first` are zero if None. With `indices`, which has an
-    entry for each chosen sequence, `first` is a pool.
+    entry for each chosen sequence, `first` is a pool. Unless `exact`, the matmuls may be in tf32.
     """
     heads, key_size, columns = passed.shape[1:]
+    config = {"BK": min(side(key_size), INNER_BLOCK), "BV": COLUMN_BLOCK, "STAGES": None}
+    if not exact and key_size <= 128:
+        card = current_card()
+        # Every program loads whole transitions, which takes the most time. So there are no more programs than SMs.
+        block = COLUMN_BLOCK * (2 if heads * columns > COLUMN_BLOCK * card.multiprocessors else 1)
+        config |= {"BV": block, "STAGES": card.first_fitting((227, 3), (99, 1)), "num_warps": 8}
     tensors = (transitions.mT if reverse else transitions, offsets, first, passed, last)
-    launch(merge_kernel, len(chosen) * heads * triton.cdiv(columns, COLUMN_BLOCK))(
+    launch(merge_kernel, len(chosen) * heads * triton.cdiv(columns, config["BV"]))(
         *(None if x is None else strided_state(x) for x in tensors),
         indices,
         chosen.start,
@@ -113,9 +121,45 @@ def merge(
         K=key_size,
         V=columns,
         KP=side(key_size),
-        BK=min(side(key_size), INNER_BLOCK),
-        BV=COLUMN_BLOCK,
+        **config,
     )
+
+
+@triton.jit
+def add_in_fp32(
+    total: tl.tensor,
+    transitions: StridedState,
+    passed: StridedState,
+    row: tl.tensor,
+    head: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BK: tl.constexpr,
+) -> tl.tensor:
+    """total + transition · state. A 256 × 256 transition fits no tile, so it reloads BK rows of the state at a time."""
+    for first in range(0, K, BK):
+        inner = first + tl.arange(0, BK)
+        matrix = load_state(transitions, row, head, keys, inner[None, :], (keys < K) & (inner < K)[None, :])
+        rows = load_state(passed, row, head, inner[:, None], values, (inner < K)[:, None] & (values < V))
+        total = tl.dot(matrix, rows, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def times_transition(
+    state: tl.tensor, transitions: StridedState, row: tl.tensor, head: tl.tensor, keys: tl.tensor, K: tl.constexpr
+) -> tl.tensor:
+    """Sᵀ transitionᵀ. As in the scan, only the state's change is rounded.
+
+    The tensor cores truncate the transition to tf32. What that takes from its diagonal is put back in fp32.
+    """
+    inner = tl.arange(0, state.shape[1])[:, None]
+    matrix = load_state(transitions, row, head, keys, inner, (keys < K) & (inner < K))
+    diagonal, rounded = load_state(transitions, row, head, keys, keys, keys < K), to_operand(state, tl.float32)
+    truncated = (diagonal.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+    return (tl.dot(rounded, matrix) - rounded * truncated) + state * diagonal
 
 
 @triton.jit(do_not_specialize=["first_chosen", "sequences", "length"])
@@ -138,8 +182,8 @@ def merge_kernel(
     KP: tl.constexpr,
     BK: tl.constexpr,
     BV: tl.constexpr,
+    STAGES: tl.constexpr,  # None for full fp32
 ) -> None:
-    """A 256 × 256 transition fits no tile, so the matmul loops over K, reloading BK rows of the state from `passed`."""
     value_tiles: tl.constexpr = (V + BV - 1) // BV
     program, value_tile = tl.program_id(0) // value_tiles, tl.program_id(0) % value_tiles
     chain, head = program // HV, program % HV
@@ -150,20 +194,26 @@ def merge_kernel(
         row_stride = 1
         if not summarised:
             return
-    keys, values = tl.arange(0, KP)[:, None], value_tile * BV + tl.arange(0, BV)[None, :]
+    keys, values = tl.arange(0, KP), value_tile * BV + tl.arange(0, BV)
+    keys, values = (keys[:, None], values[None, :]) if STAGES is None else (keys[None, :], values[:, None])
     in_state = (keys < K) & (values < V)
 
     source, exists = locate_state(indices, chain)
     state = load_state(first, source, head, keys, values, in_state & exists)
-    for step in range(steps):
+    skipped = 0 if segments is None else segments.leads
+    if skipped != 0:  # a leading segment's offset is the state after it
+        state = load_state(offsets, first_row, head, keys, values, in_state)
+    for step in tl.range(skipped, steps - 1 if last is None else steps, num_stages=STAGES):
         row = first_row + tl.cast(steps - 1 - step if REVERSE else step, tl.int64) * row_stride
         tl.store(state_pointers(passed, row, head, keys, values), state, mask=in_state)
-        tl.debug_barrier()  # orders that store before the loads of `passed` below, which other threads do
-        state = load_state(offsets, row, head, keys, values, in_state)
-        for offset in range(0, K, BK):
-            inner = offset + tl.arange(0, BK)
-            matrix = load_state(transitions, row, head, keys, inner[None, :], (keys < K) & (inner < K)[None, :])
-            rows = load_state(passed, row, head, inner[:, None], values, (inner < K)[:, None] & (values < V))
-            state = tl.dot(matrix, rows, state, input_precision="ieee")
+        offset = load_state(offsets, row, head, keys, values, in_state)
+        if STAGES is None:
+            tl.debug_barrier()  # orders that store before the loads of `passed`, which other threads do
+            state = add_in_fp32(offset, transitions, passed, row, head, keys, values, K, V, BK)
+        else:
+            state = offset + times_transition(state, transitions, row, head, keys, K)
     if last is not None:
         tl.store(state_pointers(last, chain, head, keys, values), state, mask=in_state)
+    else:
+        row = first_row + tl.cast(0 if REVERSE else steps - 1, tl.int64) * row_stride
+        tl.store(state_pointers(passed, row, head, keys, values), state, mask=in_state & (steps > 0))

@@ -18,6 +18,7 @@ from ..utils.private import is_exporting
 from . import reference
 from .arguments import check_initial_state
 from .family import Family
+from .forwards import start_forward
 from .joining import join_documents, joined_shapes
 from .segmented import Transitions, new_transitions
 from .stages import run_backward, run_forward
@@ -66,7 +67,8 @@ def call_chunk_op(
 def flatten(workspace: Workspace, transitions: Transitions) -> list[Tensor]:
     """What training keeps for the backward kernels."""
     terms, gates, record = workspace
-    return [] if record is None else [*terms, gates, *record, *transitions]
+    assert record is not None
+    return [*terms, gates, *record, *transitions]
 
 
 def unflatten(kept: list[Tensor]) -> tuple[Workspace, Transitions]:
@@ -90,11 +92,10 @@ def run_kernels(
     resets = None
     if is_stateless(initial_state, link, output_final_state):
         inputs, resets = join_documents(inputs)
-    workspace = family.new_workspace(inputs, recorded=training)
-    o, final_state, transitions = run_forward(
-        family, inputs, workspace, initial_state, output_final_state, link, resets=resets
-    )
-    return [o, final_state, *flatten(workspace, transitions)]
+    workspace = family.new_workspace(inputs, recorded=True) if training else None
+    forward = start_forward(family, inputs, workspace, resets=resets, for_backward=training)
+    o, final_state, transitions = run_forward(family, forward, initial_state, output_final_state, link)
+    return [o, final_state, *(() if workspace is None else flatten(workspace, transitions))]
 
 
 def run_reference(

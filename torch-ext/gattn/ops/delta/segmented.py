@@ -8,13 +8,15 @@ from torch import Tensor
 from ..common.inputs import DeltaInputs
 from ..common.scan import Segmentation, scan_programs
 from ..common.segments import EVERY_SEQUENCE, Segments, plan_segments
-from ..common.states import StateIndices
-from ..common.summary import new_offsets, summarise, summarise_backward
-from ..common.workspace import CHUNK, ChunkTerms
+from ..common.states import ScanStates, StateIndices
+from ..common.summary import new_offsets, summarise_backward
+from ..common.workspace import ChunkTerms, operand_type
 from ..cp.exchange import Link, pass_gradient, pass_state
 from ..cp.merge import merge
+from ..fused.forward import FusedForward, fused_programs, has_fused_shape
 from ..utils.sequences import Sequences
 from ..utils.tiles import Strided, strided_state
+from .forwards import Forward
 
 
 class Transitions(NamedTuple):
@@ -32,15 +34,16 @@ class Chains(NamedTuple):
     passed: Tensor  # receives the state before each segment
     sequences: Sequences
     segments: Segments
+    exact: bool  # whether the merge is in full fp32
     reverse: bool = False
 
     def run(
         self, chosen: range, first: Tensor | None, last: Tensor | None = None, indices: StateIndices | None = None
     ) -> None:
         """`first` and `last` have a row for each chosen sequence, unless `indices` make `first` a pool."""
-        transitions, offsets, passed, sequences, segments, reverse = self
+        transitions, offsets, passed, sequences, segments, exact, reverse = self
         if chosen:
-            merge(transitions, offsets, first, passed, last, sequences, segments, chosen, reverse, indices)
+            merge(transitions, offsets, first, passed, last, sequences, segments, chosen, reverse, indices, exact)
 
     def compose(self, chosen: range, composed: Tensor) -> None:
         """Write the transition of each chosen sequence as a whole."""
@@ -49,12 +52,40 @@ class Chains(NamedTuple):
         )
 
 
+def is_exact(inputs: DeltaInputs) -> bool:
+    """Summaries made with bf16 matmuls don't need it."""
+    return operand_type(inputs) == torch.float32
+
+
 def identities(like: Tensor) -> Tensor:
     return torch.eye(like.shape[3], dtype=like.dtype, device=like.device).expand(like.shape)
 
 
 def segments_for(inputs: DeltaInputs, link: Link) -> Segments | None:
-    return plan_segments(inputs.sequences, scan_programs(inputs), ends=0 if link.group is None else 1)
+    """Those that the forward and the backward share. They depend on the shapes alone, whatever the card and kernel."""
+    sequences, ends = inputs.sequences, 0 if link.group is None else 1
+    segments = plan_segments(sequences, scan_programs(inputs), ends)
+    if segments is None or not has_fused_shape(inputs):
+        return segments
+    return plan_segments(sequences, fused_programs(inputs), ends, fused=True)
+
+
+def lead_forward(forward: FusedForward, o: Tensor, states: ScanStates) -> Segmentation | None:
+    """The fused forward has fewer programs, so it also segments sequences that `segments_for` leaves whole.
+
+    The backward needs no transitions of these, so their first segments can lead. This scans them.
+    """
+    inputs, sequences = forward.inputs, forward.inputs.sequences
+    segments = plan_segments(sequences, fused_programs(inputs), 0, fused=True, leads=True)
+    if segments is None:
+        return None
+    # A segment's offset lies where the merge puts the state after it, which for a leading segment it is already.
+    # The last row needs no summary.
+    passed = new_offsets(inputs, segments.rows(sequences))
+    transitions, offsets = inputs.new_transitions(len(passed) - 1), passed[1:]
+    forward.lead(o, states, segments, transitions, offsets)
+    Chains(transitions, offsets, passed, sequences, segments, exact=False).run(range(sequences.total), None)
+    return Segmentation(segments, strided_state(passed))
 
 
 def new_transitions(inputs: DeltaInputs, link: Link) -> Transitions:
@@ -68,19 +99,15 @@ def chosen_rows(inputs: DeltaInputs, states: Tensor | None, chosen: range) -> Te
 
 
 def segment_forward(
-    inputs: DeltaInputs,
-    terms: ChunkTerms,
-    initial_state: Tensor | None,
-    link: Link,
-    chunk: int,
-    indices: StateIndices | None = None,
+    forward: Forward, initial_state: Tensor | None, link: Link, indices: StateIndices | None
 ) -> tuple[Segmentation | None, Transitions]:
     """A document that began on an earlier rank must have zeros as its initial state. A pool is for one rank only."""
+    inputs = forward.inputs
     segments = segments_for(inputs, link)
     if segments is None:
         return None, Transitions(inputs.new_transitions(0), inputs.new_transitions(0))
-    transitions, offsets = summarise(inputs, terms, segments, chunk)
-    chains = Chains(transitions, offsets, torch.empty_like(offsets), inputs.sequences, segments)
+    transitions, offsets = forward.summarise(segments)
+    chains = Chains(transitions, offsets, torch.empty_like(offsets), inputs.sequences, segments, is_exact(inputs))
     own, crossed = range(inputs.sequences.total), inputs.new_transitions(0)
     if link.group is not None:
         _, heads, key_size, value_size = offsets.shape
@@ -110,7 +137,9 @@ def segment_backward(
     segments = segments_for(inputs, link)
     assert segments is not None
     offsets, total = summarise_backward(inputs, terms, do, segments), inputs.sequences.total
-    chains = Chains(kept.segments, offsets, torch.empty_like(offsets), inputs.sequences, segments, reverse=True)
+    chains = Chains(
+        kept.segments, offsets, torch.empty_like(offsets), inputs.sequences, segments, is_exact(inputs), reverse=True
+    )
     own = range(total)
     if link.group is not None:
         offset = new_offsets(inputs, 1).zero_()
@@ -125,17 +154,18 @@ def segment_backward(
     return Segmentation(segments, strided_state(chains.passed))
 
 
-def summarise_sequences(inputs: DeltaInputs, terms: ChunkTerms) -> tuple[Tensor, Tensor]:
+def summarise_sequences(forward: Forward) -> tuple[Tensor, Tensor]:
     """The transition and the offset of each whole sequence."""
+    inputs, fused = forward.inputs, isinstance(forward, FusedForward)
     sequences, every = inputs.sequences, range(inputs.sequences.total)
     if sequences.length == 0:  # a dense batch then has no chunks
         return identities(inputs.new_transitions(len(every))).contiguous(), new_offsets(inputs, len(every)).zero_()
-    segments = plan_segments(sequences, scan_programs(inputs), ends=EVERY_SEQUENCE)
+    segments = plan_segments(sequences, (fused_programs if fused else scan_programs)(inputs), EVERY_SEQUENCE, fused)
     assert segments is not None
-    transitions, offsets = summarise(inputs, terms, segments, CHUNK)
+    transitions, offsets = forward.summarise(segments)
     if sequences.length < segments.length:  # nothing is segmented, and row n is sequence n's
         return transitions, offsets
-    chains = Chains(transitions, offsets, torch.empty_like(offsets), sequences, segments)
+    chains = Chains(transitions, offsets, torch.empty_like(offsets), sequences, segments, is_exact(inputs))
     whole_transitions, whole_offsets = inputs.new_transitions(len(every)), new_offsets(inputs, len(every))
     chains.run(every, None, whole_offsets)
     chains.compose(every, whole_transitions)

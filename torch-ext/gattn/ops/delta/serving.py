@@ -21,6 +21,7 @@ from ..utils.op import Op
 from ..utils.sequences import is_out_of_order, locate_chunk_in, sequence_of_chunk
 from .arguments import check_initial_state
 from .family import Family
+from .forwards import start_forward
 from .positions import fill_saved, mark_positions, new_saved_states
 from .stages import run_forward
 
@@ -121,10 +122,8 @@ def run_stages(
     output_final_state: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     saves = None if positions is None or positions.shape[0] == 0 else mark_positions(inputs, positions, indices)
-    workspace = family.new_workspace(inputs, recorded=False)
-    o, final_state, _ = run_forward(
-        family, inputs, workspace, initial_state, output_final_state, ALONE, indices=indices, saves=saves
-    )
+    forward = start_forward(family, inputs)
+    o, final_state, _ = run_forward(family, forward, initial_state, output_final_state, ALONE, indices, saves)
     if saves is None:
         return o, final_state, new_saved_states(inputs, None)
     fill_saved(saves)

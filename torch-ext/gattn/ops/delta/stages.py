@@ -1,55 +1,58 @@
 """The order of a chunked call's launches. The stages in brackets run only for segments or shards (see `segmented.py`).
 
 forward     the family's prepare  →  [summary  →  merge]  →  scan
+fused       [fused_summary  →  merge]  →  fused_scan
 backward    [summary_backward  →  merge]  →  scan_backward  →  the family's chunk_gradients
 
 `prepare` and `chunk_gradients` are *token-parallel* (fla's "intra"): each chunk is independent. The scans are serial
-over the chunks. The workspace goes from `prepare` to `scan` through global memory, which only fusing them would save.
+over the chunks. The workspace goes from `prepare` to `scan` through global memory. The fused forward keeps it on chip,
+so it runs `prepare` only in training, for the backward (see `forwards.py`).
 """
 
 import torch
 from torch import Tensor
 
 from ..common.inputs import DeltaInputs
-from ..common.scan import scan, scan_backward
+from ..common.scan import scan_backward
 from ..common.states import ScanStates, StateIndices
-from ..common.workspace import CHUNK, Workspace
+from ..common.workspace import Workspace, operand_type
 from ..cp.exchange import Link
+from ..fused.forward import FusedForward
 from ..utils.launch import log_path
 from ..utils.tiles import strided
 from .family import Family
+from .forwards import Forward, start_forward
 from .positions import Saves
-from .segmented import Transitions, segment_backward, segment_forward, summarise_sequences
+from .segmented import Transitions, lead_forward, segment_backward, segment_forward, summarise_sequences
 
 
 def run_forward(
     family: Family,
-    inputs: DeltaInputs,
-    workspace: Workspace,
+    forward: Forward,
     initial_state: Tensor | None,
     output_final_state: bool,
     link: Link,
-    chunk: int = CHUNK,
-    resets: Tensor | None = None,
     indices: StateIndices | None = None,
     saves: Saves | None = None,
 ) -> tuple[Tensor, Tensor, Transitions]:
     """With `indices`, `initial_state` is a pool that gets the final states. `serving.py` passes them, and `saves`."""
-    name = f"chunk_{family.name}"
-    if workspace.terms.queries.dtype == torch.float32:
+    name, inputs = f"chunk_{family.name}", forward.inputs
+    if operand_type(inputs) == torch.float32:
         log_path(name, "its matmuls in tf32, because the faster bf16 needs bf16 inputs and K of 64 or more")
+    segmentation, transitions = segment_forward(forward, initial_state, link, indices)
+    # Allocated only now, they can take the memory of the summaries.
     o, final_state = inputs.v.new_empty(inputs.v.shape), inputs.new_final_state(output_final_state)
-    family.prepare(inputs, workspace, chunk, resets)
-    segmentation, transitions = segment_forward(inputs, workspace.terms, initial_state, link, chunk, indices)
-    if segmentation is not None and link.group is None:
-        log_path(name, "the segments of long sequences in parallel, because the heads alone don't fill the card")
     initial = inputs.strided_state(initial_state)
     final = inputs.strided_state(final_state if output_final_state else None)
-    merged = None if segmentation is None else segmentation.states
-    states = ScanStates(initial, final if indices is None else initial, merged, indices)
+    states = ScanStates(initial, final if indices is None else initial, None, indices)
     if saves is not None:
         states = states.saving(saves.rows, inputs.strided_state(saves.states))
-    scan(inputs, workspace, o, states, segmentation, chunk)
+    if segmentation is None and isinstance(forward, FusedForward):
+        segmentation = lead_forward(forward, o, states)
+    if segmentation is not None and link.group is None:
+        log_path(name, "the segments of long sequences in parallel, because the heads alone don't fill the card")
+    segments, merged = segmentation or (None, None)
+    forward.scan(o, states._replace(merged=merged), segments)
     inputs.sequences.zero_gaps(o)
     return o, final_state, transitions
 
@@ -77,6 +80,4 @@ def run_backward(
 
 
 def run_summary(family: Family, inputs: DeltaInputs) -> tuple[Tensor, Tensor]:
-    workspace = family.new_workspace(inputs, recorded=False)
-    family.prepare(inputs, workspace, CHUNK, None)
-    return summarise_sequences(inputs, workspace.terms)
+    return summarise_sequences(start_forward(family, inputs))

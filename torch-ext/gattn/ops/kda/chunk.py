@@ -10,6 +10,7 @@ from ..cp.context import CPContext
 from ..cp.exchange import Link
 from ..delta import reference
 from ..delta.chunk import call_chunk_op, define_chunk_op
+from ..delta.forwards import start_forward
 from ..delta.options import Options, checked_inputs
 from ..delta.serving import Serving
 from ..delta.stages import run_forward
@@ -152,7 +153,8 @@ def states_with_kernels(
     """o, the final states, and the state before each chunk."""
     workspace, sequences = KDA.new_workspace(inputs, recorded=True, chunk=chunk), inputs.sequences
     assert workspace.record is not None
-    o, final_state, _ = run_forward(KDA, inputs, workspace, initial_state, output_final_state, link, chunk)
+    forward = start_forward(KDA, inputs, workspace, chunk)
+    o, final_state, _ = run_forward(KDA, forward, initial_state, output_final_state, link)
     states = workspace.record.states[:, :, : inputs.v.shape[3], : inputs.q.shape[3]]
     states = inputs.keys_first(
         (states if sequences.cu_seqlens is None else states[sequences.used_chunk_indices(chunk)]).mT

@@ -7,6 +7,7 @@ Like the backward's, this kernel is bound by latency, not bandwidth: it uses all
 eight warps.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,16 +16,24 @@ import triton.language as tl
 from torch import Tensor
 
 from ..common.gate import finite_log2, inverse_lengths, load_beta, log_gate, with_resets
-from ..common.hopper import unmet_need
 from ..common.inputs import DeltaInputs
 from ..common.solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS, repeat_blocks, separated_at, solve
-from ..common.workspace import TILE, ChunkRecord, ChunkTerms, Workspace, new_rows, padded_keys
-from ..utils.hopper import gluon_for_hopper
+from ..common.workspace import (
+    CHUNK,
+    SQUARES_WIDTH,
+    TILE,
+    ChunkRecord,
+    ChunkTerms,
+    CompactTerms,
+    Workspace,
+    new_decays,
+    new_rows,
+    padded_keys,
+)
 from ..utils.launch import launch
 from ..utils.releases import FEWER_SPILLS
 from ..utils.sequences import head_major_row, locate_chunk
-from ..utils.stage import Stage, portable
-from ..utils.tiles import Strided, ones_where, strided, to_operand, token_pointers
+from ..utils.tiles import Strided, ones_where, strided, to_operand, token_pointers, with_constant_stride
 from .levels import decayed, level_span
 
 
@@ -33,46 +42,60 @@ def new_gates(inputs: DeltaInputs) -> Tensor:
     return new_rows(inputs, padded_keys(inputs.q.shape[3]), torch.float16)
 
 
-def unmet_hopper_need(inputs: DeltaInputs, q: Strided, k: Strided) -> str | None:
-    return unmet_need(inputs, q, k) or (None if inputs.normalize else "use_qk_l2norm_in_kernel")
-
-
-def configure_hopper(inputs: DeltaInputs, q: Strided, k: Strided) -> tuple[Any, dict[str, Any]]:
-    from .chunk_intra_sm90 import prepare_sm90_kernel
-
-    return prepare_sm90_kernel, {"maxnreg": 168, **FEWER_SPILLS}  # three programs share an SM. With 128 it spills
-
-
-def configure_portable(inputs: DeltaInputs, q: Strided, k: Strided) -> tuple[Any, dict[str, int]]:
-    return prepare_kernel, {"KP": padded_keys(inputs.q.shape[3]), "NORMALIZE": inputs.normalize, "num_stages": 1}
-
-
-PREPARE = Stage(
-    "KDA's token-parallel stage", gluon_for_hopper(configure_hopper, unmet_hopper_need), portable(configure_portable)
-)
-
-
-def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int, resets: Tensor | None) -> None:
+def launch_prepare(
+    kernel: Any,
+    as_strided: Callable[[Tensor], Strided],
+    inputs: DeltaInputs,
+    results: tuple[Any, ...],
+    chunk: int,
+    resets: Tensor | None,
+    **options: Any,
+) -> None:
     sequences, heads = inputs.sequences, inputs.v.shape[2]
-    q, k = strided(inputs.q), strided(inputs.k)
-    kernel, config = PREPARE.choose(inputs, q, k)
     launch(kernel, sequences.max_chunks(chunk) * heads)(
-        q,
-        k,
-        strided(inputs.g),
+        *map(as_strided, (inputs.q, inputs.k, inputs.g)),
         strided(inputs.beta),
         *inputs.gate_arguments,
         inputs.scale,
-        *workspace,
+        *results,
         *sequences.kernel_arguments,
         CHUNK=chunk,
         HV=heads,
         GROUP=heads // inputs.q.shape[2],
         K=inputs.q.shape[3],
+        KP=padded_keys(inputs.q.shape[3]),
+        NORMALIZE=inputs.normalize,
         SIGMOID_SCALE=inputs.beta_sigmoid_scale,
         resets=resets,
-        **config,
+        **options,
     )
+
+
+def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int, resets: Tensor | None) -> None:
+    launch_prepare(prepare_kernel, strided, inputs, workspace, chunk, resets, num_stages=1)
+
+
+def prepare_fused(inputs: DeltaInputs, workspace: Workspace | None, chunk: int, resets: Tensor | None) -> CompactTerms:
+    from .chunk_intra_sm90 import prepare_sm90_kernel
+
+    if workspace is None:
+        terms, gates, record, decay = None, new_gates(inputs), None, new_decays(inputs, chunk)
+    else:
+        (terms, gates, record), decay = workspace, workspace.terms.decay
+    factors = decay.new_empty(*decay.shape[:2], 3, CHUNK)
+    compact = CompactTerms(gates, new_rows(inputs, SQUARES_WIDTH.value), factors, decay)
+    # Three programs share an SM. With 128 registers it spills.
+    launch_prepare(
+        prepare_sm90_kernel,
+        with_constant_stride,
+        inputs,
+        (compact, terms, record),
+        chunk,
+        resets,
+        maxnreg=168,
+        **FEWER_SPILLS,
+    )
+    return compact
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 from ..common.inputs import Gating
 from ..common.naive import decay_then_write
 from ..delta.family import Family
-from .chunk_intra import new_gates, prepare
+from .chunk_intra import new_gates, prepare, prepare_fused
 from .chunk_intra_bwd import chunk_gradients
 
 KDA = Family(
@@ -13,6 +13,7 @@ KDA = Family(
     new_gates=new_gates,
     norm_columns=2,
     prepare=prepare,
+    prepare_fused=prepare_fused,
     chunk_gradients=chunk_gradients,
     chunk_sizes=(32, 64),
 )

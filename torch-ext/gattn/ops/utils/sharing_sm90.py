@@ -31,3 +31,12 @@ def arrive_together(barrier: gl.shared_memory_descriptor) -> None:
     # before the accesses of whoever waits on the mbarrier.
     tl.debug_barrier()
     mbarrier.arrive(barrier)
+
+
+@gluon.jit
+def unhoisted(x: gl.tensor) -> gl.tensor:
+    """int32 x, but LLVM computes nothing from it ahead of a loop, where it would have to stay in registers or spill.
+
+    Reloading a spill takes about 700 cycles while cp.asyncs are in flight, since it waits behind them.
+    """
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, False, 1)

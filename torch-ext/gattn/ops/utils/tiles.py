@@ -58,6 +58,12 @@ def strided(x: torch.Tensor) -> Strided:
     return Strided(x, strides[0] if x.shape[0] > 1 else 0, strides[1], strides[2])
 
 
+def with_constant_stride(x: torch.Tensor) -> Strided:
+    """`strided` for x [B, T, H, D], with a kernel compiled for each token stride. That stride doesn't depend on T."""
+    data, batch_stride, token_stride, head_stride = strided(x)
+    return Strided(data, batch_stride, tl.constexpr(token_stride), head_stride)
+
+
 @triton.jit
 def token_pointers(x: Strided, batch: tl.tensor, tokens: tl.tensor, head: tl.tensor) -> tl.tensor:
     """&x[batch, tokens, head], in 64-bit arithmetic."""

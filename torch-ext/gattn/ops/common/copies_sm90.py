@@ -1,0 +1,78 @@
+"""Copies of a chunk's tiles between global and shared memory, for the delta rules' Gluon kernels.
+
+The stride from one row to the next is a constant. A thread then needs one address for a tile, and its other rows are
+immediate offsets. With an address for each row, every copy would wait for the one before it to release its registers.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..utils.sharing_sm90 import ROWS, async_load, unhoisted
+from ..utils.tiles import Strided, token_pointers
+from .fragments_sm90 import indices
+from .workspace import SQUARES_WIDTH, TILE
+
+
+@gluon.jit
+def tile_indices(COLUMNS: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """In the layout ROWS: a thread's first row, how far each of its rows is from that one, and the columns."""
+    i, j = indices(TILE, COLUMNS, ROWS)
+    return unhoisted(i % 16), i // 16 * 16, j
+
+
+@gluon.jit
+def row_pointers(first: gl.tensor, STRIDE: gl.constexpr, own: gl.tensor, step: gl.tensor, j: gl.tensor) -> gl.tensor:
+    """&first[own + step, j], where `step` is the same in all threads."""
+    return first + (own * STRIDE + j) + step * STRIDE
+
+
+@gluon.jit
+def copy_in(
+    tile: gl.shared_memory_descriptor, first: gl.tensor, STRIDE: gl.constexpr, rows: gl.tensor, columns: gl.tensor
+) -> None:
+    """With cp.async. The tile is zero past the given rows, and past the columns, which are a multiple of 16."""
+    own, step, j = tile_indices(tile.shape[1])
+    async_load(tile, row_pointers(first, STRIDE, own, step, j), (own < rows - step) & (j < columns))
+
+
+@gluon.jit
+def copy_out(
+    tile: gl.shared_memory_descriptor, first: gl.tensor, STRIDE: gl.constexpr, rows: gl.tensor, columns: gl.tensor
+) -> None:
+    own, step, j = tile_indices(tile.shape[1])
+    gl.store(row_pointers(first, STRIDE, own, step, j), tile.load(ROWS), (own < rows - step) & (j < columns))
+
+
+@gluon.jit
+def copy_tokens_in(
+    tile: gl.shared_memory_descriptor,
+    x: Strided,
+    batch: gl.tensor,
+    first: gl.tensor,
+    count: gl.tensor,
+    head: gl.tensor,
+    first_channel: gl.tensor,
+    CHANNELS: gl.constexpr,
+) -> None:
+    """x comes from `with_constant_stride`, or is None."""
+    if x is not None:
+        start = token_pointers(x, batch, first, head) + first_channel
+        copy_in(tile, start, x.token_stride, count, CHANNELS - first_channel)
+
+
+@gluon.jit
+def store_rows(workspace: gl.tensor, row: gl.tensor, count: gl.tensor, tile: gl.shared_memory_descriptor) -> None:
+    """A chunk's rows of a head-major workspace that is as wide as the tile."""
+    WIDTH: gl.constexpr = tile.shape[1]
+    copy_out(tile, workspace + row * WIDTH, WIDTH, count, WIDTH)
+
+
+@gluon.jit
+def triangle_places(
+    squares: gl.tensor, row: gl.tensor, count: gl.tensor, LOWER: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Pointers into `CompactTerms.squares` for a chunk's scores (LOWER) or its Tᵀ, and which of them are stored."""
+    own, step, j = tile_indices(TILE)
+    block, diagonal = j // 8, (own + step) // 8
+    pointers = row_pointers(squares + row * SQUARES_WIDTH + (0 if LOWER else 8), SQUARES_WIDTH, own, step, j)
+    return pointers, (own < count - step) & (block <= diagonal if LOWER else block >= diagonal)

@@ -1,0 +1,1 @@
+"""The delta rules' fused forward for Hopper. `kernel_sm90.py` has the design."""

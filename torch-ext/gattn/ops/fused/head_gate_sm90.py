@@ -1,0 +1,213 @@
+"""The fused kernels' work on a chunk with one gate for each head: the gated delta rule's and Comba's.
+
+q, k and p enter every matmul as they were loaded. The decays (see `common/scalar_gate/decays.py`), the norms and beta
+scale the results. The loader turns them into vectors, and the producer builds the pairs, T and the scores.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma_wait
+
+from ..common.fragments_sm90 import (
+    as_columns,
+    as_rows,
+    in_halves,
+    in_shared_vector,
+    narrow,
+    start_matmul,
+    transposed,
+    triangle,
+)
+from ..common.gate import NORM_EPS, finite_log2, log_gate, with_resets
+from ..common.solve_sm90 import finish_solve, invert_blocks, start_solve
+from ..common.workspace import TILE
+from ..utils.sharing_sm90 import arrive_together, unhoisted
+from ..utils.tiles import Buffer, Strided, token_pointers
+from .arguments import TokenInputs
+from .pipeline_sm90 import (
+    Chunk,
+    Pipeline,
+    Tiles,
+    WorkTile,
+    buffer_of,
+    count_chunks,
+    factors_of,
+    locate,
+    new_vectors,
+    tiles_of,
+    wait_for,
+)
+
+# Every warp has all 64 tokens, so sums over them need no barrier.
+TOKENS = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
+# Two threads for each row of [64, 64].
+HALF_ROWS = gl.constexpr(gl.BlockedLayout([1, 32], [16, 2], [4, 1], [0, 1]))
+# Adding this rounds a gate to a multiple of 2⁻⁷. In fp32, a chunk's sums of such gates are exact, however strong.
+ROUNDING = gl.constexpr(1.5 * 2**16)
+
+
+class PairVectors(NamedTuple):
+    """What scales the raw pairs of a later token i and an earlier one j.
+
+    −M[i, j] = read_i · write_j · 2^(read_sum_i − write_sum_j) · p_i·k_j, and the scores likewise with the query's.
+    """
+
+    read: Buffer
+    read_sum: Buffer
+    query: Buffer
+    query_sum: Buffer
+    write: Buffer
+    write_sum: Buffer
+
+
+@gluon.jit
+def new_pair_vectors() -> PairVectors:
+    return PairVectors(new_vectors(), new_vectors(), new_vectors(), new_vectors(), new_vectors(), new_vectors())
+
+
+@gluon.jit
+def load_bits(x: Strided, place: Chunk, t: gl.tensor) -> gl.tensor:
+    """A register for each number. Packing two of 16 bits into one would wait for the load, long before it is needed."""
+    raw = gl.load(token_pointers(x, place.batch, place.first + t, place.head), t < place.count, 0.0)
+    if raw.dtype != gl.float32:
+        raw = gl.inline_asm_elementwise("cvt.u32.u16 $0, $1;", "=r,h", [raw], gl.uint32, False, 1)
+    return raw
+
+
+@gluon.jit
+def from_bits(raw: gl.tensor, x: Strided) -> gl.tensor:
+    if raw.dtype != gl.float32:
+        raw = raw.to(gl.uint16).to(x.data.dtype.element_ty, bitcast=True).to(gl.float32)
+    return raw
+
+
+@gluon.jit
+def load_scalars(inputs: TokenInputs, place: Chunk) -> tuple[gl.tensor, gl.tensor]:
+    """Each token's raw beta and gate."""
+    t = unhoisted(gl.arange(0, TILE, TOKENS))
+    return load_bits(inputs.beta, place, t), load_bits(inputs.g, place, t)
+
+
+@gluon.jit
+def squared_lengths(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    """Four squares at a time are summed in bf16, which halves the instructions and costs the norm about 2e-4."""
+    halves, squares = in_halves(tile), gl.zeros((TILE,), gl.float32, gl.SliceLayout(1, HALF_ROWS))
+    for half in gl.static_range(tile.shape[1] // TILE):
+        early, late = gl.split(halves.index(half).load(HALF_ROWS).reshape(TILE, 8, 2, 2, 2).permute(0, 1, 4, 2, 3))
+        a, b = gl.split(early)
+        c, d = gl.split(late)
+        fours = gl.inline_asm_elementwise(
+            """{ .reg .b32 sum;
+            mul.rn.bf16x2 sum, $2, $2;
+            fma.rn.bf16x2 sum, $3, $3, sum;
+            fma.rn.bf16x2 sum, $4, $4, sum;
+            fma.rn.bf16x2 sum, $5, $5, sum;
+            shl.b32 $0, sum, 16;
+            and.b32 $1, sum, 0xffff0000; }""",
+            "=r,=r,r,r,r,r",
+            [a, b, c, d],
+            gl.float32,
+            True,
+            2,
+        )
+        squares += gl.convert_layout(gl.sum(fours.reshape(TILE, 16), 1), gl.SliceLayout(1, HALF_ROWS))
+    return in_shared_vector(squares)
+
+
+@gluon.jit
+def inverse_lengths(tiles: Tiles, inputs: TokenInputs) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """The factors that normalise the queries, the keys and the read keys."""
+    async_copy.wait_group(0)  # they have landed. Triton adds the thread barrier
+    keys = squared_lengths(tiles.keys)
+    queries = keys if inputs.q is None else squared_lengths(tiles.queries)
+    read_keys = keys if inputs.p is None else squared_lengths(tiles.read_keys)
+    return (
+        gl.rsqrt(queries.load(TOKENS) + NORM_EPS),
+        gl.rsqrt(keys.load(TOKENS) + NORM_EPS),
+        gl.rsqrt(read_keys.load(TOKENS) + NORM_EPS),
+    )
+
+
+@gluon.jit
+def add_both(a: gl.tensor, b: gl.tensor, other_a: gl.tensor, other_b: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    return a + other_a, b + other_b
+
+
+@gluon.jit
+def write_vectors(
+    pipeline: Pipeline,
+    vectors: PairVectors,
+    scalars: gl.tuple,
+    inputs: TokenInputs,
+    work: WorkTile,
+    chunk: gl.tensor,
+    VARIANT: gl.constexpr,
+) -> None:
+    """The loader's part: the chunk's `Factors` and `PairVectors`."""
+    write, raw_gate = from_bits(scalars[0], inputs.beta), from_bits(scalars[1], inputs.g)
+    if VARIANT.SIGMOID_SCALE is not None:
+        write = VARIANT.SIGMOID_SCALE / (1 + gl.exp(-write))
+    place, t = locate(work, chunk, VARIANT), gl.arange(0, TILE, TOKENS)
+    valid = t < place.count
+    reset = with_resets(gl.zeros_like(write), inputs.resets, place.first + t, valid)
+    gate = finite_log2(log_gate(raw_gate, valid, inputs.A_log, inputs.dt_bias, inputs.lower_bound, work.head, 0, 1))
+
+    # Each gate is high + low. The high parts cancel exactly, so a weak gate after a strong one is not lost.
+    own_high = (gate + ROUNDING) - ROUNDING
+    own_low, step_high = gate - own_high, own_high + reset
+    high, low = gl.associative_scan((step_high, own_low), 0, add_both)
+    whole_high, whole_low = gl.sum(step_high, 0), gl.sum(own_low, 0)
+    read_high, read_low = (high - own_high, low - own_low) if VARIANT.READS_BEFORE_DECAY else (high, low)
+    read, query = -gl.exp2(read_low), inputs.scale * gl.exp2(low)
+    if VARIANT.NORMALIZE:
+        q_norm, k_norm, p_norm = inverse_lengths(tiles_of(pipeline, chunk), inputs)
+        query, write, read = query * q_norm, write * k_norm, read * p_norm
+
+    factors = factors_of(pipeline, chunk)
+    factors.decay.store(gl.full((1,), 1.0, gl.float32, TOKENS) * gl.exp2(whole_high + whole_low))
+    factors.read.store(read * gl.exp2(read_high))
+    factors.write.store(write * gl.exp2((whole_high - high) + (whole_low - low)))
+    buffer_of(vectors.read, chunk).store(read)
+    buffer_of(vectors.read_sum, chunk).store(read_high)
+    buffer_of(vectors.write, chunk).store(write * gl.exp2(-low))
+    buffer_of(vectors.write_sum, chunk).store(high)
+    if inputs.q is not None:
+        factors.query.store(query * gl.exp2(high))
+        buffer_of(vectors.query, chunk).store(query)
+        if VARIANT.READS_BEFORE_DECAY:
+            buffer_of(vectors.query_sum, chunk).store(high)
+
+
+@gluon.jit
+def pair_decays(row_sums: gl.shared_memory_descriptor, vectors: PairVectors, chunk: gl.tensor) -> gl.tensor:
+    """write_j · 2^(row_sums_i − write_sum_j). Above the diagonal it is garbage."""
+    exponents = as_rows(buffer_of(row_sums, chunk)) - as_columns(buffer_of(vectors.write_sum, chunk))
+    return gl.exp2(exponents) * as_columns(buffer_of(vectors.write, chunk))
+
+
+@gluon.jit
+def pairs_producer(
+    pipeline: Pipeline, vectors: PairVectors, inputs: TokenInputs, work: WorkTile, VARIANT: gl.constexpr
+) -> None:
+    for chunk in range(count_chunks(work, VARIANT)):
+        tiles = tiles_of(pipeline, chunk)
+        wait_for(pipeline.loaded, chunk)  # orders the loader's copies and stores before the reads here
+        # The scores come first. Beside a wgmma, each of the solve's mma.syncs would wait for the tensor cores.
+        if inputs.q is not None:
+            query_pairs = start_matmul(tiles.queries, transposed(tiles.keys))
+            decays = pair_decays(vectors.query_sum if VARIANT.READS_BEFORE_DECAY else vectors.read_sum, vectors, chunk)
+            query = as_rows(buffer_of(vectors.query, chunk))
+            scores = narrow(warpgroup_mma_wait(0, deps=[query_pairs]) * decays * query)
+        read_pairs = start_matmul(tiles.read_keys, transposed(tiles.keys))
+        if inputs.q is None or VARIANT.READS_BEFORE_DECAY:
+            decays = pair_decays(vectors.read_sum, vectors, chunk)
+        decays *= as_rows(buffer_of(vectors.read, chunk))
+        wait_for(pipeline.empty, chunk - 2)  # orders the consumers' reads of T and the scores before the writes here
+        if inputs.q is not None:
+            tiles.scores.store(triangle(scores, True))
+        system = warpgroup_mma_wait(0, deps=[read_pairs]) * decays
+        finish_solve(invert_blocks(start_solve(system, tiles.ut_transform)), tiles.ut_transform)
+        fence_async_shared()  # orders the stores of T and the scores before the consumers' wgmmas
+        arrive_together(buffer_of(pipeline.full, chunk))

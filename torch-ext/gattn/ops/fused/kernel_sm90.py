@@ -1,0 +1,175 @@
+"""The delta rules' fused forward for Hopper."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..common.fragments_sm90 import indices
+from ..common.segments import Segments, locate_segment
+from ..common.states import ScanStates
+from ..common.workspace import TILE, CompactTerms
+from ..utils.sequences import head_major_row, load_boundary
+from ..utils.tiles import Strided, StridedState
+from .arguments import ScanRecord, TokenInputs
+from .channel_gate_sm90 import decay_producer, new_start_span
+from .consumer_sm90 import scan_consumer, summary_consumer
+from .head_gate_sm90 import new_pair_vectors, pairs_producer
+from .loader_sm90 import loader
+from .pipeline_sm90 import Pipeline, WorkTile, new_pipeline
+
+SORTED = gl.constexpr(64)  # packed sequences. With more, the programs take them in order
+CONSUMER_REGISTERS = gl.constexpr(176)
+OTHER_REGISTERS = gl.constexpr(160)  # of the producer and the loader together
+
+
+@gluon.jit
+def indices_and_lengths(
+    n: gl.tensor, segments: Segments, cu_seqlens: gl.tensor, sequences: gl.tensor, length: gl.tensor
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Each sequence's first segment index, its number of indices, and the tokens of its longest segment."""
+    start = load_boundary(cu_seqlens, gl.minimum(n, sequences), length)
+    end = load_boundary(cu_seqlens, gl.minimum(n + 1, sequences), length)
+    first, count, tokens = n, gl.where(n < sequences, 1, 0), end - start
+    if segments is not None:
+        first += start // segments.length
+        count += gl.maximum(end // segments.length - start // segments.length, 0)
+        tokens = gl.where(tokens > segments.longest, segments.length, tokens)
+    return first, count, tokens
+
+
+@gluon.jit
+def longest_first(
+    place: gl.tensor, segments: Segments, cu_seqlens: gl.tensor, sequences: gl.tensor, length: gl.tensor
+) -> gl.tensor:
+    """The segment index at a place in the grid, or −1. A long document that started last would leave the card idle."""
+    n, other = indices(SORTED, SORTED, gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0]))
+    first, count, tokens = indices_and_lengths(n, segments, cu_seqlens, sequences, length)
+    _, other_count, other_tokens = indices_and_lengths(other, segments, cu_seqlens, sequences, length)
+    is_before = (other_tokens > tokens) | ((other_tokens == tokens) & (other < n))
+    within = place - gl.sum(gl.where(is_before, other_count, 0), 1)[:, None]
+    return gl.max(gl.max(gl.where((within >= 0) & (within < count), first + within, -1), 1), 0)
+
+
+@gluon.jit
+def locate_work(
+    segments: Segments, cu_seqlens: gl.tensor, sequences: gl.tensor, length: gl.tensor, VARIANT: gl.constexpr
+) -> tuple[WorkTile, gl.tensor]:
+    """And whether there is any."""
+    VALUE_TILES: gl.constexpr = (VARIANT.V + VARIANT.KP - 1) // VARIANT.KP
+    program, value_tile = gl.program_id(0) // VALUE_TILES, gl.program_id(0) % VALUE_TILES
+    index = program // VARIANT.HV
+    if cu_seqlens is not None and sequences <= SORTED:
+        index = longest_first(index, segments, cu_seqlens, sequences, length)
+    segment = locate_segment(gl.maximum(index, 0), segments, cu_seqlens, sequences, length, VARIANT.CHUNK)
+    head = program % VARIANT.HV
+    row = head_major_row(head, segment.batch, segment.start, cu_seqlens, sequences, length)
+    return WorkTile(segment, head, row, value_tile * VARIANT.KP), (index >= 0) & (segment.before >= 0) & (
+        segment.after >= 0
+    )
+
+
+@gluon.jit
+def producer(pipeline: Pipeline, given: gl.tuple, inputs: TokenInputs, work: WorkTile, VARIANT: gl.constexpr) -> None:
+    if VARIANT.PER_CHANNEL:
+        decay_producer(pipeline, given, inputs, work, VARIANT)
+    else:
+        pairs_producer(pipeline, given, inputs, work, VARIANT)
+
+
+@gluon.jit
+def consumer(
+    pipeline: Pipeline,
+    work: WorkTile,
+    states: ScanStates,
+    record: ScanRecord,
+    transitions: StridedState,
+    offsets: StridedState,
+    HALF: gl.constexpr,
+    VARIANT: gl.constexpr,
+) -> None:
+    if transitions is not None:
+        summary_consumer(pipeline, work, transitions, offsets, HALF, VARIANT)
+    else:
+        scan_consumer(pipeline, work, states, record, offsets, HALF, VARIANT)
+
+
+@gluon.jit
+def run_warpgroups(
+    inputs: TokenInputs,
+    terms: CompactTerms,
+    work: WorkTile,
+    o: Strided,
+    states: ScanStates,
+    record: ScanRecord,
+    transitions: StridedState,
+    offsets: StridedState,
+    VARIANT: gl.constexpr,
+) -> None:
+    """A summary if there is no o. Otherwise a scan, whose end state goes to `offsets` if they are given."""
+    pipeline = new_pipeline(inputs, VARIANT)
+    for_producer = new_start_span() if VARIANT.PER_CHANNEL else new_pair_vectors()
+    if VARIANT.KP == TILE:
+        gl.warp_specialize(
+            [
+                (consumer, (pipeline, work, states, record, transitions, offsets, 0, VARIANT)),
+                (producer, (pipeline, for_producer, inputs, work, VARIANT)),
+                (loader, (pipeline, for_producer, inputs, terms, o, work, VARIANT)),
+            ],
+            [4, 4],
+            [OTHER_REGISTERS, OTHER_REGISTERS],
+        )
+    else:
+        LOADER_REGISTERS: gl.constexpr = 48 if VARIANT.PER_CHANNEL else 40
+        gl.warp_specialize(
+            [
+                (consumer, (pipeline, work, states, record, transitions, offsets, 0, VARIANT)),
+                (consumer, (pipeline, work, states, record, transitions, offsets, 1, VARIANT)),
+                (producer, (pipeline, for_producer, inputs, work, VARIANT)),
+                (loader, (pipeline, for_producer, inputs, terms, o, work, VARIANT)),
+            ],
+            [4, 4, 4],
+            [CONSUMER_REGISTERS, OTHER_REGISTERS - LOADER_REGISTERS, LOADER_REGISTERS],
+        )
+
+
+@gluon.jit(do_not_specialize=["sequences", "length"])
+def fused_scan_kernel(
+    inputs: TokenInputs,
+    terms: CompactTerms,
+    o: Strided,
+    states: ScanStates,
+    record: ScanRecord,
+    segments: Segments,
+    cu_seqlens: gl.tensor,
+    sequences: gl.tensor,
+    length: gl.tensor,
+    VARIANT: gl.constexpr,
+) -> None:
+    work, exists = locate_work(segments, cu_seqlens, sequences, length, VARIANT)
+    if segments is not None:
+        exists &= ~(work.segment.summarised & (work.segment.before < segments.leads))
+    if exists:
+        run_warpgroups(inputs, terms, work, o, states, record, None, None, VARIANT)
+
+
+@gluon.jit(do_not_specialize=["sequences", "length"])
+def fused_summary_kernel(
+    inputs: TokenInputs,
+    without_queries: TokenInputs,  # Triton 3.6 can't make that record itself
+    terms: CompactTerms,
+    o: Strided,  # None unless segments lead, as are the next two
+    states: ScanStates,
+    record: ScanRecord,
+    transitions: StridedState,
+    offsets: StridedState,
+    segments: Segments,
+    cu_seqlens: gl.tensor,
+    sequences: gl.tensor,
+    length: gl.tensor,
+    VARIANT: gl.constexpr,
+) -> None:
+    work, exists = locate_work(segments, cu_seqlens, sequences, length, VARIANT)
+    if exists & work.segment.summarised & (work.segment.after >= segments.leads):
+        if o is None or work.segment.before > 0:
+            run_warpgroups(without_queries, terms, work, None, None, None, transitions, offsets, VARIANT)
+        else:
+            run_warpgroups(inputs, terms, work, o, states, record, None, offsets, VARIANT)
