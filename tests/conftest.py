@@ -23,6 +23,11 @@ def pytest_addoption(parser):
     group = parser.getgroup("gattn")
     group.addoption("--gpu", action="store_true", help="fail unless the kernels run on a GPU")
     group.addoption(
+        "--emulate-gluon",
+        action="store_true",
+        help="with no GPU, run the fused forward's kernels in the interpreter. Only for test_fused.py",
+    )
+    group.addoption(
         "--seeds",
         type=seed_range,
         default="0:16" if DEVICE == "cuda" else "0:2",
@@ -63,8 +68,22 @@ def pytest_configure(config):
         raise pytest.UsageError("Without a GPU the kernels run only in the interpreter: unset TRITON_INTERPRET")
     if config.option.gpu and (DEVICE != "cuda" or gattn.ops.utils.launch.INTERPRETED):
         raise pytest.UsageError("These tests need a CUDA GPU that torch can see, and TRITON_INTERPRET unset")
+    if config.option.emulate_gluon:
+        emulate_gluon()
     # Inherited by xdist's workers, which already fill the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def emulate_gluon():
+    """For the whole process. The reverse scan stays portable, since it uses more of Gluon than is emulated."""
+    from helpers import gluon_interpreter
+
+    if DEVICE != "cpu":
+        raise pytest.UsageError("--emulate-gluon needs the interpreter: hide the GPU with CUDA_VISIBLE_DEVICES=")
+    gluon_interpreter.install()
+    gattn.ops.utils.hopper.why_card_lacks_gluon = lambda: None
+    reverse_scan = gattn.ops.common.scan.REVERSE_SCAN
+    reverse_scan.candidates = reverse_scan.candidates[1:]
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -1,5 +1,7 @@
 """Kinds of input that have broken other libraries. Graphs and recompiles, and the state pool, have their own files."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -44,9 +46,9 @@ def grouped_gdn_case(**options):
     return gdn_case(**{"heads": 1, "group": 2, "V": 32} | options)
 
 
-def gluon_case(**options):
-    """With the head size for which Hopper has kernels of its own."""
-    return kda_case(**{"K": 128, "V": 128} | options)
+def gluon_case(make=kda_case, **options):
+    """With the head size for which Hopper has kernels of its own in both directions."""
+    return make(**{"K": 128, "V": 128} | options)
 
 
 # op, oracle, inputs, whether it has a backward
@@ -60,17 +62,17 @@ OPS = {
     "conv": (gattn.causal_conv1d, oracle.conv, conv_case, True),
 }
 CHUNKED = {name: (rule.chunk, rule.oracle, rule.case) for name, rule in RULES.items()}
-GLUON = (gattn.chunk_kda, oracle.kda, gluon_case)
+GLUON = {f"Gluon {name}": (rule.chunk, rule.oracle, partial(gluon_case, rule.case)) for name, rule in RULES.items()}
 each_op = pytest.mark.parametrize(
     ("op", "expected_op", "make", "backward"),
-    [*OPS.values(), pytest.param(*GLUON, True, marks=pytest.mark.gpu)],
-    ids=[*OPS, "Gluon"],
+    [*OPS.values(), *(pytest.param(*each, True, marks=pytest.mark.gpu) for each in GLUON.values())],
+    ids=[*OPS, *GLUON],
 )
 each_family = pytest.mark.parametrize(("op", "expected_op", "make"), CHUNKED.values(), ids=CHUNKED)
 each_chunked = pytest.mark.parametrize(
     ("op", "expected_op", "make"),
-    [*CHUNKED.values(), pytest.param(*GLUON, marks=pytest.mark.gpu)],
-    ids=[*CHUNKED, "Gluon"],
+    [*CHUNKED.values(), *(pytest.param(*each, marks=pytest.mark.gpu) for each in GLUON.values())],
+    ids=[*CHUNKED, *GLUON],
 )
 each_fused_gate = pytest.mark.parametrize(
     ("rule", "options"),
@@ -80,6 +82,7 @@ each_fused_gate = pytest.mark.parametrize(
         pytest.param(KDA, {"K": 128}, id="Gluon", marks=pytest.mark.gpu),
         pytest.param(KDA, {"K": 128, "lower_bound": -5.0}, id="Gluon, bounded", marks=pytest.mark.gpu),
         pytest.param(GDN, GDN_FUSED, id="gdn"),
+        pytest.param(GDN, GDN_FUSED | {"K": 128}, id="Gluon gdn", marks=pytest.mark.gpu),
     ],
 )
 each_kda = pytest.mark.parametrize("op", [gattn.chunk_kda, gattn.fused_recurrent_kda], ids=["chunk", "recurrent"])

@@ -1,4 +1,4 @@
-"""The delta rules in Gluon for Hopper: when it is chosen, and its results. test_hard_inputs.py runs it too."""
+"""The delta rules in Gluon for Hopper: when it is chosen, and its results. See also test_fused.py."""
 
 import contextlib
 import logging
@@ -16,7 +16,8 @@ from helpers.support import IS_HOPPER, gattn, pretend_to_be, without_gluon
 
 choice, launch = gattn.ops.utils.hopper, gattn.ops.utils.launch
 SIZES = {"K": 128, "V": 128}
-STAGES = ("KDA's token-parallel stage", "The scan", "The reverse scan")
+STAGES = ("The forward", "The reverse scan")
+WRONG_SHAPE = "the Gluon kernel needs bf16 inputs, K from 64 to 128, and K and V multiples of 16"
 on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
 
 
@@ -33,13 +34,17 @@ def logged(caplog):
         ({}, None),
         ({"release": "3.60.0"}, "Triton 3.60.0 is untested"),
         ({"card": 100}, "the Gluon kernel needs a Hopper GPU"),
-        ({"dtype": torch.float16}, "the Gluon kernel needs bf16 inputs, K = 128 and V a multiple of 16"),
-        ({"K": 120}, "the Gluon kernel needs bf16 inputs, K = 128 and V a multiple of 16"),
-        ({"V": 24}, "the Gluon kernel needs bf16 inputs, K = 128 and V a multiple of 16"),
-        ({"normalize": False}, "the Gluon kernel needs use_qk_l2norm_in_kernel"),
+        ({"K": 64}, None),
+        ({"K": 96, "V": 80}, None),
+        ({"normalize": False}, None),
+        *((change, WRONG_SHAPE) for change in ({"dtype": torch.float16}, {"K": 48}, {"K": 120}, {"K": 144}, {"V": 24})),
         (
             {"relayout": misaligned},
             "the Gluon kernel needs inputs aligned to 16 bytes, with strides that are multiples of 16",
+        ),
+        (
+            {"relayout": lambda q: q[:, :1].as_strided((1, 1, 2, 128), (0, 2**24 + 16, 128, 1))},
+            "the Gluon kernel needs at most 16777216 elements from one token to the next",
         ),
     ],
     ids=lambda x: ", ".join(x) if isinstance(x, dict) else "",
@@ -53,14 +58,10 @@ def test_the_logger_says_why_a_call_gets_the_portable_kernel(change, reason, log
     inputs = gattn.ops.delta.arguments.checked_tokens(
         gattn.ops.kda.family.KDA, {"q": q, "k": q}, v, q, q[..., 0], None, None
     )
-    copied = gattn.ops.utils.tiles.strided(change.get("relayout", torch.clone)(q))
-    stage = gattn.ops.kda.chunk_intra.PREPARE
-    monkeypatch.setattr(
-        stage, "candidates", [each._replace(configure=lambda *_, name=each.name: name) for each in stage.candidates]
-    )
-    chosen = stage.choose(inputs._replace(normalize="normalize" not in change), copied, copied)
-    assert chosen == ("the portable kernel" if reason else "the Gluon kernel for Hopper")
-    assert logged() == [f"{stage.name} runs {chosen}" + (f", because {reason}" if reason else "")]
+    inputs = inputs._replace(k=change.get("relayout", torch.clone)(q), normalize="normalize" not in change)
+    assert gattn.ops.delta.forwards.IS_FUSED.choose(inputs) == (reason is None)
+    chosen = f"the portable kernel, because {reason}" if reason else "the Gluon kernel for Hopper"
+    assert logged() == [f"The forward runs {chosen}"]
 
 
 @on_hopper
@@ -90,10 +91,10 @@ def test_options(options, logged):
 
 @on_hopper
 @pytest.mark.parametrize("in_gluon", [True, False], ids=["Gluon", "portable"])
-def test_gdn_takes_each_path_of_the_scans(in_gluon, logged):
+def test_gdn_takes_each_path(in_gluon, logged):
     with contextlib.nullcontext() if in_gluon else without_gluon():
         GDN.check(GDN.case(2, 300, **SIZES, **GDN_FUSED))
-    assert ["runs the Gluon" in message for message in logged()] == [in_gluon] * 2
+    assert ["runs the Gluon" in message for message in logged()] == [in_gluon] * len(STAGES)
 
 
 @on_hopper
