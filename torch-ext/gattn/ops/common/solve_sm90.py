@@ -61,28 +61,23 @@ def add_matmul(total: gl.tensor, left: gl.tensor, block: gl.shared_memory_descri
 
 
 @gluon.jit
-def start_solve(system: gl.tensor, scratch: gl.shared_memory_descriptor) -> gl.tensor:
-    """Move N from its accumulator to a bf16 tile. Return its diagonal blocks, for `invert_blocks`."""
-    scratch.store(narrow(system))
-    return pick_blocks(system, 0)
-
-
-@gluon.jit
-def finish_solve(own: gl.tensor, scratch: gl.shared_memory_descriptor) -> None:
-    """Replace N by Tᵀ. `own` is `invert_blocks`' result. Triton adds the thread barriers."""
+def solve(system: gl.tensor, tile: gl.shared_memory_descriptor) -> None:
+    """Write Tᵀ to a bf16 tile, which holds N until then. Triton adds the thread barriers."""
+    tile.store(narrow(system))
+    own = invert_blocks(pick_blocks(system, 0))
     inverses = gl.allocate_shared_memory(gl.bfloat16, own.shape, NARROW_SHARED, narrow(own))
 
     warp = indices(TILE, SUB_CHUNK, NARROW_ACC)[0] // SUB_CHUNK
-    columns = (narrow(gl.where(warp == SUB_CHUNKS - 1, own, 0.0)),)
+    columns: gl.tuple = (narrow(gl.where(warp == SUB_CHUNKS - 1, own, 0.0)),)
     for j in gl.static_range(SUB_CHUNKS - 2, -1, -1):
         coupled = gl.zeros_like(own)
         for m in gl.static_range(SUB_CHUNKS - 1, j, -1):
-            block = scratch.slice(m * SUB_CHUNK, SUB_CHUNK).slice(j * SUB_CHUNK, SUB_CHUNK, dim=1)
+            block = tile.slice(m * SUB_CHUNK, SUB_CHUNK).slice(j * SUB_CHUNK, SUB_CHUNK, dim=1)
             coupled = add_matmul(coupled, columns[m - j - 1], block)
         column = add_matmul(gl.where(warp == j, own, 0.0), narrow(coupled), inverses.slice(j * SUB_CHUNK, SUB_CHUNK))
         columns = (narrow(column),) + columns
     joined = gl.join(gl.join(columns[0], columns[1]), gl.join(columns[2], columns[3]))
-    transposed(scratch).store(relabel(joined.permute(0, 3, 2, 1).reshape(TILE, TILE), ACC))
+    transposed(tile).store(relabel(joined.permute(0, 3, 2, 1).reshape(TILE, TILE), ACC))
 
 
 @gluon.jit

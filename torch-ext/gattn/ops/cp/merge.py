@@ -1,7 +1,8 @@
-"""The merge: a serial scan over summaries, s ← transition s + offset, in full fp32. Its interface, op and kernel.
+"""The merge: a serial scan over summaries, s ← transition s + offset. Its interface, op and kernel.
 
-It gives the state at each boundary between segments or shards. A program takes one sequence, one head and a tile of 16
-columns of the state [K, V], and loops over that sequence's summaries.
+It gives the state at each boundary between segments or shards. A program takes one sequence, one head and a narrow tile
+of the state's columns, and loops over that sequence's summaries. It runs in full fp32, unless the summaries were made
+with bf16 matmuls.
 """
 
 import torch
@@ -108,7 +109,7 @@ def merge(
         card = current_card()
         # Every program loads whole transitions, which takes the most time. So there are no more programs than SMs.
         block = COLUMN_BLOCK * (2 if heads * columns > COLUMN_BLOCK * card.multiprocessors else 1)
-        config |= {"BV": block, "STAGES": card.first_fitting((227, 3), (99, 1)), "num_warps": 8}
+        config |= {"BV": block, "STAGES": card.first_fitting((227, 3), (99, 1))}
     tensors = (transitions.mT if reverse else transitions, offsets, first, passed, last)
     launch(merge_kernel, len(chosen) * heads * triton.cdiv(columns, config["BV"]))(
         *(None if x is None else strided_state(x) for x in tensors),

@@ -25,12 +25,12 @@ class Variant:
 
 
 class TokenInputs(NamedTuple):
-    q: Strided  # None for summaries
+    q: Strided | None  # None for summaries
     k: Strided
-    p: Strided  # None if the state is read through k
+    p: Strided | None  # None if the state is read through k
     v: Strided
-    g: Strided
-    beta: Strided
+    g: Strided | None  # None with `CompactTerms`, as is beta
+    beta: Strided | None
     A_log: Buffer
     dt_bias: Buffer
     lower_bound: float | None

@@ -61,7 +61,7 @@ def read_state(tiles: Tiles, state: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 @gluon.jit
 def start_v_new(tiles: Tiles, residual: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The running wgmma, and its operand."""
-    residual = relabel(narrow(residual), LEFT)
+    residual = relabel(residual, LEFT)
     return start_matmul(residual, tiles.ut_transform), residual
 
 
@@ -135,7 +135,7 @@ def scan_consumer(
         out, prediction = read_state(tiles, state)
         value = transposed(value_tile).load(ACC)
         read, query = as_columns(factors.read), as_columns(factors.query)
-        residual = widen(value) + prediction * read
+        residual = narrow(widen(value) + prediction * read)
         out *= query
         v_new, residual = start_v_new(tiles, residual)
         write = as_columns(factors.write)
@@ -209,17 +209,20 @@ def summary_consumer(
             prediction = start_matmul(entering, transposed(tiles.read_keys))
             read = as_columns(factors.read)
             prediction, _ = warpgroup_mma_wait(0, deps=[prediction, entering])
-            residual = prediction * read
             if (chunk + turn) % 2 == 0:
-                residual += widen(transposed(in_halves(tiles.v).index(HALF)).load(ACC))
+                residual = narrow(widen(transposed(in_halves(tiles.v).index(HALF)).load(ACC)) + prediction * read)
+            else:
+                residual = narrow(prediction * read)
             v_new, operand = start_v_new(tiles, residual)
             write = as_columns(factors.write)
             v_new, _ = warpgroup_mma_wait(0, deps=[v_new, operand])
             # Summed apart from the state, as in `scan_segment`.
             update = warpgroup_mma(as_update(v_new * write, VARIANT.KP), tiles.keys, identity, use_acc=False)
-            state = state * factors.decay.load(gl.SliceLayout(0, STATE))[None, :] + update
+            # In each branch, so that the parked tile is loaded straight into the state's registers.
             if turn == 0:
-                state = swap(parked, state)
+                state = swap(parked, state * factors.decay.load(gl.SliceLayout(0, STATE))[None, :] + update)
+            else:
+                state = state * factors.decay.load(gl.SliceLayout(0, STATE))[None, :] + update
         arrive_together(buffer_of(pipeline.empty, chunk))
 
     keys, values, in_state = state_place(work.first_value + HALF * TILE, VARIANT)

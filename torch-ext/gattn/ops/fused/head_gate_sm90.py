@@ -21,7 +21,7 @@ from ..common.fragments_sm90 import (
     triangle,
 )
 from ..common.gate import NORM_EPS, finite_log2, log_gate, with_resets
-from ..common.solve_sm90 import finish_solve, invert_blocks, start_solve
+from ..common.solve_sm90 import solve
 from ..common.workspace import TILE
 from ..utils.sharing_sm90 import arrive_together, unhoisted
 from ..utils.tiles import Buffer, Strided, token_pointers
@@ -91,28 +91,36 @@ def load_scalars(inputs: TokenInputs, place: Chunk) -> tuple[gl.tensor, gl.tenso
 
 
 @gluon.jit
+def sum_squares(x: gl.tensor) -> gl.tensor:
+    """Over the rows of a bf16 tile in the layout HALF_ROWS.
+
+    Four at a time are summed in bf16. That takes half the instructions, and changes a norm by about 2e-4.
+    """
+    early, late = gl.split(x.reshape(TILE, 2, 2, 2, 8).permute(0, 1, 4, 2, 3))
+    a, b = gl.split(early)
+    c, d = gl.split(late)
+    fours = gl.inline_asm_elementwise(
+        """{ .reg .b32 sum;
+        mul.rn.bf16x2 sum, $2, $2;
+        fma.rn.bf16x2 sum, $3, $3, sum;
+        fma.rn.bf16x2 sum, $4, $4, sum;
+        fma.rn.bf16x2 sum, $5, $5, sum;
+        shl.b32 $0, sum, 16;
+        and.b32 $1, sum, 0xffff0000; }""",
+        "=r,=r,r,r,r,r",
+        [a, b, c, d],
+        gl.float32,
+        True,
+        2,
+    )
+    return gl.sum(fours.reshape(TILE, 16), 1)
+
+
+@gluon.jit
 def squared_lengths(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
-    """Four squares at a time are summed in bf16, which halves the instructions and costs the norm about 2e-4."""
     halves, squares = in_halves(tile), gl.zeros((TILE,), gl.float32, gl.SliceLayout(1, HALF_ROWS))
     for half in gl.static_range(tile.shape[1] // TILE):
-        early, late = gl.split(halves.index(half).load(HALF_ROWS).reshape(TILE, 8, 2, 2, 2).permute(0, 1, 4, 2, 3))
-        a, b = gl.split(early)
-        c, d = gl.split(late)
-        fours = gl.inline_asm_elementwise(
-            """{ .reg .b32 sum;
-            mul.rn.bf16x2 sum, $2, $2;
-            fma.rn.bf16x2 sum, $3, $3, sum;
-            fma.rn.bf16x2 sum, $4, $4, sum;
-            fma.rn.bf16x2 sum, $5, $5, sum;
-            shl.b32 $0, sum, 16;
-            and.b32 $1, sum, 0xffff0000; }""",
-            "=r,=r,r,r,r,r",
-            [a, b, c, d],
-            gl.float32,
-            True,
-            2,
-        )
-        squares += gl.convert_layout(gl.sum(fours.reshape(TILE, 16), 1), gl.SliceLayout(1, HALF_ROWS))
+        squares += gl.convert_layout(sum_squares(halves.index(half).load(HALF_ROWS)), gl.SliceLayout(1, HALF_ROWS))
     return in_shared_vector(squares)
 
 
@@ -207,7 +215,6 @@ def pairs_producer(
         wait_for(pipeline.empty, chunk - 2)  # orders the consumers' reads of T and the scores before the writes here
         if inputs.q is not None:
             tiles.scores.store(triangle(scores, True))
-        system = warpgroup_mma_wait(0, deps=[read_pairs]) * decays
-        finish_solve(invert_blocks(start_solve(system, tiles.ut_transform)), tiles.ut_transform)
+        solve(warpgroup_mma_wait(0, deps=[read_pairs]) * decays, tiles.ut_transform)
         fence_async_shared()  # orders the stores of T and the scores before the consumers' wgmmas
         arrive_together(buffer_of(pipeline.full, chunk))

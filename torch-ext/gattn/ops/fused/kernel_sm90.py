@@ -1,4 +1,17 @@
-"""The delta rules' fused forward for Hopper."""
+"""The delta rules' fused forward for Hopper: a scan that builds each chunk's terms in shared memory as it goes.
+
+A program takes one sequence or segment, one head and KP value channels. Its warpgroups work on successive chunks:
+
+    loader       copies the inputs in and the outputs out                       `loader_sm90.py`
+    producer     with a gate for each head, builds T and the scores             `head_gate_sm90.py`
+                 with a gate for each channel, decays q and k                   `channel_gate_sm90.py`
+    consumers    carry the state, each for 64 value channels                    `consumer_sm90.py`
+
+`pipeline_sm90.py` has what they hand each other, and the equations. No w or u is formed: T multiplies the residual
+v − k S. The warpgroups' loops share the instruction cache, and slow down beyond about 2,000 instructions in all.
+
+FlashInfer and FlashQLA also fuse the gated delta rule into one warp-specialised kernel, and split long sequences.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -18,7 +31,8 @@ from .pipeline_sm90 import Pipeline, WorkTile, new_pipeline
 
 SORTED = gl.constexpr(64)  # packed sequences. With more, the programs take them in order
 CONSUMER_REGISTERS = gl.constexpr(176)
-OTHER_REGISTERS = gl.constexpr(160)  # of the producer and the loader together
+# The producer and the loader share these. Where there is only one consumer, each has as many.
+OTHER_REGISTERS = gl.constexpr(160)
 
 
 @gluon.jit
@@ -51,28 +65,34 @@ def longest_first(
 
 @gluon.jit
 def locate_work(
-    segments: Segments, cu_seqlens: gl.tensor, sequences: gl.tensor, length: gl.tensor, VARIANT: gl.constexpr
+    segments: Segments,
+    cu_seqlens: gl.tensor,
+    sequences: gl.tensor,
+    length: gl.tensor,
+    SORTS: gl.constexpr,
+    VARIANT: gl.constexpr,
 ) -> tuple[WorkTile, gl.tensor]:
-    """And whether there is any."""
+    """This program's work, and whether it has any. With SORTS, the longest packed sequences come first."""
     VALUE_TILES: gl.constexpr = (VARIANT.V + VARIANT.KP - 1) // VARIANT.KP
     program, value_tile = gl.program_id(0) // VALUE_TILES, gl.program_id(0) % VALUE_TILES
     index = program // VARIANT.HV
-    if cu_seqlens is not None and sequences <= SORTED:
+    if SORTS and cu_seqlens is not None and sequences <= SORTED:
         index = longest_first(index, segments, cu_seqlens, sequences, length)
     segment = locate_segment(gl.maximum(index, 0), segments, cu_seqlens, sequences, length, VARIANT.CHUNK)
     head = program % VARIANT.HV
     row = head_major_row(head, segment.batch, segment.start, cu_seqlens, sequences, length)
-    return WorkTile(segment, head, row, value_tile * VARIANT.KP), (index >= 0) & (segment.before >= 0) & (
-        segment.after >= 0
-    )
+    exists = (index >= 0) & (segment.before >= 0) & (segment.after >= 0)
+    return WorkTile(segment, head, row, value_tile * VARIANT.KP), exists
 
 
 @gluon.jit
-def producer(pipeline: Pipeline, given: gl.tuple, inputs: TokenInputs, work: WorkTile, VARIANT: gl.constexpr) -> None:
+def producer(
+    pipeline: Pipeline, gate_buffers: gl.tuple, inputs: TokenInputs, work: WorkTile, VARIANT: gl.constexpr
+) -> None:
     if VARIANT.PER_CHANNEL:
-        decay_producer(pipeline, given, inputs, work, VARIANT)
+        decay_producer(pipeline, gate_buffers, inputs, work, VARIANT)
     else:
-        pairs_producer(pipeline, given, inputs, work, VARIANT)
+        pairs_producer(pipeline, gate_buffers, inputs, work, VARIANT)
 
 
 @gluon.jit
@@ -106,13 +126,13 @@ def run_warpgroups(
 ) -> None:
     """A summary if there is no o. Otherwise a scan, whose end state goes to `offsets` if they are given."""
     pipeline = new_pipeline(inputs, VARIANT)
-    for_producer = new_start_span() if VARIANT.PER_CHANNEL else new_pair_vectors()
+    gate_buffers = new_start_span() if VARIANT.PER_CHANNEL else new_pair_vectors()
     if VARIANT.KP == TILE:
         gl.warp_specialize(
             [
                 (consumer, (pipeline, work, states, record, transitions, offsets, 0, VARIANT)),
-                (producer, (pipeline, for_producer, inputs, work, VARIANT)),
-                (loader, (pipeline, for_producer, inputs, terms, o, work, VARIANT)),
+                (producer, (pipeline, gate_buffers, inputs, work, VARIANT)),
+                (loader, (pipeline, gate_buffers, inputs, terms, o, work, VARIANT)),
             ],
             [4, 4],
             [OTHER_REGISTERS, OTHER_REGISTERS],
@@ -123,8 +143,8 @@ def run_warpgroups(
             [
                 (consumer, (pipeline, work, states, record, transitions, offsets, 0, VARIANT)),
                 (consumer, (pipeline, work, states, record, transitions, offsets, 1, VARIANT)),
-                (producer, (pipeline, for_producer, inputs, work, VARIANT)),
-                (loader, (pipeline, for_producer, inputs, terms, o, work, VARIANT)),
+                (producer, (pipeline, gate_buffers, inputs, work, VARIANT)),
+                (loader, (pipeline, gate_buffers, inputs, terms, o, work, VARIANT)),
             ],
             [4, 4, 4],
             [CONSUMER_REGISTERS, OTHER_REGISTERS - LOADER_REGISTERS, LOADER_REGISTERS],
@@ -144,7 +164,8 @@ def fused_scan_kernel(
     length: gl.tensor,
     VARIANT: gl.constexpr,
 ) -> None:
-    work, exists = locate_work(segments, cu_seqlens, sequences, length, VARIANT)
+    """Scan every sequence or segment, but for those that lead."""
+    work, exists = locate_work(segments, cu_seqlens, sequences, length, True, VARIANT)
     if segments is not None:
         exists &= ~(work.segment.summarised & (work.segment.before < segments.leads))
     if exists:
@@ -167,7 +188,8 @@ def fused_summary_kernel(
     length: gl.tensor,
     VARIANT: gl.constexpr,
 ) -> None:
-    work, exists = locate_work(segments, cu_seqlens, sequences, length, VARIANT)
+    """Summarise segments. Where they lead (see `Segments`), scan each sequence's first one, and skip its last."""
+    work, exists = locate_work(segments, cu_seqlens, sequences, length, False, VARIANT)
     if exists & work.segment.summarised & (work.segment.after >= segments.leads):
         if o is None or work.segment.before > 0:
             run_warpgroups(without_queries, terms, work, None, None, None, transitions, offsets, VARIANT)

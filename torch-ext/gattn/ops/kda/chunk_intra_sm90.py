@@ -35,7 +35,7 @@ from ..common.fragments_sm90 import (
     widen,
 )
 from ..common.gate import load_beta, log_gate, with_resets
-from ..common.solve_sm90 import finish_solve, invert_blocks, solve_remainder, start_solve
+from ..common.solve_sm90 import solve, solve_remainder
 from ..common.workspace import TILE, ChunkRecord, ChunkTerms, CompactTerms
 from ..utils.sequences import head_major_row, locate_chunk
 from ..utils.sharing_sm90 import ROWS, SHARED, reinterpret
@@ -209,7 +209,7 @@ def prepare_sm90_kernel(
 
     ut_transform = gl.allocate_shared_memory(gl.bfloat16, (TILE, TILE), SHARED)
     system = pairs * -k_norm[:, None] * as_columns(shared_write)
-    finish_solve(invert_blocks(start_solve(system, ut_transform)), ut_transform)
+    solve(system, ut_transform)
     store_triangle(compact.squares, row, count, scores, True)
     store_triangle(compact.squares, row, count, ut_transform, False)
     if terms is not None:
