@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers.sass import unsound_wgmmas
+from helpers.sass import has_serialized_wgmmas, unsound_wgmmas
 from helpers.ttgir import buffers_read_in_branches
 
 # UR4 to UR7 are sound but for UR6, which each case sets its own way. R9 holds data.
@@ -33,6 +33,13 @@ UNSOUND = {
 def listing(*parts):
     lines = "; ".join(parts).split("; ")
     return "\n".join(f"  /*{16 * number:04x}*/  {line} ;  /* 0x000fe200 */" for number, line in enumerate(lines))
+
+
+def test_serialized_wgmmas():
+    waited = f"{WGMMA}, gsb0; WARPGROUP.DEPBAR.LE gsb0, 0x0"
+    assert has_serialized_wgmmas(listing(PROLOGUE, waited, waited, "EXIT"))
+    assert not has_serialized_wgmmas(listing(PROLOGUE, WGMMA, waited, "EXIT"))
+    assert not has_serialized_wgmmas(listing(PROLOGUE, "EXIT"))
 
 
 @pytest.mark.parametrize("case", SOUND | UNSOUND)

@@ -3,6 +3,7 @@
 With `--triton RELEASE`, pip installs that release into a temporary folder, and it compiles them too.
 """
 
+import collections
 import json
 import os
 import re
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.early
 
 # sm_86 and sm_120 have sm_89's shared memory, the smallest.
 ARCHITECTURES = [80, 89, 90, 100]
+FUSED = {"fused_scan_kernel", "fused_summary_kernel"}
 
 
 def pytest_generate_tests(metafunc):
@@ -42,12 +44,17 @@ def kernels_in_the_source():
     }
 
 
+def is_gluon(name):
+    return "_sm90_" in name or name in FUSED
+
+
 def assert_all_fit(launches, arch):
     assert launches
     assert [launch for launch in launches if launch["shared"] > CARDS[arch].shared_memory * 1024] == []
     # A wgmma that runs on into a loop's next step can race with that step's loads: see `opaque`.
     assert [launch for launch in launches if launch["overlaps_steps"]] == []
     assert [launch for launch in launches if launch["unsound_wgmmas"]] == []
+    assert [launch for launch in launches if launch["name"] in FUSED and launch["serialized_wgmmas"]] == []
     assert [launch for launch in launches if not launch["names_fp_fusion"]] == []
     for launch in launches:
         assert len(launch["buffers_in_branches"]) >= launch["hinted_tiles"], launch
@@ -65,7 +72,7 @@ def check_every_kernel(arch):
     launches, release = report["every kernel"], report["Triton"]
     assert_all_fit(launches, arch)
     has_gluon = arch == 90
-    expected = {(module, name) for module, name in kernels_in_the_source() if has_gluon or "_sm90_" not in name}
+    expected = {(module, name) for module, name in kernels_in_the_source() if has_gluon or not is_gluon(name)}
     needing_fp8 = {("ops.dsa.indexer.quantize", "quantize_kernel")} if arch < 89 else set()
     needing_gluon = set() if has_gluon else {("ops.dsa.attention.hopper", "topk_length_kernel")}
     assert {(launch["module"], launch["name"]) for launch in launches} == expected - needing_fp8 - needing_gluon
@@ -127,6 +134,14 @@ def test_the_scan_that_saves_states_fits(arch):
     assert_all_fit(report["served prefills"], arch)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("workload", ["fused kda", "fused comba", "fused gdn"])
+def test_every_path_of_the_fused_forward_fits(workload):
+    launches = compile_offline(90, workload, until="cubin")[workload]
+    assert_all_fit(launches, 90)
+    assert [launch["name"] for launch in launches].count("fused_summary_kernel") == 8
+
+
 def test_the_self_check_launches_every_kernel():
     launches = compile_offline(90, "self-check", until="variants")["self-check"]
     assert {(launch["module"], launch["name"]) for launch in launches} == kernels_in_the_source()
@@ -140,10 +155,10 @@ def test_an_untested_release_gets_no_kernel_that_relies_on_the_compiler(capfd):
     def reliant(launches):
         assert_all_fit(launches, 90)
         pipelined = {each["name"] for each in launches if each["loads_ahead"]} & with_opaque
-        return pipelined | {each["name"] for each in launches if "_sm90_" in each["name"] or each["hinted_tiles"]}
+        return pipelined | {each["name"] for each in launches if is_gluon(each["name"]) or each["hinted_tiles"]}
 
     assert reliant(report["untested release"]) == set()
-    gluon = {f"{name}_sm90_kernel" for name in ("prepare", "scan", "scan_backward", "attend_wide")}
+    gluon = {"fused_scan_kernel", *(f"{name}_sm90_kernel" for name in ("prepare", "scan_backward", "attend_wide"))}
     hinted = {"query_gradient_kernel", "target_kernel"}
     assert reliant(report["untested release, allowed"]) == gluon | hinted | with_opaque
 
@@ -166,5 +181,7 @@ def test_generation_compiles_nothing_after_the_first_tokens():
 
 def test_changing_lengths_compile_nothing_after_the_first_steps():
     report = compile_offline(90, "first steps", "later steps", until="variants")
-    assert "scan_sm90_kernel" in compiled_in_turn(report["first steps"])
+    variants = collections.Counter(each["name"] for each in report["first steps"] if each["compiled_in_turn"])
+    # Each of the four fused calls has a scan for whole sequences, and two kernels for each kind of segment.
+    assert 0 < variants["fused_scan_kernel"] <= 4 * 3 and 0 < variants["fused_summary_kernel"] <= 4 * 2
     assert compiled_in_turn(report["later steps"]) == set()

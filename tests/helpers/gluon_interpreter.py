@@ -22,6 +22,7 @@ from helpers.interpreter import narrow, widen
 
 SWIZZLED = "NVMMASharedLayout"
 TURN = threading.Condition()  # one warpgroup runs at a time, until it waits on an mbarrier
+errors = []  # of the running program's warpgroups. The first ends the others' waits
 
 
 class Warpgroup(threading.local):
@@ -139,13 +140,12 @@ def arrive_when_landed(place, increment_count):
 
 def wait(place, phase):
     barrier = place.barriers[place.places.item()]
-    assert TURN.wait_for(lambda: barrier.arrived // barrier.arrivals % 2 != plain(phase), timeout=60), (
-        "a warpgroup waits forever"
-    )
+    done = TURN.wait_for(lambda: errors or barrier.arrived // barrier.arrivals % 2 != plain(phase), timeout=60)
+    assert done and not errors, "a warpgroup waits forever"
 
 
 def warp_specialize(partitions, warps, registers):
-    errors = []
+    errors.clear()
 
     def run(function, arguments):
         with TURN, np.errstate(all="ignore"):
@@ -153,6 +153,7 @@ def warp_specialize(partitions, warps, registers):
                 function(*arguments)
             except Exception as error:
                 errors.append(error)
+                TURN.notify_all()
 
     threads = [threading.Thread(target=run, args=partition) for partition in partitions]
     for thread in threads:

@@ -68,6 +68,11 @@ def segmenting_every_sequence():
     return mock.patch.object(gattn.ops.common.segments, "BREAK_EVEN", 0)
 
 
+def segmenting_only_the_fused_forward():
+    """Then its first segments lead."""
+    return mock.patch.multiple(gattn.ops.common.segments, MIN_SEGMENT_CHUNKS=10**4, MIN_FUSED_SEGMENT_CHUNKS=4)
+
+
 def served(count):
     """A pool, and states to save, for that many sequences."""
     return {"ssm_state_indices": torch.arange(count), "state_positions": torch.arange(3)}
@@ -80,6 +85,44 @@ def served_prefills():
             for values_first in (False, True):
                 case = gdn_case(length=3, K=size, V=size, dtype=dtype, state_v_first=values_first)
                 gattn.chunk_gated_delta_rule(**case | served(1))
+
+
+def fused_paths(op, case):
+    """Whole, leading and ordinary segments, each in inference, with the record for training, and saving states."""
+    sequences = len(case["initial_state"])
+    whole = mock.patch.object(gattn.ops.common.segments, "BREAK_EVEN", 10**4)
+    for path in (whole, segmenting_only_the_fused_forward(), segmenting_every_sequence()):
+        with path:
+            op(**case)
+            op(**case | {"v": case["v"].detach().requires_grad_()})
+            op(**case | served(sequences))
+
+
+def fused_forwards(op, make):
+    """Keys as given take another solve. Up to K = 64 there is one consumer, and other budgets of registers."""
+    fused_paths(op, make(lengths=[3, 1021], K=128, V=128))
+    with segmenting_only_the_fused_forward():
+        op(**make(length=1024, K=96, V=192, use_qk_l2norm_in_kernel=False))
+        op(**make(length=1024, K=64, V=80, group=2))
+
+
+def fused_leads():
+    """What takes the most shared memory and registers: a lead's kernel holds a scan and a summary."""
+    sizes = {"lengths": [3, 1021], "K": 128, "V": 128}
+    kda, comba = kda_case(**sizes), comba_case(**sizes)
+    with segmenting_only_the_fused_forward():
+        gattn.chunk_kda(**kda | served(2))
+        gattn.chunk_comba(**comba | {"v": comba["v"].requires_grad_()})
+
+
+def merges():
+    """The merge of bf16 inputs' summaries, which is in tf32, with each of its column blocks."""
+    sequences = gattn.ops.utils.sequences.Sequences(1, 128, None)
+    for size, heads, reverse in itertools.product((64, 128), (1, 40), (False, True)):
+        transitions, offsets, passed = torch.empty(3, 2, heads, size, size)
+        segments = gattn.ops.common.segments.Segments(64, 64, 0)
+        chains = gattn.ops.delta.segmented.Chains(transitions, offsets, passed, sequences, segments, False, reverse)
+        chains.run(range(1), passed[:1])
 
 
 def every_kernel():
@@ -95,6 +138,9 @@ def every_kernel():
     gdn = gdn_case(lengths=[3, 1021], K=128, V=128, group=2, **FUSED)
     with segmenting_every_sequence():
         results(gattn.chunk_gated_delta_rule, gdn)
+    if gattn.ops.utils.card.current_card().mma == "wgmma":
+        fused_leads()
+    merges()
     gattn.fused_recurrent_gated_delta_rule(**gdn)
     layer_step(**layer_step_case(**QWEN3_5, heads=16, group=2, K=128, hidden=256))
     many = torch.zeros(100, dtype=torch.int32)
@@ -255,7 +301,7 @@ def later_decode_steps():
 
 
 def first_steps():
-    packed_steps([[3, 4], [16, 16], [1], [4000]])
+    packed_steps([[3, 4], [16, 16], [1], [2500], [4000]])  # the last two have leading segments and ordinary ones
     hc_steps([7, 300, MANY, 8192])
     # Triton has a variant for the multiples of 16, and one for the rest.
     dsa_steps(itertools.product([1, 40, 100, 200, 1000], [4096, 4099], [2048, 2063]))
@@ -264,7 +310,7 @@ def first_steps():
 
 def later_steps():
     """Each has another length and number of documents."""
-    packed_steps([[64] * 16, [129, 0, 7], [1, 1, 1], [500], [17] * 15, [3100, 1], [5, 9000, 77]])
+    packed_steps([[64] * 16, [129, 0, 7], [1, 1, 1], [500], [17] * 15, [2000, 3], [3100, 1], [5, 9000, 77]])
     hc_steps([1, 16, 33, 64, 65, 128, 1000, 2048, 4097, 16384, 70000])
     dsa_steps([(1, 70001, 2048), (2, 131072, 2063), (3, 17, 2047), (16, 2064, 1600), (17, 99999, 1201)])
     dsa_steps(
@@ -333,6 +379,9 @@ WORKLOADS = {
     "later tokens": functools.partial(generate, 258),
     "rare calls": rare_calls,
     "served prefills": served_prefills,
+    "fused kda": functools.partial(fused_forwards, gattn.chunk_kda, kda_case),
+    "fused comba": functools.partial(fused_forwards, gattn.chunk_comba, comba_case),
+    "fused gdn": functools.partial(fused_forwards, gattn.chunk_gated_delta_rule, gdn_case),
 }
 
 
@@ -375,6 +424,7 @@ def inspect_code(ir, cubin, pipelined):
         "overlaps_steps": pipelined and ttgir.overlaps_steps(ir),
         "buffers_in_branches": ttgir.buffers_read_in_branches(ir) if pipelined else [],
         "unsound_wgmmas": unsound,
+        "serialized_wgmmas": bool(cubin) and not pipelined and sass.has_serialized_wgmmas(sass.disassemble(cubin)),
     }
 
 

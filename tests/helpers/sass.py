@@ -133,3 +133,9 @@ def unsound_wgmmas(sass):
     assert wgmmas, "the listing has no wgmma, or was not understood"
     sound = sound_places(code)
     return [hex(address) for address, wgmma in wgmmas.items() if not descriptors(wgmma) <= sound.get(address, set())]
+
+
+def has_serialized_wgmmas(sass):
+    """Short of registers, ptxas waits after each wgmma of a kernel. Otherwise only a group's last one sets gsb0."""
+    wgmmas = [each for each in parse(sass).values() if each.name.endswith("GMMA")]
+    return len(wgmmas) > 1 and all("gsb0" in each.operands for each in wgmmas)

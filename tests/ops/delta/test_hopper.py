@@ -2,7 +2,10 @@
 
 import contextlib
 import logging
+import os
 import random
+import re
+import sys
 
 import pytest
 import torch
@@ -12,7 +15,8 @@ from helpers import oracle
 from helpers.cases import assert_all_close, assert_close, between_nans, check, kda_case, misaligned, results
 from helpers.delta_calls import GDN_FUSED
 from helpers.delta_rules import COMBA, GDN, KDA
-from helpers.support import IS_HOPPER, gattn, pretend_to_be, without_gluon
+from helpers.isolated import run
+from helpers.support import IS_HOPPER, ROOT, gattn, pretend_to_be, without_gluon
 
 choice, launch = gattn.ops.utils.hopper, gattn.ops.utils.launch
 SIZES = {"K": 128, "V": 128}
@@ -62,6 +66,17 @@ def test_the_logger_says_why_a_call_gets_the_portable_kernel(change, reason, log
     assert gattn.ops.delta.forwards.IS_FUSED.choose(inputs) == (reason is None)
     chosen = f"the portable kernel, because {reason}" if reason else "the Gluon kernel for Hopper"
     assert logged() == [f"The forward runs {chosen}"]
+
+
+@pytest.mark.early
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
+@pytest.mark.parametrize("marks", ["not thorough", pytest.param("thorough", marks=pytest.mark.thorough)])
+def test_the_fused_forward_with_gluon_emulated(marks):
+    """In a process of its own, since the emulation replaces Triton's modules."""
+    options = ["-q", "-p", "no:cacheprovider", "--emulate-gluon", "-m", f"{marks} and not gpu"]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    printed = run(sys.executable, "-m", "pytest", *options, "tests/ops/delta/test_fused.py", cwd=ROOT, env=env)
+    assert int(re.search(r"(\d+) passed", printed)[1]) >= 15
 
 
 @on_hopper

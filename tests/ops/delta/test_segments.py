@@ -1,10 +1,13 @@
 """Long sequences that are segmented to fill the card give what whole ones give."""
 
+import itertools
 import logging
 import random
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from helpers import oracle
 from helpers.cases import (
@@ -59,6 +62,63 @@ def test_short_documents_take_no_rows_of_summaries():
     for ends in (0, 1):
         plan = segments.plan_segments(many, programs=16, ends=ends)
         assert plan.rows(many) == plan.rows(few) <= 18
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "heads", "count"),
+    [(1, 65536, 8, 17), (1, 8192, 32, 5), (1, 10**6, 1, 33), (1, 1537, 1, 4), (1, 1536, 1, 1), (8, 8192, 32, 1)],
+)
+def test_the_shapes_choose_the_leading_segments(batch, length, heads, count):
+    plan = segments.plan_segments(Sequences(batch, length, None), heads, ends=0, fused=True, leads=True)
+    assert (1 if plan is None else -(-length // plan.length)) == count
+
+
+@triton.jit
+def rows_kernel(found, plan, cu_seqlens, sequences, length, SEGMENTS_OF: tl.constexpr):
+    n = tl.program_id(0)
+    count, summarised, row = SEGMENTS_OF(n, plan, cu_seqlens, sequences, length)
+    tl.store(found + 2 * n, row)
+    tl.store(found + 2 * n + 1, tl.where(summarised, row + count, row))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {"ends": 0},
+        {"ends": 1},
+        *({"ends": n, "fused": True} for n in (0, 1)),
+        {"ends": 0, "fused": True, "leads": True},
+    ],
+    ids=str,
+)
+def test_rows_of_summaries_are_apart_and_in_bounds(kind, monkeypatch):
+    """The tightest packings have documents just long enough to be segmented, which start just before a multiple."""
+    pick, most = random.Random(0), 0
+    for _ in range(60):
+        monkeypatch.setattr(segments, "BREAK_EVEN", pick.choice([2, 3, 3]))
+        length, programs = pick.randrange(1, 40000), pick.choice([1, 2, 8, 16, 40])
+        if (plan := segments.plan_segments(Sequences(1, length, None), programs, **kind)) is None:
+            continue
+        sizes = [
+            0,
+            1,
+            plan.length - 1,
+            plan.longest,
+            plan.longest + 1,
+            plan.longest + 1,
+            plan.longest + plan.length + 1,
+        ]
+        ends = [0]
+        while ends[-1] < length:
+            ends.append(min(ends[-1] + pick.choice([*sizes, pick.randrange(2 * plan.longest)]), length))
+        cu_seqlens = torch.tensor(ends, dtype=torch.int32, device=DEVICE)
+        found = cu_seqlens.new_empty(len(ends) - 1, 2)
+        rows_kernel[(len(found),)](found, plan, cu_seqlens, len(found), length, segments.segments_of)
+        rows = [(first, stop) for first, stop in found.tolist() if first < stop]
+        edges = [0, *itertools.chain(*rows), plan.rows(Sequences(1, length, cu_seqlens))]
+        assert edges == sorted(edges), (plan, ends)
+        most = max(most, len(rows))
+    assert most > 4
 
 
 @each_rule

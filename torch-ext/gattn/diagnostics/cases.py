@@ -84,6 +84,7 @@ def kda_cases(draw: Inputs) -> Iterator[Case]:
     yield Case(kda.chunk_kda, "many short documents", short)
     yield Case(kda.fused_recurrent_kda, "", kda_arguments(draw, "qk", 3, 2) | states(draw, 3))
     yield Case(kda.kda_summary, "", kda_arguments(draw, "k", 1, 100))
+    yield Case(kda.kda_summary, "fp16, heads of 64", kda_arguments(draw, "k", 1, 100, 64, torch.float16))
 
     taps = {"weight": draw.normal(512, 4), "bias": draw.normal(512), "activation": "silu"}
     sequence = {"x": draw.normal(1, 150, 512)} | documents(0, 2, 150)
@@ -126,6 +127,9 @@ def gdn_cases(draw: Inputs) -> Iterator[Case]:
     ops, tokens = gated_delta_rule, ("q", "k", "v", "g", "beta")
     packed = scalar_gate_arguments(draw, "qk", 1, 140, group=2) | states(draw, 3, 2) | documents(0, 70, 70, 135)
     yield Case(ops.chunk_gated_delta_rule, "grouped, packed", packed, (*tokens, "initial_state"))
+    if not draw.interpreted:  # long enough for leading segments, which only Hopper's fused forward has
+        long = scalar_gate_arguments(draw, "qk", 1, 1600) | states(draw, 1)
+        yield Case(ops.chunk_gated_delta_rule, "leading segments", long)
     small = scalar_gate_arguments(draw, "qk", 2, 100, size=64, dtype=torch.float16)
     yield Case(ops.chunk_gated_delta_rule, "fp16, heads of 64", small, tokens)
     # Each parameter's gradient is one sum of both signs for a head, and has relative accuracy only over several.
