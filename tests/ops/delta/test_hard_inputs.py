@@ -112,7 +112,8 @@ def check_strong_gates(op, case):
 @pytest.mark.parametrize("gate", [0, -6, -20, -1000, -torch.inf])
 @each_chunked
 def test_one_gate_everywhere(op, expected_op, make, gate):
-    case = make(heads=1)
+    # With a strong gate, dbeta is nearly all in the last token, where it is one sum for each head.
+    case = make(heads=1 if DEVICE == "cpu" else 8)
     case["g"][:] = gate
     check(op, expected_op, case)
 
@@ -248,8 +249,8 @@ def test_the_gates_parameters_get_zeros_from_no_tokens(rule, options):
 
 @each_op
 def test_boundaries_outside_the_tensor_are_clamped(op, expected_op, make, backward):
-    case = make(lengths=[4, 7])
-    wild = case | {"cu_seqlens": torch.tensor([-(2**40), 4, 2**40], device=DEVICE)}
+    case = make(lengths=[24, 37])
+    wild = case | {"cu_seqlens": torch.tensor([-(2**40), 24, 2**40], device=DEVICE)}
     assert_all_close(results(op, wild, backward), results(expected_op, case, backward), torch.bfloat16)
 
 

@@ -54,7 +54,7 @@ def plan_segments(
 ) -> Segments | None:
     """Segments that fill the card, given the scan's `programs` for one sequence. None if nothing is summarised."""
     count = torch.sym_max(MULTIPROCESSORS // (programs * torch.sym_max(sequences.batch, 1)), 1)
-    count = torch.sym_min(count, MAX_SEGMENTS) + leads
+    count = torch.sym_min(count, MAX_SEGMENTS) + int(leads)
     least = min(MIN_SEGMENT_CHUNKS, MIN_FUSED_SEGMENT_CHUNKS) if fused else MIN_SEGMENT_CHUNKS
     tokens = CHUNK * torch.sym_max((sequences.length + CHUNK * count - 1) // (CHUNK * count), least)
     if ends:  # those summaries are needed anyway
