@@ -190,8 +190,8 @@ def test_later_tokens_do_not_change_earlier_bits(op, expected_op, make, boundary
 @pytest.mark.parametrize("length", [0, 1, 63, 65])
 @each_op
 def test_short_sequences(op, expected_op, make, backward, length):
-    # A scalar gate's dg is one sum of both signs for a token and head. Alone, it can be near 0 by chance.
-    heads = {"heads": 8} if op in (COMBA.chunk, GDN.chunk) and length == 1 else {}
+    # dbeta and a scalar gate's dg are one sum of both signs for a token and head. Alone, it can be near 0 by chance.
+    heads = {"heads": 8} if op in (KDA.chunk, COMBA.chunk, GDN.chunk) and length == 1 else {}
     check(op, expected_op, make(batch=1, length=length, **heads), backward)
 
 
