@@ -109,7 +109,7 @@ def merge(
         card = current_card()
         # Every program loads whole transitions, which takes the most time. So there are no more programs than SMs.
         block = COLUMN_BLOCK * (2 if heads * columns > COLUMN_BLOCK * card.multiprocessors else 1)
-        config |= {"BV": block, "STAGES": card.first_fitting((227, 3), (99, 1))}
+        config |= {"BV": block, "STAGES": card.first_fitting((227, 3), (99, 1)), "num_warps": block // 4}
     tensors = (transitions.mT if reverse else transitions, offsets, first, passed, last)
     launch(merge_kernel, len(chosen) * heads * triton.cdiv(columns, config["BV"]))(
         *(None if x is None else strided_state(x) for x in tensors),
@@ -196,7 +196,7 @@ def merge_kernel(
         if not summarised:
             return
     keys, values = tl.arange(0, KP), value_tile * BV + tl.arange(0, BV)
-    keys, values = (keys[:, None], values[None, :]) if STAGES is None else (keys[None, :], values[:, None])
+    keys, values = keys[:, None], values[None, :]
     in_state = (keys < K) & (values < V)
 
     source, exists = locate_state(indices, chain)
@@ -204,17 +204,21 @@ def merge_kernel(
     skipped = 0 if segments is None else segments.leads
     if skipped != 0:  # a leading segment's offset is the state after it
         state = load_state(offsets, first_row, head, keys, values, in_state)
-    for step in tl.range(skipped, steps - 1 if last is None else steps, num_stages=STAGES):
-        row = first_row + tl.cast(steps - 1 - step if REVERSE else step, tl.int64) * row_stride
+    stop, row_step = steps - 1 if last is None else steps, -row_stride if REVERSE else row_stride
+    first_row = first_row + tl.cast(steps - 1 if REVERSE else 0, tl.int64) * row_stride
+    # Loaded a step ahead by hand. Triton's pipeline would transpose it into shared memory, four bytes at a time.
+    next_offset = load_state(offsets, first_row + skipped * row_step, head, keys, values, in_state & (skipped < stop))
+    for step in tl.range(skipped, stop, num_stages=STAGES):
+        row, offset = first_row + tl.cast(step, tl.int64) * row_step, next_offset
         tl.store(state_pointers(passed, row, head, keys, values), state, mask=in_state)
-        offset = load_state(offsets, row, head, keys, values, in_state)
+        next_offset = load_state(offsets, row + row_step, head, keys, values, in_state & (step + 1 < stop))
         if STAGES is None:
             tl.debug_barrier()  # orders that store before the loads of `passed`, which other threads do
             state = add_in_fp32(offset, transitions, passed, row, head, keys, values, K, V, BK)
         else:
-            state = offset + times_transition(state, transitions, row, head, keys, K)
+            state = offset + times_transition(state.T, transitions, row, head, keys.T, K).T
     if last is not None:
         tl.store(state_pointers(last, chain, head, keys, values), state, mask=in_state)
     else:
-        row = first_row + tl.cast(0 if REVERSE else steps - 1, tl.int64) * row_stride
+        row = first_row + tl.cast(stop, tl.int64) * row_step
         tl.store(state_pointers(passed, row, head, keys, values), state, mask=in_state & (steps > 0))

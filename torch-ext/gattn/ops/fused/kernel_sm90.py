@@ -31,8 +31,9 @@ from .pipeline_sm90 import Pipeline, WorkTile, new_pipeline
 
 SORTED = gl.constexpr(64)  # packed sequences. With more, the programs take them in order
 CONSUMER_REGISTERS = gl.constexpr(176)
-# The producer and the loader share these. Where there is only one consumer, each has as many.
-OTHER_REGISTERS = gl.constexpr(160)
+PRODUCER_REGISTERS = gl.constexpr(112)
+LOADER_REGISTERS = gl.constexpr(48)  # with 40 it spills in a segmented scan, which then takes 15% longer
+AMPLE_REGISTERS = gl.constexpr(160)  # for each of those two, where there is only one consumer
 
 
 @gluon.jit
@@ -135,10 +136,9 @@ def run_warpgroups(
                 (loader, (pipeline, gate_buffers, inputs, terms, o, work, VARIANT)),
             ],
             [4, 4],
-            [OTHER_REGISTERS, OTHER_REGISTERS],
+            [AMPLE_REGISTERS, AMPLE_REGISTERS],
         )
     else:
-        LOADER_REGISTERS: gl.constexpr = 48 if VARIANT.PER_CHANNEL else 40
         gl.warp_specialize(
             [
                 (consumer, (pipeline, work, states, record, transitions, offsets, 0, VARIANT)),
@@ -147,7 +147,7 @@ def run_warpgroups(
                 (loader, (pipeline, gate_buffers, inputs, terms, o, work, VARIANT)),
             ],
             [4, 4, 4],
-            [CONSUMER_REGISTERS, OTHER_REGISTERS - LOADER_REGISTERS, LOADER_REGISTERS],
+            [CONSUMER_REGISTERS, PRODUCER_REGISTERS, LOADER_REGISTERS],
         )
 
 
