@@ -27,8 +27,8 @@ def trusts_compiler() -> bool:
 @functools.cache
 def warn_of_untested_release() -> None:
     logger.warning(
-        "gattn has not been tested with Triton %s, so its fastest Hopper kernels are off: the delta rules and the "
-        "hyper-connections take up to 1.7 times as long, and DSA up to 3.3 times. To turn them on, set %s=1 "
+        "gattn has not been tested with Triton %s, so its fastest Hopper kernels are off: the delta rules and DSA "
+        "take up to about three times as long, and the hyper-connections 1.5 times. To turn them on, set %s=1 "
         "and check the results with `python -m gattn` or gattn.self_check(). Tested: Triton %s.",
         triton.__version__,
         releases.OPT_IN,
