@@ -25,6 +25,7 @@ QWEN_TABLE = {
     "peers": {"fla installed": "transformers with fla", "fla throughout": "transformers, fla throughout"},
 }
 KDA_PEERS = {name: name for name in ("fla", "cuDNN", "FlashKDA")}
+GDN_CASE = {"section": "The gated delta rule", "peers": {name: name for name in ("fla", "FlashInfer", "FlashQLA")}}
 HEADLINES = [
     Headline(
         "A DeepSeek V3.2 layer: prefill of 8,192 tokens",
@@ -44,7 +45,14 @@ HEADLINES = [
     Headline("Exact top-k †", "Top-k", "Rows × keys, ms", "4,096 × 32,768", {"SGLang": "SGLang", "cuDNN": "cuDNN"}),
     Headline("Sparse attention, 128 heads", "DSA", "ms", "Attention H128", {"Its time": "FlashMLA"}),
     Headline("Its backward †", "cuDNN's DSA", "ms", "Backward H128", {"cuDNN": "cuDNN"}),
-    Headline("KDA forward, 8,192 tokens", "KDA", "Forward, ms", "B1 T8192 H32, mixed", KDA_PEERS),
+    Headline("Gated delta rule forward, 8 × 2,048 tokens", table="Forward, ms", row="B8 T2048 H32", **GDN_CASE),
+    Headline(
+        "The same, with the norm of q and k",
+        table="Forward with the norm of q and k, ms",
+        row="B8 T2048 H32, normalised in the op",
+        **GDN_CASE,
+    ),
+    Headline("KDA forward, 8,192 tokens †", "KDA", "Forward, ms", "B1 T8192 H32, mixed", KDA_PEERS),
     Headline("The same, on 8 × 2,048", "KDA", "Forward, ms", "B8 T2048 H32, mixed", KDA_PEERS),
     Headline("KDA forward + backward, 8,192 tokens", "KDA", "Forward + backward, ms", "B1 T8192 H32, mixed", KDA_PEERS),
     Headline(
