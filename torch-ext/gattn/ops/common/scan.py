@@ -23,7 +23,16 @@ from ..utils.hopper import gluon_for_hopper
 from ..utils.launch import launch
 from ..utils.sequences import head_major_row
 from ..utils.stage import Stage, portable
-from ..utils.tiles import Strided, StridedState, load_tokens, state_pointers, strided, to_operand, token_pointers
+from ..utils.tiles import (
+    Strided,
+    StridedState,
+    is_aligned,
+    load_tokens,
+    state_pointers,
+    strided,
+    to_operand,
+    token_pointers,
+)
 from .inputs import DeltaInputs
 from .segments import Segment, Segments, count_segments, locate_segment
 from .states import ScanStates, load_scan_start, load_start, save_state, store_final_state
@@ -93,7 +102,7 @@ def configure_reverse_scan(inputs: DeltaInputs, do: Strided) -> tuple[Any, dict[
 def unmet_need(inputs: DeltaInputs, do: Strided) -> str | None:
     if inputs.q.dtype != torch.bfloat16 or inputs.q.shape[3] != 128 or inputs.v.shape[3] % 16:
         return "bf16 inputs, K = 128 and V a multiple of 16"
-    if do.data.data_ptr() % 16 or any(stride % 16 for stride in do[1:]):
+    if not is_aligned(do.data):
         return "inputs aligned to 16 bytes, with strides that are multiples of 16"
     return None
 

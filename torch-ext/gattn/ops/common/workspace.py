@@ -64,7 +64,9 @@ class CompactTerms(NamedTuple):
     """What the fused scan reads of KDA's token-parallel stage. It decays q and k itself, and needs no w."""
 
     gates: Buffer  # [HV, tokens, KP]: the workspace's
-    squares: Buffer  # [HV, tokens, 72]: a row of the scores up to its diagonal block of 8, then Tᵀ's from that block on
+    # [HV, tokens, 72]: the lower triangle of the scores and the upper one of Tᵀ, packed into one tile for each chunk.
+    # A row has the scores up to the end of its diagonal block of 8 columns, and then Tᵀ from that block's start.
+    squares: Buffer
     factors: Buffer  # [chunks, HV, 3, 64], fp32: −1 / |k|, beta / |k| and scale / |q|
     decay: Buffer  # as in `ChunkTerms`
 

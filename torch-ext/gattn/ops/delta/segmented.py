@@ -53,7 +53,7 @@ class Chains(NamedTuple):
 
 
 def is_exact(inputs: DeltaInputs) -> bool:
-    """Summaries made with bf16 matmuls don't need it."""
+    """Whether the merge runs in full fp32. For summaries made with bf16 matmuls, tf32 is enough."""
     return operand_type(inputs) == torch.float32
 
 

@@ -5,8 +5,8 @@ fused       [fused_summary  →  merge]  →  fused_scan
 backward    [summary_backward  →  merge]  →  scan_backward  →  the family's chunk_gradients
 
 `prepare` and `chunk_gradients` are *token-parallel* (fla's "intra"): each chunk is independent. The scans are serial
-over the chunks. The workspace goes from `prepare` to `scan` through global memory. The fused forward keeps it on chip,
-so it runs `prepare` only in training, for the backward (see `forwards.py`).
+over the chunks. The workspace goes from `prepare` to `scan` through global memory. The fused forward builds the terms
+on chip. Before it, KDA still makes its `CompactTerms`, and training the workspace for the backward (see `forwards.py`).
 """
 
 import torch

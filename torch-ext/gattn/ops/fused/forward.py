@@ -10,7 +10,7 @@ from ..common.states import ScanStates
 from ..common.summary import new_offsets
 from ..common.workspace import CHUNK, ChunkRecord, CompactTerms, padded_keys, padded_values
 from ..utils.launch import launch
-from ..utils.tiles import strided, strided_state, with_constant_stride
+from ..utils.tiles import is_aligned, strided, strided_state, with_constant_stride
 from .arguments import ScanRecord, TokenInputs, Variant
 
 LONGEST_TOKEN_STRIDE = 2**31 // (2 * CHUNK)  # offsets within a chunk are 32-bit
@@ -19,13 +19,6 @@ LONGEST_TOKEN_STRIDE = 2**31 // (2 * CHUNK)  # offsets within a chunk are 32-bit
 def has_fused_shape(inputs: DeltaInputs) -> bool:
     key_size, value_size = inputs.q.shape[3], inputs.v.shape[3]
     return inputs.q.dtype == torch.bfloat16 and 64 <= key_size <= 128 and key_size % 16 == 0 and value_size % 16 == 0
-
-
-def is_aligned(x: Tensor) -> bool:
-    """Whether cp.async can load it as `strided` passes it on."""
-    batch_stride, token_stride, head_stride, channel_stride = x.stride()
-    offsets = x.data_ptr() | token_stride | head_stride | (batch_stride if len(x) > 1 else 0)
-    return channel_stride != 1 or offsets % 16 == 0
 
 
 def unmet_fused_need(inputs: DeltaInputs) -> str | None:

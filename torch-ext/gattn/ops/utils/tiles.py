@@ -58,6 +58,13 @@ def strided(x: torch.Tensor) -> Strided:
     return Strided(x, strides[0] if x.shape[0] > 1 else 0, strides[1], strides[2])
 
 
+def is_aligned(x: torch.Tensor) -> bool:
+    """Whether cp.async can load x [B, T, H, D] as `strided` passes it on."""
+    batch_stride, token_stride, head_stride, channel_stride = x.stride()
+    offsets = x.data_ptr() | token_stride | head_stride | (batch_stride if len(x) > 1 else 0)
+    return channel_stride != 1 or offsets % 16 == 0
+
+
 def with_constant_stride(x: torch.Tensor) -> Strided:
     """`strided` for x [B, T, H, D], with a kernel compiled for each token stride. That stride doesn't depend on T."""
     data, batch_stride, token_stride, head_stride = strided(x)
