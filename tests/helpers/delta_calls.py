@@ -135,6 +135,15 @@ CALLS = {
 }
 
 
+def similar_keys_case(length, noise, beta, make=kda_case, heads=2):
+    """Keys around one direction, with almost no decay. A beta near 2 reflects the state, so errors never fade."""
+    case = make(length=length, heads=heads, K=128, V=128, initial_state=None, output_final_state=False)
+    direction = case["k"][:, :1].float()
+    case |= {name: (direction + noise * case[name].float()).bfloat16() for name in case.keys() & {"k", "p"}}
+    case["q"] = (direction + case["q"].float()).bfloat16()
+    return case | {"beta": torch.full_like(case["beta"], beta), "g": case["g"] * 1e-3}
+
+
 def repeated_key_case(length, noise, make=kda_case):
     case = make(length=length, heads=2, K=128, V=128, initial_state=None, output_final_state=False)
     key = (case["k"][:, :1].float() + noise * case["k"].float()).bfloat16()

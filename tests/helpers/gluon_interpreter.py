@@ -1,4 +1,4 @@
-"""As much of Gluon as the fused forward uses, on top of Triton's interpreter. `install()` puts it in Gluon's place.
+"""As much of Gluon as the delta rules' forward uses, on top of Triton's interpreter. `install()` swaps it in.
 
 It runs a kernel's arithmetic, its indexing and the protocol of its barriers. Layouts mean nothing here, and each
 warpgroup is one thread, so it sees no race between warps and no miscompile. Shared memory starts as NaN, and the target
@@ -20,7 +20,7 @@ from triton.runtime.jit import type_canonicalisation_dict
 
 from helpers.interpreter import narrow, widen
 
-SWIZZLED = "NVMMASharedLayout"
+SWIZZLED = ("NVMMASharedLayout", "SharedLinearLayout")
 TURN = threading.Condition()  # one warpgroup runs at a time, until it waits on an mbarrier
 errors = []  # of the running program's warpgroups. The first ends the others' waits
 
@@ -57,7 +57,7 @@ def positions(shape, layout):
     """Of each element in memory. Swizzled tiles are stored 64 columns at a time."""
     shape = [plain(size) for size in shape]
     flat = np.arange(math.prod(shape))
-    if plain(layout).kind != SWIZZLED:
+    if plain(layout).kind not in SWIZZLED:
         return flat.reshape(shape)
     return flat.reshape(*shape[:-2], -1, shape[-2], 64).swapaxes(-2, -3).reshape(shape)
 
@@ -145,12 +145,14 @@ def wait(place, phase):
 
 
 def warp_specialize(partitions, warps, registers):
+    """It returns what the first partition does."""
     errors.clear()
+    results = {}
 
     def run(function, arguments):
         with TURN, np.errstate(all="ignore"):
             try:
-                function(*arguments)
+                results[function] = function(*arguments)
             except Exception as error:
                 errors.append(error)
                 TURN.notify_all()
@@ -162,6 +164,7 @@ def warp_specialize(partitions, warps, registers):
         thread.join()
     if errors:
         raise errors[0]
+    return results[partitions[0][0]]
 
 
 def mma(left, right, total, use_acc=True, **_):
@@ -199,12 +202,14 @@ ASSEMBLY = {
     "fma.rn.bf16x2 sum": sum_squares,
     "satfinite": lambda x: x.clip(-65504, 65504),
     "set.le.f16x2": span,
+    "set.lt.f16x2": np.less,
     "set.le.u32": lambda x, row, column: np.where(column <= row, x, 0),
     "set.ge.u32": lambda x, row, column: np.where(column >= row, x, 0),
     "and.b32 $1, $2, 0xffff0000": lambda x: x,
     "cvt.rn.bf16x2.f32 $0, $2, $1;": lambda x: x,
+    "cvt.rn.f16x2.f32 $0, $2, $1;": lambda x: x,
     "sub.f32": high_and_low,
-    "lop3.b32 column": lambda q, k, decay, late: (k * decay, np.where(late, q, k) * decay),
+    "mul.rn.bf16x2 $0, $1, $2;": np.multiply,
 }
 
 

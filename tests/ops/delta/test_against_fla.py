@@ -7,8 +7,8 @@ import torch
 
 from helpers import oracle
 from helpers.cases import comba_case, converted, gdn_case, kda_case, relative_error, results
-from helpers.delta_calls import GDN_FUSED, repeated_key_case
-from helpers.delta_rules import COMBA, GDN
+from helpers.delta_calls import GDN_FUSED, repeated_key_case, similar_keys_case
+from helpers.delta_rules import COMBA, GDN, KDA
 from helpers.support import gattn
 
 pytestmark = pytest.mark.gpu
@@ -110,3 +110,15 @@ def test_gdns_gradients_with_a_nearly_repeated_key(fla, monkeypatch):
     ours, theirs = (results(op, case) for op in (GDN.chunk, peer.chunk_gated_delta_rule))
     for name, x in expected.items():
         assert relative_error(ours[name], x) < 1.1 * relative_error(theirs[name], x), name
+
+
+@pytest.mark.parametrize("beta", [0.99, 1.5, 1.93])
+@pytest.mark.parametrize(("rule", "name"), [(KDA, "kda"), (GDN, "gated_delta_rule")], ids=["kda", "gdn"])
+def test_similar_keys(fla, rule, name, beta):
+    peer = getattr(pytest.importorskip(f"fla.ops.{name}"), f"chunk_{name}")
+    for noise in (0.05, 0.1, 0.3, 1):
+        case = similar_keys_case(768, noise, beta, rule.case, heads=16)
+        expected = rule.oracle(**case)[0]
+        ours, theirs = (relative_error(op(**case)[0], expected) for op in (rule.chunk, peer))
+        print(f"noise {noise}: relative error of gattn: {ours}, of fla: {theirs}")
+        assert ours < 1.1 * theirs, noise

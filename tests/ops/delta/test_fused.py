@@ -4,6 +4,7 @@ Each variant of its kernels takes ten seconds to compile, so most tests share `p
 """
 
 import itertools
+import logging
 import random
 
 import pytest
@@ -17,14 +18,15 @@ from helpers.cases import (
     between_nans,
     converted,
     guarded_results,
+    relative_error,
     remembering,
     results,
     sampler,
 )
-from helpers.delta_calls import FUSED, GDN_FUSED
+from helpers.delta_calls import FUSED, GDN_FUSED, similar_keys_case
 from helpers.delta_rules import COMBA, GDN, KDA, each_fused_gate_rule, each_rule, each_scalar_gate_rule
 from helpers.serving import check_served
-from helpers.support import DEVICE, IS_HOPPER, forget_plans, gattn
+from helpers.support import DEVICE, IS_HOPPER, forget_plans, gattn, without_gluon
 
 segments = gattn.ops.common.segments
 ON_GPU = DEVICE == "cuda"
@@ -198,6 +200,41 @@ def test_later_tokens_change_no_earlier_bits(rule, path, take):
         assert torch.equal(rule.chunk(**case | changed)[0][:, :boundary], expected[:, :boundary]), boundary
 
 
+@pytest.mark.parametrize("beta", [0.99, 1.93])
+@pytest.mark.parametrize("rule", [KDA, GDN], ids=["kda", "gdn"])
+def test_similar_keys_are_solved_about_as_well_as_by_the_portable_kernels(rule, beta, take):
+    """With a solve in bf16, the error at beta = 1.93 is 1.5 times theirs."""
+    take("whole")
+    case = similar_keys_case(256, 1, beta, rule.case)
+    expected, fused = rule.oracle(**case)[0], rule.chunk(**case)[0]
+    with without_gluon():
+        portable = rule.chunk(**case)[0]
+    assert relative_error(fused, expected) < 1.15 * relative_error(portable, expected)
+
+
+@pytest.mark.parametrize("has_offsets", [True, False], ids=["states", "transitions"])
+@pytest.mark.parametrize(("K", "V", "block"), [(128, 32, 16), (96, 80, 32), (64, 16, 16), (64, 48, 32)])
+def test_the_merge_over_more_steps_than_it_has_stages(K, V, block, has_offsets, monkeypatch, caplog):
+    monkeypatch.setattr(gattn.ops.cp.merge, "tf32_block", lambda passed: block)
+    gattn.ops.utils.launch.log_once.cache_clear()
+    caplog.set_level(logging.INFO, "gattn")
+    steps, draw = 7, sampler(K)
+    transitions = 0.9 * torch.eye(K, device=DEVICE) + 0.03 * draw(steps, 2, K, K)
+    offsets, first = draw(steps, 2, K, V) * has_offsets, draw(1, 2, K, V)
+    states = torch.full((steps + 1, 2, K, V), torch.nan, device=DEVICE)
+    sequence, plan = gattn.ops.utils.sequences.Sequences(1, 64 * steps, None), segments.Segments(64, 64, 0)
+    chains = gattn.ops.delta.segmented.Chains(
+        transitions, offsets if has_offsets else None, states[:-1], sequence, plan, exact=False
+    )
+    chains.run(range(1), first, states[-1:])
+    assert caplog.messages == ["The merge runs the Gluon kernel for Hopper"]
+    expected = first[0].double()
+    for step in range(steps):
+        expected = transitions[step].double() @ expected + offsets[step]
+        assert_close(states[step + 1], expected, 1e-3)
+    assert torch.equal(states[0], first[0])
+
+
 def keys_as_given(rule, length, key_length):
     case = packed_case(rule, [length, 3], **AS_GIVEN)
     return case | {name: case[name] * key_length for name in case.keys() & {"k", "p"}}
@@ -245,7 +282,7 @@ def test_inference_allocates_little_beyond_its_results(rule, path, take):
     take(path)
     case, tokens, heads = packed_case(rule, [8000, 192]), 8192, 2
     allowed = 4096  # for indices
-    if rule is KDA:  # its gates and squares in 16 bits, and each chunk's decay and three factors in fp32
+    if rule is KDA:  # its gates and triangles in 16 bits, and each chunk's decay and three factors in fp32
         allowed += heads * (tokens * 2 * (128 + 72) + (tokens // 64 + 2) * 4 * (128 + 3 * 64))
     if path == "leading":  # a transition and a state for each row
         allowed += heads * (3 * tokens // SEGMENT // 2) * 2 * 128 * 128 * 4

@@ -8,9 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..utils.sharing_sm90 import ROWS, async_load, unhoisted
-from ..utils.tiles import Strided, token_pointers
+from ..utils.tiles import Strided
 from .fragments_sm90 import indices
-from .workspace import SQUARES_WIDTH, TILE
+from .workspace import TILE, TRIANGLES_WIDTH
 
 
 @gluon.jit
@@ -24,6 +24,24 @@ def tile_indices(COLUMNS: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor
 def row_pointers(first: gl.tensor, STRIDE: gl.constexpr, own: gl.tensor, step: gl.tensor, j: gl.tensor) -> gl.tensor:
     """&first[own + step, j], where `step` is the same in all threads."""
     return first + (own * STRIDE + j) + step * STRIDE
+
+
+@gluon.jit
+def times_stride(index: gl.tensor, stride: gl.tensor) -> gl.tensor:
+    """In 64 bits. Triton 3.9 would widen every stride ahead of a loop, and the upper halves would spill."""
+    stride = gl.to_tensor(stride)
+    if stride.dtype == gl.int32:
+        stride = unhoisted(stride)
+    return index.to(gl.int64) * stride
+
+
+@gluon.jit
+def token_start(
+    x: Strided, batch: gl.tensor, token: gl.tensor, head: gl.tensor, ALIGNMENT: gl.constexpr = 8
+) -> gl.tensor:
+    """`token_pointers` for one token, in a loop that has no registers to spare. ALIGNMENT is in elements."""
+    offset = times_stride(batch, x.batch_stride) + times_stride(head, x.head_stride)
+    return x.data + gl.multiple_of(offset + times_stride(token, x.token_stride), ALIGNMENT)
 
 
 @gluon.jit
@@ -56,7 +74,7 @@ def copy_tokens_in(
 ) -> None:
     """x comes from `with_constant_stride`, or is None."""
     if x is not None:
-        start = token_pointers(x, batch, first, head) + first_channel
+        start = token_start(x, batch, first, head) + first_channel
         copy_in(tile, start, x.token_stride, count, CHANNELS - first_channel)
 
 
@@ -69,10 +87,10 @@ def store_rows(workspace: gl.tensor, row: gl.tensor, count: gl.tensor, tile: gl.
 
 @gluon.jit
 def triangle_places(
-    squares: gl.tensor, row: gl.tensor, count: gl.tensor, LOWER: gl.constexpr
+    triangles: gl.tensor, row: gl.tensor, count: gl.tensor, LOWER: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """Pointers into `CompactTerms.squares` for a chunk's scores (LOWER) or its Tᵀ, and which of them are stored."""
+    """Pointers into `CompactTerms.triangles` for a chunk's scores (LOWER) or its Tᵀ, and which of them are stored."""
     own, step, j = tile_indices(TILE)
-    block, diagonal = j // 8, (own + step) // 8
-    pointers = row_pointers(squares + row * SQUARES_WIDTH + (0 if LOWER else 8), SQUARES_WIDTH, own, step, j)
+    block, diagonal = j // 8, (own + step) >> 3
+    pointers = row_pointers(triangles + row * TRIANGLES_WIDTH + (0 if LOWER else 8), TRIANGLES_WIDTH, own, step, j)
     return pointers, (own < count - step) & (block <= diagonal if LOWER else block >= diagonal)

@@ -217,6 +217,16 @@ def in_halves(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def narrow(x: gl.tensor) -> gl.tensor:
-    """fp32 x in bf16, two at a time. Triton converts single numbers, and the compilers don't always pair them again."""
-    return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, True, 2)
+def with_type(tile: gl.shared_memory_descriptor, DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The same memory as a wgmma operand of either 16-bit type."""
+    return reinterpret(tile, DTYPE, tile.shape, SHARED)
+
+
+@gluon.jit
+def narrow(x: gl.tensor, DTYPE: gl.constexpr = gl.bfloat16) -> gl.tensor:
+    """fp32 x in 16 bits, two at a time. Triton converts single numbers, and the compilers don't always pair them."""
+    if gl.float16 == DTYPE:
+        x = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.float16, True, 2)
+    else:
+        x = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, True, 2)
+    return x

@@ -22,7 +22,7 @@ from .workspace import CHUNK
 # The least segment length, in chunks. Below it, merging one more summary costs more than the shorter scan saves.
 MIN_SEGMENT_CHUNKS = 16
 # The fused forward's chunks take longer, since it builds their terms one after the other.
-MIN_FUSED_SEGMENT_CHUNKS = 8
+MIN_FUSED_SEGMENT_CHUNKS = 6
 # The merge is serial, so with one or two heads and no limit it would outlast the scan.
 MAX_SEGMENTS = 32
 # The segment length decides the shapes of an op's results, which the compiler must know without asking a card.

@@ -5,9 +5,9 @@ finds its 16 rows of T from right to left:
 
     T[:, j] = (Σ_{m > j} T[:, m] N[m, j]) D[j]
 
-All matmuls are mma.sync in bf16, which has the range for keys of any length. fp16 would be no more accurate once T is
-rounded to bf16: with a repeated key, the inverse of a rounded N does better than a rounded inverse, whose errors add
-up. No entry on or above N's diagonal is used.
+No entry on or above N's diagonal is used. All matmuls are mma.sync: in fp16 for unit keys, and else in bf16, which has
+the range for keys of any length. Either way, each block of T is rounded to bf16 before the next one is made from it, so
+that the next one makes up for its error. With a repeated key, the errors of a T that is only rounded at the end add up.
 """
 
 from triton.experimental import gluon
@@ -30,6 +30,8 @@ from .fragments_sm90 import (
     relabel,
     transposed,
     warp_matmul,
+    widen,
+    with_type,
 )
 from .solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS, separated_at
 from .workspace import TILE
@@ -41,16 +43,21 @@ NARROW_RIGHT = gl.constexpr(gl.DotOperandLayout(1, NARROW_ACC.value, 2))
 NARROW_SHARED = gl.constexpr(gl.SwizzledSharedLayout(8, 4, 2, [1, 0]))
 
 
+@gluon.constexpr_function
+def solve_type(unit_keys: bool) -> gl.dtype:
+    return gl.float16 if unit_keys else gl.bfloat16
+
+
 @gluon.jit
-def invert_blocks(system: gl.tensor) -> gl.tensor:
+def invert_blocks(system: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """D [64, 16], from N's diagonal blocks. X is block diagonal, so X N_level is X N with a mask."""
     i, j = block_indices()
-    i, j = unhoisted(i % 8) + i // 8 * 8, unhoisted(j & 6) + (j & 9)
+    i, j = (unhoisted(i & 7) & 7) | (i & 8), (unhoisted(j & 6) & 6) | (j & 9)
     blocks = gl.where(separated_at(j, i, 0), system, gl.where(i == j, 1.0, 0.0))
-    system = as_right(narrow(gl.where(j < i, system, 0.0)))
+    system = as_right(narrow(gl.where(j < i, system, 0.0), DTYPE))
     for level in gl.static_range(1, NEAR_LEVELS):
-        known = narrow(blocks)
-        coupled = kept_where(separated_at(j, i, level), narrow(warp_matmul(known, system)))
+        known = narrow(blocks, DTYPE)
+        coupled = kept_where(separated_at(j, i, level), narrow(warp_matmul(known, system), DTYPE))
         blocks = warp_matmul(coupled, as_right(known), blocks)
     return relabel(blocks.reshape(TILE, SUB_CHUNK), NARROW_ACC)
 
@@ -61,23 +68,46 @@ def add_matmul(total: gl.tensor, left: gl.tensor, block: gl.shared_memory_descri
 
 
 @gluon.jit
-def solve(system: gl.tensor, tile: gl.shared_memory_descriptor) -> None:
-    """Write Tᵀ to a bf16 tile, which holds N until then. Triton adds the thread barriers."""
-    tile.store(narrow(system))
-    own = invert_blocks(pick_blocks(system, 0))
-    inverses = gl.allocate_shared_memory(gl.bfloat16, own.shape, NARROW_SHARED, narrow(own))
+def block_of(tile: gl.shared_memory_descriptor, ROW: gl.constexpr, COLUMN: gl.constexpr) -> gl.shared_memory_descriptor:
+    return tile.slice(ROW * SUB_CHUNK, SUB_CHUNK).slice(COLUMN * SUB_CHUNK, SUB_CHUNK, dim=1)
+
+
+@gluon.jit
+def as_operand(rounded: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """A bf16 block of T."""
+    return rounded if gl.bfloat16 == DTYPE else narrow(widen(rounded), DTYPE)
+
+
+@gluon.jit
+def solve_blocks(near: gl.tensor, level4: gl.tuple, system: gl.shared_memory_descriptor) -> None:
+    """Write Tᵀ in bf16 over the tile `system`, whose lower left quarter is N's. Triton adds the thread barriers.
+
+    `near` has N's diagonal blocks, and `level4` its blocks [1, 0] and [3, 2] in shared memory.
+    """
+    DTYPE: gl.constexpr = system.dtype
+    own = invert_blocks(near, DTYPE)
+    inverses = gl.allocate_shared_memory(DTYPE, own.shape, NARROW_SHARED, as_operand(narrow(own), DTYPE))
 
     warp = indices(TILE, SUB_CHUNK, NARROW_ACC)[0] // SUB_CHUNK
     columns: gl.tuple = (narrow(gl.where(warp == SUB_CHUNKS - 1, own, 0.0)),)
     for j in gl.static_range(SUB_CHUNKS - 2, -1, -1):
         coupled = gl.zeros_like(own)
         for m in gl.static_range(SUB_CHUNKS - 1, j, -1):
-            block = tile.slice(m * SUB_CHUNK, SUB_CHUNK).slice(j * SUB_CHUNK, SUB_CHUNK, dim=1)
-            coupled = add_matmul(coupled, columns[m - j - 1], block)
-        column = add_matmul(gl.where(warp == j, own, 0.0), narrow(coupled), inverses.slice(j * SUB_CHUNK, SUB_CHUNK))
-        columns = (narrow(column),) + columns
+            block = level4[j // 2] if m // 2 == j // 2 else block_of(system, m, j)
+            coupled = add_matmul(coupled, as_operand(columns[m - j - 1], DTYPE), block)
+        inverse = inverses.slice(j * SUB_CHUNK, SUB_CHUNK)
+        columns = (narrow(add_matmul(gl.where(warp == j, own, 0.0), narrow(coupled, DTYPE), inverse)),) + columns
     joined = gl.join(gl.join(columns[0], columns[1]), gl.join(columns[2], columns[3]))
-    transposed(tile).store(relabel(joined.permute(0, 3, 2, 1).reshape(TILE, TILE), ACC))
+    tile = transposed(with_type(system, gl.bfloat16))
+    tile.store(relabel(joined.permute(0, 3, 2, 1).reshape(TILE, TILE), ACC))
+
+
+@gluon.jit
+def solve(system: gl.tensor, tile: gl.shared_memory_descriptor, DTYPE: gl.constexpr) -> None:
+    """`solve_blocks` for N in an accumulator."""
+    tile = with_type(tile, DTYPE)
+    tile.store(narrow(system, DTYPE))
+    solve_blocks(pick_blocks(system, 0), (block_of(tile, 1, 0), block_of(tile, 3, 2)), tile)
 
 
 @gluon.jit

@@ -29,7 +29,7 @@ from .inputs import DeltaInputs
 # wgmmas on tiles of 32 columns can give wrong results and illegal accesses on Hopper.
 CHUNK = 64
 TILE = tl.constexpr(CHUNK)
-SQUARES_WIDTH = tl.constexpr(CHUNK + 8)
+TRIANGLES_WIDTH = tl.constexpr(CHUNK + 8)
 
 # It returns the gradients of v_new and of the states. The family calls it, so that it can free them early.
 ReverseScan = Callable[[], tuple[Tensor, Tensor]]
@@ -66,7 +66,7 @@ class CompactTerms(NamedTuple):
     gates: Buffer  # [HV, tokens, KP]: the workspace's
     # [HV, tokens, 72]: the lower triangle of the scores and the upper one of Tᵀ, packed into one tile for each chunk.
     # A row has the scores up to the end of its diagonal block of 8 columns, and then Tᵀ from that block's start.
-    squares: Buffer
+    triangles: Buffer
     factors: Buffer  # [chunks, HV, 3, 64], fp32: −1 / |k|, beta / |k| and scale / |q|
     decay: Buffer  # as in `ChunkTerms`
 

@@ -5,23 +5,31 @@ of the state's columns, and loops over that sequence's summaries. It runs in ful
 with bf16 matmuls.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..common.segments import Segments, segments_of
-from ..common.states import StateIndices, load_state, locate_state
+from ..common.segments import Segments
+from ..common.states import StateIndices, load_state
 from ..utils.card import current_card
 from ..utils.checks import check_range, check_rank, check_shape, check_tensor
+from ..utils.hopper import gluon_for_hopper
 from ..utils.launch import launch
 from ..utils.op import Op
 from ..utils.sequences import Sequences
+from ..utils.stage import Stage, portable
 from ..utils.tiles import StridedState, side, state_pointers, strided_state, to_operand
+from .chain import load_first_state, locate_chain, store_last_state, with_exact_diagonal
 
 # The state's columns are independent, and a chain is serial: narrow tiles give the card more programs to run at once.
 COLUMN_BLOCK = 16
 INNER_BLOCK = 32
+
+# A kernel, the transitions as it takes them, and its launch config.
+MergeLaunch = tuple[Any, StridedState | Tensor, dict[str, Any]]
 
 
 def merge_summaries(
@@ -101,29 +109,61 @@ def merge(
     `first` and `last` have a row for each chosen sequence: the states before and after its chain. The others have one
     for each step, and `passed` gets the state before it. Without `segments`, a sequence's steps are its tokens, and
     step i of sequence n has the row i N + n. `offsets` and `first` are zero if None. With `indices`, which has an
-    entry for each chosen sequence, `first` is a pool. Unless `exact`, the matmuls may be in tf32.
+    entry for each chosen sequence, `first` is a pool. Unless `exact`, the matmuls may be in tf32, and the summaries
+    must be contiguous.
     """
     heads, key_size, columns = passed.shape[1:]
-    config = {"BK": min(side(key_size), INNER_BLOCK), "BV": COLUMN_BLOCK, "STAGES": None}
-    if not exact and key_size <= 128:
-        card = current_card()
-        # Every program loads whole transitions, which takes the most time. So there are no more programs than SMs.
-        block = COLUMN_BLOCK * (2 if heads * columns > COLUMN_BLOCK * card.multiprocessors else 1)
-        config |= {"BV": block, "STAGES": card.first_fitting((227, 3), (99, 1)), "num_warps": block // 4}
-    tensors = (transitions.mT if reverse else transitions, offsets, first, passed, last)
-    launch(merge_kernel, len(chosen) * heads * triton.cdiv(columns, config["BV"]))(
-        *(None if x is None else strided_state(x) for x in tensors),
+    if exact or key_size > 128:
+        kernel, matrices, config = in_triton(transitions, reverse, COLUMN_BLOCK, stages=None)
+    else:
+        kernel, matrices, config = TF32_MERGE.choose(transitions, passed, reverse)
+    launch(kernel, len(chosen) * heads * triton.cdiv(columns, config["BV"]))(
+        matrices,
+        *(None if x is None else strided_state(x) for x in (offsets, first, passed, last)),
         indices,
         chosen.start,
         segments,
         *sequences.kernel_arguments,
-        REVERSE=reverse,
         HV=heads,
         K=key_size,
         V=columns,
         KP=side(key_size),
         **config,
     )
+
+
+def in_triton(transitions: Tensor, reverse: bool, block: int, stages: int | None) -> MergeLaunch:
+    config = {"BK": min(side(transitions.shape[3]), INNER_BLOCK), "BV": block, "STAGES": stages, "REVERSE": reverse}
+    return merge_kernel, strided_state(transitions.mT if reverse else transitions), config | {"num_warps": block // 4}
+
+
+def tf32_block(passed: Tensor) -> int:
+    """Every program loads whole transitions, which takes the most time. So there are no more programs than SMs."""
+    _, heads, _, columns = passed.shape
+    return COLUMN_BLOCK * (2 if heads * columns > COLUMN_BLOCK * current_card().multiprocessors else 1)
+
+
+def tf32_in_triton(transitions: Tensor, passed: Tensor, reverse: bool) -> MergeLaunch:
+    return in_triton(transitions, reverse, tf32_block(passed), current_card().first_fitting((227, 3), (99, 1)))
+
+
+def tf32_in_gluon(transitions: Tensor, passed: Tensor, reverse: bool) -> MergeLaunch:
+    from .merge_sm90 import merge_sm90_kernel
+
+    config = {"BV": tf32_block(passed), "STAGES": 2, "num_warps": side(passed.shape[2]) // 16}
+    return merge_sm90_kernel, transitions, config
+
+
+def unmet_gluon_need(transitions: Tensor, passed: Tensor, reverse: bool) -> str | None:
+    if reverse:
+        return "the forward direction, since a wgmma can't transpose tf32"
+    key_size, columns = passed.shape[2:]
+    return (
+        None if key_size >= 64 and key_size % 16 == columns % 16 == 0 else "K from 64 on, and K and V multiples of 16"
+    )
+
+
+TF32_MERGE = Stage("The merge", gluon_for_hopper(tf32_in_gluon, unmet_gluon_need), portable(tf32_in_triton))
 
 
 @triton.jit
@@ -152,15 +192,11 @@ def add_in_fp32(
 def times_transition(
     state: tl.tensor, transitions: StridedState, row: tl.tensor, head: tl.tensor, keys: tl.tensor, K: tl.constexpr
 ) -> tl.tensor:
-    """Sᵀ transitionᵀ. As in the scan, only the state's change is rounded.
-
-    The tensor cores truncate the transition to tf32. What that takes from its diagonal is put back in fp32.
-    """
+    """Sᵀ transitionᵀ, in tf32."""
     inner = tl.arange(0, state.shape[1])[:, None]
     matrix = load_state(transitions, row, head, keys, inner, (keys < K) & (inner < K))
     diagonal, rounded = load_state(transitions, row, head, keys, keys, keys < K), to_operand(state, tl.float32)
-    truncated = (diagonal.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
-    return (tl.dot(rounded, matrix) - rounded * truncated) + state * diagonal
+    return with_exact_diagonal(tl.dot(rounded, matrix), diagonal, state, rounded)
 
 
 @triton.jit(do_not_specialize=["first_chosen", "sequences", "length"])
@@ -187,38 +223,24 @@ def merge_kernel(
 ) -> None:
     value_tiles: tl.constexpr = (V + BV - 1) // BV
     program, value_tile = tl.program_id(0) // value_tiles, tl.program_id(0) % value_tiles
-    chain, head = program // HV, program % HV
-    if segments is None:
-        steps, first_row, row_stride = length, first_chosen + chain, sequences
-    else:
-        steps, summarised, first_row = segments_of(first_chosen + chain, segments, cu_seqlens, sequences, length)
-        row_stride = 1
-        if not summarised:
-            return
+    chain, summarised = locate_chain(program, first_chosen, segments, cu_seqlens, sequences, length, HV, REVERSE)
+    if not summarised:
+        return
     keys, values = tl.arange(0, KP), value_tile * BV + tl.arange(0, BV)
     keys, values = keys[:, None], values[None, :]
     in_state = (keys < K) & (values < V)
 
-    source, exists = locate_state(indices, chain)
-    state = load_state(first, source, head, keys, values, in_state & exists)
-    skipped = 0 if segments is None else segments.leads
-    if skipped != 0:  # a leading segment's offset is the state after it
-        state = load_state(offsets, first_row, head, keys, values, in_state)
-    stop, row_step = steps - 1 if last is None else steps, -row_stride if REVERSE else row_stride
-    first_row = first_row + tl.cast(steps - 1 if REVERSE else 0, tl.int64) * row_stride
+    state = load_first_state(chain, first, offsets, indices, segments, keys, values, in_state)
+    head, stop = chain.head, chain.steps - 1 if last is None else chain.steps
     # Loaded a step ahead by hand. Triton's pipeline would transpose it into shared memory, four bytes at a time.
-    next_offset = load_state(offsets, first_row + skipped * row_step, head, keys, values, in_state & (skipped < stop))
-    for step in tl.range(skipped, stop, num_stages=STAGES):
-        row, offset = first_row + tl.cast(step, tl.int64) * row_step, next_offset
+    next_offset = load_state(offsets, chain.row, head, keys, values, in_state & (stop > 0))
+    for step in tl.range(stop, num_stages=STAGES):
+        row, offset = chain.row + chain.row_step * step, next_offset
         tl.store(state_pointers(passed, row, head, keys, values), state, mask=in_state)
-        next_offset = load_state(offsets, row + row_step, head, keys, values, in_state & (step + 1 < stop))
+        next_offset = load_state(offsets, row + chain.row_step, head, keys, values, in_state & (step + 1 < stop))
         if STAGES is None:
             tl.debug_barrier()  # orders that store before the loads of `passed`, which other threads do
             state = add_in_fp32(offset, transitions, passed, row, head, keys, values, K, V, BK)
         else:
             state = offset + times_transition(state.T, transitions, row, head, keys.T, K).T
-    if last is not None:
-        tl.store(state_pointers(last, chain, head, keys, values), state, mask=in_state)
-    else:
-        row = first_row + tl.cast(stop, tl.int64) * row_step
-        tl.store(state_pointers(passed, row, head, keys, values), state, mask=in_state & (steps > 0))
+    store_last_state(chain, state, passed, last, keys, values, in_state)

@@ -17,7 +17,7 @@ from ..common.inputs import DeltaInputs
 from ..common.states import StateIndices, locate_state
 from ..common.workspace import CHUNK, TILE
 from ..utils.launch import launch
-from ..utils.sequences import is_out_of_order, load_boundary, locate_sequence
+from ..utils.sequences import is_out_of_order, locate_sequence, sequence_of_token
 
 # In place of a position's chunk index.
 PADDING = tl.constexpr(-1)  # it is negative, or its sequence is padding: the state is zero
@@ -49,21 +49,6 @@ def mark_positions(inputs: DeltaInputs, positions: Tensor, indices: StateIndices
 def fill_saved(saves: Saves) -> None:
     count, heads, height, width = saves.states.shape
     launch(fill_saved_kernel, count * heads)(*saves, HV=heads, SIZE=height * width)
-
-
-@triton.jit
-def sequence_of_token(token: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """The last sequence that starts at or before a token of the flattened batch, or else the first."""
-    if cu_seqlens is None:
-        low = (token // length).to(tl.int32)
-    else:
-        low, high = sequences * 0, sequences
-        while high - low > 1:
-            middle = (low + high) // 2
-            reached = load_boundary(cu_seqlens, middle, length) <= token
-            low = tl.where(reached, middle, low)
-            high = tl.where(reached, high, middle)
-    return low
 
 
 @triton.jit(do_not_specialize=["position_stride", "sequences", "length"])

@@ -21,31 +21,26 @@ from ..common.fragments_sm90 import (
     relabel,
     span,
     start_matmul,
-    unhoisted_indices,
     widen,
+    with_type,
 )
 from ..common.workspace import TILE, CompactTerms
-from ..utils.sharing_sm90 import SHARED, arrive_together, async_load, reinterpret, unhoisted
+from ..utils.sharing_sm90 import VECTOR, arrive_together, async_load, unhoisted
 from .arguments import TokenInputs
 from .pipeline_sm90 import Pipeline, WorkTile, buffer_of, count_chunks, factors_of, locate, tiles_of, wait_for
-
-
-@gluon.jit
-def as_gates(read_keys: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
-    return reinterpret(read_keys, gl.float16, read_keys.shape, SHARED)
 
 
 @gluon.jit
 def copy_gates(
     pipeline: Pipeline, terms: CompactTerms, work: WorkTile, chunk: gl.tensor, VARIANT: gl.constexpr
 ) -> None:
-    place, gates = locate(work, chunk, VARIANT), as_gates(buffer_of(pipeline.tiles.read_keys, chunk))
+    place, gates = locate(work, chunk, VARIANT), with_type(buffer_of(pipeline.tiles.read_keys, chunk), gl.float16)
     copy_in(gates, terms.gates + place.row * VARIANT.KP, VARIANT.KP, place.count, VARIANT.KP)
 
 
 @gluon.jit
 def copy_vector(vector: gl.shared_memory_descriptor, pointer: gl.tensor) -> None:
-    async_load(vector, pointer + unhoisted(gl.arange(0, vector.shape[0], gl.BlockedLayout([1], [32], [4], [0]))))
+    async_load(vector, pointer + unhoisted(gl.arange(0, vector.shape[0], VECTOR)))
 
 
 @gluon.jit
@@ -59,10 +54,10 @@ def copy_terms(
 ) -> None:
     """T, the scores and the factors."""
     tiles, factors, place = tiles_of(pipeline, chunk), factors_of(pipeline, chunk), locate(work, chunk, VARIANT)
-    pointers, is_stored = triangle_places(terms.squares, place.row, place.count, False)
+    pointers, is_stored = triangle_places(terms.triangles, place.row, place.count, False)
     async_load(tiles.ut_transform, pointers, is_stored)
     if inputs.q is not None:
-        pointers, is_stored = triangle_places(terms.squares, place.row, place.count, True)
+        pointers, is_stored = triangle_places(terms.triangles, place.row, place.count, True)
         async_load(tiles.scores, pointers, is_stored)
     for number in gl.static_range(2 if inputs.q is None else 3):
         copy_vector(factors[number], terms.factors + (place.tile * 3 + number) * TILE)
@@ -79,6 +74,15 @@ def new_start_span() -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
+def end_span() -> gl.tensor:
+    """The span to the chunk's end, in one instruction for each register. They are built anew for each use."""
+    i, j = indices(TILE, TILE, ACC)
+    operands = [(i - j % 8).to(gl.float16), (j // 8 * 8).to(gl.float16)]
+    later = gl.inline_asm_elementwise("set.lt.f16x2.f16x2 $0, $1, $2;", "=r,r,r", operands, gl.float16, False, 2)
+    return relabel(later, LEFT)
+
+
+@gluon.jit
 def decay_producer(
     pipeline: Pipeline,
     start_span: gl.shared_memory_descriptor,
@@ -91,12 +95,11 @@ def decay_producer(
         wait_for(pipeline.loaded, chunk)  # orders the loader's copies before the reads here
         for half in range(VARIANT.KP // TILE):
             keys, read_keys = in_halves(tiles.keys).index(half), in_halves(tiles.read_keys).index(half)
-            from_start = start_matmul(start_span, as_gates(read_keys))
-            i, j = unhoisted_indices(TILE, ACC)
-            end_span = relabel(span(i, TILE, j), LEFT)
-            to_end = start_matmul(end_span, as_gates(read_keys))
+            from_start = start_matmul(start_span, with_type(read_keys, gl.float16))
+            later = end_span()
+            to_end = start_matmul(later, with_type(read_keys, gl.float16))
             key = keys.load(ACC)
-            from_start, to_end, _ = warpgroup_mma_wait(0, deps=[from_start, to_end, end_span])
+            from_start, to_end, _ = warpgroup_mma_wait(0, deps=[from_start, to_end, later])
             tl.debug_barrier()  # every warp's wgmmas have read the gates before any warp overwrites them
             from_start, key = gl.exp2(from_start), widen(key)
             read_key = narrow(key * from_start)

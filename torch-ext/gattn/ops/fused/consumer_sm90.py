@@ -26,8 +26,7 @@ from ..common.fragments_sm90 import (
 )
 from ..common.states import ScanStates, load_scan_start, save_state, store_final_state
 from ..common.workspace import TILE
-from ..utils.sharing_sm90 import arrive_together
-from ..utils.tiles import StridedState, state_pointers
+from ..utils.sharing_sm90 import arrive_together, unhoisted
 from .arguments import ScanRecord
 from .pipeline_sm90 import (
     Chunk,
@@ -110,12 +109,30 @@ def state_place(first_value: gl.tensor, VARIANT: gl.constexpr) -> tuple[gl.tenso
 
 
 @gluon.jit
+def store_summary(
+    summaries: gl.tensor,
+    tile: gl.tensor,
+    work: WorkTile,
+    first: gl.tensor,
+    COLUMNS: gl.constexpr,
+    VARIANT: gl.constexpr,
+) -> None:
+    """64 columns of a transition or an offset, from the `first` on. They are contiguous: [rows, HV, K, COLUMNS]."""
+    i, keys = indices(TILE, VARIANT.KP, accumulator_layout(VARIANT.KP))
+    # A thread has one address. Its other elements lie at constant distances from it.
+    own_column, own_key = unhoisted(i & ~8) + first, unhoisted(keys & 6)
+    start = summaries + (work.segment.row.to(gl.int64) * VARIANT.HV + work.head) * (VARIANT.K * COLUMNS)
+    pointers = start + (own_key * COLUMNS + own_column) + ((keys & ~6) * COLUMNS + (i & 8))
+    gl.store(pointers, tile, (own_column < COLUMNS) & (keys & ~7 < VARIANT.K))  # both sizes are multiples of 16
+
+
+@gluon.jit
 def scan_consumer(
     pipeline: Pipeline,
     work: WorkTile,
     states: ScanStates,
     record: ScanRecord,
-    offsets: StridedState,  # for a leading segment
+    offsets: gl.tensor,  # for a leading segment
     HALF: gl.constexpr,
     VARIANT: gl.constexpr,
 ) -> None:
@@ -153,11 +170,11 @@ def scan_consumer(
         arrive_together(buffer_of(pipeline.empty, chunk))
         if record is not None:  # at the top of the loop, this bf16 copy would stay in registers for `read_state`
             record_state(record, state, locate(work, chunk + 1, VARIANT), first_value, VARIANT)
-    keys, values, in_state = state_place(first_value, VARIANT)
     if offsets is None:
+        keys, values, in_state = state_place(first_value, VARIANT)
         store_final_state(states, state, work.segment, work.head, keys, values, in_state)
     else:
-        gl.store(state_pointers(offsets, work.segment.row, work.head, keys, values), state, in_state)
+        store_summary(offsets, state, work, first_value, VARIANT.V, VARIANT)
 
 
 @gluon.jit
@@ -185,8 +202,8 @@ def swap(parked: gl.shared_memory_descriptor, state: gl.tensor) -> gl.tensor:
 def summary_consumer(
     pipeline: Pipeline,
     work: WorkTile,
-    transitions: StridedState,
-    offsets: StridedState,
+    transitions: gl.tensor,
+    offsets: gl.tensor,
     HALF: gl.constexpr,
     VARIANT: gl.constexpr,
 ) -> None:
@@ -195,9 +212,8 @@ def summary_consumer(
     Registers hold one, and the other is parked in shared memory. They swap once in each chunk.
     """
     STATE: gl.constexpr = accumulator_layout(VARIANT.KP)
-    keys, values, in_state = state_place(work.first_value + HALF * TILE, VARIANT)
-    sources = values - work.first_value
-    identity = gl.where(sources == keys, 1.0, 0.0)
+    sources, keys = indices(TILE, VARIANT.KP, STATE)
+    identity = gl.where(sources + HALF * TILE == keys, 1.0, 0.0)
     state, parked = gl.zeros_like(identity), park(identity)
 
     chunks = count_chunks(work, VARIANT)
@@ -225,12 +241,8 @@ def summary_consumer(
                 state = state * factors.decay.load(gl.SliceLayout(0, STATE))[None, :] + update
         arrive_together(buffer_of(pipeline.empty, chunk))
 
-    keys, values, in_state = state_place(work.first_value + HALF * TILE, VARIANT)
-    sources = values - work.first_value
     if chunks % 2 == 1:
         state = swap(parked, state)
-    gl.store(state_pointers(offsets, work.segment.row, work.head, keys, values), state, in_state)
-    in_transition = (sources < VARIANT.K) & (keys < VARIANT.K) & (work.first_value == 0)
-    gl.store(
-        state_pointers(transitions, work.segment.row, work.head, keys, sources), swap(parked, state), in_transition
-    )
+    store_summary(offsets, state, work, work.first_value + HALF * TILE, VARIANT.V, VARIANT)
+    if work.first_value == 0:
+        store_summary(transitions, swap(parked, state), work, HALF * TILE, VARIANT.K, VARIANT)

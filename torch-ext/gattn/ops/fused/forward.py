@@ -10,7 +10,7 @@ from ..common.states import ScanStates
 from ..common.summary import new_offsets
 from ..common.workspace import CHUNK, ChunkRecord, CompactTerms, padded_keys, padded_values
 from ..utils.launch import launch
-from ..utils.tiles import is_aligned, strided, strided_state, with_constant_stride
+from ..utils.tiles import is_aligned, strided, with_constant_stride
 from .arguments import ScanRecord, TokenInputs, Variant
 
 LONGEST_TOKEN_STRIDE = 2**31 // (2 * CHUNK)  # offsets within a chunk are 32-bit
@@ -86,7 +86,7 @@ class FusedForward:
             *((self.tokens, self.tokens._replace(q=None)) if summaries else (self.tokens,)),
             self.terms,
             *((None, None, None) if o is None else (with_constant_stride(o), states, self.record)),
-            *map(strided_state, summaries),
+            *summaries,
             segments,
             *sequences.kernel_arguments,
             **self.config,

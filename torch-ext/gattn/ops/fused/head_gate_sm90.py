@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma_wait
 
+from ..common.copies_sm90 import token_start
 from ..common.fragments_sm90 import (
     as_columns,
     as_rows,
@@ -21,10 +22,10 @@ from ..common.fragments_sm90 import (
     triangle,
 )
 from ..common.gate import NORM_EPS, finite_log2, log_gate, with_resets
-from ..common.solve_sm90 import solve
+from ..common.solve_sm90 import solve, solve_type
 from ..common.workspace import TILE
 from ..utils.sharing_sm90 import arrive_together, unhoisted
-from ..utils.tiles import Buffer, Strided, token_pointers
+from ..utils.tiles import Buffer, Strided
 from .arguments import TokenInputs
 from .pipeline_sm90 import (
     Chunk,
@@ -70,7 +71,7 @@ def new_pair_vectors() -> PairVectors:
 @gluon.jit
 def load_bits(x: Strided, place: Chunk, t: gl.tensor) -> gl.tensor:
     """A register for each number. Packing two of 16 bits into one would wait for the load, long before it is needed."""
-    raw = gl.load(token_pointers(x, place.batch, place.first + t, place.head), t < place.count, 0.0)
+    raw = gl.load(token_start(x, place.batch, place.first, place.head, 1) + t * x.token_stride, t < place.count, 0.0)
     if raw.dtype != gl.float32:
         raw = gl.inline_asm_elementwise("cvt.u32.u16 $0, $1;", "=r,h", [raw], gl.uint32, False, 1)
     return raw
@@ -215,6 +216,6 @@ def pairs_producer(
         wait_for(pipeline.empty, chunk - 2)  # orders the consumers' reads of T and the scores before the writes here
         if inputs.q is not None:
             tiles.scores.store(triangle(scores, True))
-        solve(warpgroup_mma_wait(0, deps=[read_pairs]) * decays, tiles.ut_transform)
+        solve(warpgroup_mma_wait(0, deps=[read_pairs]) * decays, tiles.ut_transform, solve_type(VARIANT.NORMALIZE))
         fence_async_shared()  # orders the stores of T and the scores before the consumers' wgmmas
         arrive_together(buffer_of(pipeline.full, chunk))

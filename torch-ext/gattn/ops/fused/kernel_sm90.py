@@ -21,7 +21,7 @@ from ..common.segments import Segments, locate_segment
 from ..common.states import ScanStates
 from ..common.workspace import TILE, CompactTerms
 from ..utils.sequences import head_major_row, load_boundary
-from ..utils.tiles import Strided, StridedState
+from ..utils.tiles import Strided
 from .arguments import ScanRecord, TokenInputs
 from .channel_gate_sm90 import decay_producer, new_start_span
 from .consumer_sm90 import scan_consumer, summary_consumer
@@ -102,8 +102,8 @@ def consumer(
     work: WorkTile,
     states: ScanStates,
     record: ScanRecord,
-    transitions: StridedState,
-    offsets: StridedState,
+    transitions: gl.tensor,
+    offsets: gl.tensor,
     HALF: gl.constexpr,
     VARIANT: gl.constexpr,
 ) -> None:
@@ -121,8 +121,8 @@ def run_warpgroups(
     o: Strided,
     states: ScanStates,
     record: ScanRecord,
-    transitions: StridedState,
-    offsets: StridedState,
+    transitions: gl.tensor,
+    offsets: gl.tensor,
     VARIANT: gl.constexpr,
 ) -> None:
     """A summary if there is no o. Otherwise a scan, whose end state goes to `offsets` if they are given."""
@@ -180,8 +180,8 @@ def fused_summary_kernel(
     o: Strided,  # None unless segments lead, as are the next two
     states: ScanStates,
     record: ScanRecord,
-    transitions: StridedState,
-    offsets: StridedState,
+    transitions: gl.tensor,
+    offsets: gl.tensor,
     segments: Segments,
     cu_seqlens: gl.tensor,
     sequences: gl.tensor,

@@ -7,11 +7,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from ..common.copies_sm90 import copy_out, copy_tokens_in
+from ..common.copies_sm90 import copy_out, copy_tokens_in, token_start
 from ..common.fragments_sm90 import in_halves
 from ..common.workspace import TILE, CompactTerms
 from ..utils.sharing_sm90 import arrive_together
-from ..utils.tiles import Strided, token_pointers
+from ..utils.tiles import Strided
 from .arguments import TokenInputs
 from .channel_gate_sm90 import copy_gates, copy_terms
 from .head_gate_sm90 import PairVectors, load_scalars, write_vectors
@@ -44,7 +44,7 @@ def copy_values(pipeline: Pipeline, v: Strided, work: WorkTile, chunk: gl.tensor
 @gluon.jit
 def store_output(pipeline: Pipeline, o: Strided, work: WorkTile, chunk: gl.tensor, VARIANT: gl.constexpr) -> None:
     halves, place = in_halves(buffer_of(pipeline.tiles.v, chunk)), locate(work, chunk, VARIANT)
-    first = token_pointers(o, place.batch, place.first, place.head)
+    first = token_start(o, place.batch, place.first, place.head)
     for half in range(VARIANT.KP // TILE):  # as far as registers allow
         first_value = work.first_value + half * TILE
         copy_out(halves.index(half), first + first_value, o.token_stride, place.count, VARIANT.V - first_value)

@@ -20,8 +20,8 @@ from ..common.inputs import DeltaInputs
 from ..common.solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS, repeat_blocks, separated_at, solve
 from ..common.workspace import (
     CHUNK,
-    SQUARES_WIDTH,
     TILE,
+    TRIANGLES_WIDTH,
     ChunkRecord,
     ChunkTerms,
     CompactTerms,
@@ -83,8 +83,8 @@ def prepare_fused(inputs: DeltaInputs, workspace: Workspace | None, chunk: int, 
     else:
         (terms, gates, record), decay = workspace, workspace.terms.decay
     factors = decay.new_empty(*decay.shape[:2], 3, CHUNK)
-    compact = CompactTerms(gates, new_rows(inputs, SQUARES_WIDTH.value), factors, decay)
-    # Three programs share an SM. With 128 registers it spills.
+    compact = CompactTerms(gates, new_rows(inputs, TRIANGLES_WIDTH.value), factors, decay)
+    registers = 128 if workspace is None else 168  # so that four programs share an SM, or in training three
     launch_prepare(
         prepare_sm90_kernel,
         with_constant_stride,
@@ -92,7 +92,7 @@ def prepare_fused(inputs: DeltaInputs, workspace: Workspace | None, chunk: int, 
         (compact, terms, record),
         chunk,
         resets,
-        maxnreg=168,
+        maxnreg=registers,
         **FEWER_SPILLS,
     )
     return compact

@@ -2,12 +2,14 @@
 
 In training it also writes the workspace, for the backward.
 
-A program is one warpgroup, and takes one chunk and head. It is bound by its instruction count and their latency, so it
-loads q, k and g [64, KP] into shared memory once, and keeps changes of layout inside a thread's registers.
+A program is one warpgroup, and takes one chunk and head. It loads q, k and g [64, KP] into shared memory once. No
+one unit bounds it: the exponentials, shared memory, instruction issue and DRAM are each about half busy.
 
 Registers are at their limit: with a few more live values, ptxas spills or waits after every wgmma. Read the SASS after
 any change.
 """
+
+from typing import NamedTuple
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -29,20 +31,34 @@ from ..common.fragments_sm90 import (
     in_shared_vector,
     indices,
     matmul,
+    narrow,
     span,
     transposed,
-    triangle,
     widen,
+    with_type,
 )
 from ..common.gate import load_beta, log_gate, with_resets
-from ..common.solve_sm90 import solve, solve_remainder
-from ..common.workspace import TILE, ChunkRecord, ChunkTerms, CompactTerms
+from ..common.solve import SUB_CHUNK
+from ..common.solve_sm90 import NARROW_SHARED, solve_blocks, solve_remainder, solve_type
+from ..common.workspace import TILE, TRIANGLES_WIDTH, ChunkRecord, ChunkTerms, CompactTerms
+from ..utils.card import H100
 from ..utils.sequences import head_major_row, locate_chunk
-from ..utils.sharing_sm90 import ROWS, SHARED, reinterpret
-from ..utils.tiles import LOG2_E, Strided, token_pointers
-from .levels_sm90 import all_pairs, near_pairs
+from ..utils.sharing_sm90 import ROWS, SHARED, VECTOR
+from ..utils.tiles import LOG2_E, Buffer, Strided, token_pointers
+from .level_tokens_sm90 import HALF, channel_half, swizzled_for_levels
+from .levels_sm90 import all_pairs
+from .pairs_sm90 import Pairs, as_tile, scaled, store_lower
 
 AHEAD = gl.constexpr(96)  # a program prefetches the inputs of the program about this many after it
+FIRST_WAVE = gl.constexpr(4 * H100.multiprocessors)  # these programs start together, and need no prefetch
+
+
+class Factors(NamedTuple):
+    """`CompactTerms.factors` in shared memory."""
+
+    read: Buffer
+    write: Buffer
+    query: Buffer
 
 
 @gluon.constexpr_function
@@ -75,14 +91,13 @@ def prefetch_chunk(
     batch: gl.tensor,
     first: gl.tensor,
     head: gl.tensor,
-    batches: gl.tensor,
     length: gl.tensor,
     GROUP: gl.constexpr,
     K: gl.constexpr,
 ) -> None:
-    """`first` may lie beyond the end of its batch row."""
-    batch, first = gl.where(first < length, batch, batch + 1), gl.where(first < length, first, first - length)
-    if (batch < batches) & (first < length):
+    """`first` may lie before the start of its batch row."""
+    batch, first = gl.where(first >= 0, batch, batch - 1), gl.where(first >= 0, first, first + length)
+    if (batch >= 0) & (first >= 0):
         prefetch_rows(q, batch, first, length - first, head // GROUP, K)
         prefetch_rows(k, batch, first, length - first, head // GROUP, K)
         prefetch_rows(g, batch, first, length - first, head, K)
@@ -102,11 +117,13 @@ def store_terms(
     """The queries, the decayed keys and w, rounded as in the portable kernel. They take the place of the inputs."""
     KP: gl.constexpr = keys.shape[1]
     query_scale, key_scale, w_scale, write = scales
-    decayed_keys = reinterpret(gates, gl.bfloat16, gates.shape, SHARED)
+    raw_queries, raw_keys = queries, keys
+    queries, keys = with_type(queries, gl.bfloat16), with_type(keys, gl.bfloat16)
+    decayed_keys = with_type(gates, gl.bfloat16)
     i, j = indices(TILE, TILE, ACC)
     for half in range(KP // TILE):  # all channels at once would spill
         gate_half, key_half = in_halves(gates).index(half), in_halves(keys).index(half)
-        key, query = widen(key_half.load(ACC)), in_halves(queries).index(half).load(ACC)
+        key, query = widen(channel_half(raw_keys, half).load(ACC)), channel_half(raw_queries, half).load(ACC)
         decayed = (key * gl.exp2(matmul(span(i, TILE, j), gate_half)) * write[:, None]).to(gl.bfloat16)
         from_start = gl.exp2(matmul(span(i, -1, j), gate_half))
         tl.debug_barrier()  # every warp's wgmmas have read the gates before any warp overwrites them
@@ -128,11 +145,21 @@ def store_terms(
 
 
 @gluon.jit
-def store_triangle(
-    squares: gl.tensor, row: gl.tensor, count: gl.tensor, tile: gl.shared_memory_descriptor, LOWER: gl.constexpr
-) -> None:
-    pointers, is_stored = triangle_places(squares, row, count, LOWER)
-    gl.store(pointers, tile.load(ROWS), is_stored)
+def both_triangles(query_tile: gl.tensor, key_tile: gl.tensor, factors: Factors) -> gl.tensor:
+    """`ChunkRecord.pairs`, from lower triangles whose rows are scaled by 1 / |q| and by −1 / |k|."""
+    i, j = indices(TILE, TILE, ACC)
+    upper = transposed(in_shared(narrow(key_tile * as_columns(factors.read)))).load(ACC)
+    return gl.where(j <= i, narrow(query_tile * -as_columns(factors.read)), upper)
+
+
+@gluon.jit
+def solve_pairs(system: Pairs, DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Tᵀ, from N."""
+    tile = gl.allocate_shared_memory(DTYPE, (TILE, TILE), SHARED)
+    tile.slice(HALF, HALF).slice(0, HALF, dim=1).store(narrow(system.level5, DTYPE))
+    level4 = gl.allocate_shared_memory(DTYPE, system.level4.shape, NARROW_SHARED, narrow(system.level4, DTYPE))
+    solve_blocks(system.near, (level4.slice(0, SUB_CHUNK), level4.slice(SUB_CHUNK, SUB_CHUNK)), tile)
+    return with_type(tile, gl.bfloat16)
 
 
 @gluon.jit(do_not_specialize=["sequences", "length"])
@@ -160,25 +187,27 @@ def prepare_sm90_kernel(
     SIGMOID_SCALE: gl.constexpr,
     resets: gl.tensor,
 ) -> None:
-    chunk_index, head = gl.program_id(0) // HV, gl.program_id(0) % HV
+    # From the last chunk to the first, so that the scan starts on what is still in the L2 cache.
+    tile = gl.num_programs(0) - 1 - gl.program_id(0)
+    chunk_index, head = tile // HV, tile % HV
     batch, first, count = locate_chunk(chunk_index, cu_seqlens, sequences, length, CHUNK)
     if count <= 0:
         return
-    row, tile = head_major_row(head, batch, first, cu_seqlens, sequences, length), gl.program_id(0).to(gl.int64)
+    row, tile = head_major_row(head, batch, first, cu_seqlens, sequences, length), tile.to(gl.int64)
     i, channels = indices(TILE, KP, raw_gate_layout(KP))
     mask = (i < count) & (channels < K)
     own = i & (6 if KP == 128 else 7)  # the bits that differ between threads
     pointers = row_pointers(token_pointers(g, batch, first, head), g.token_stride, own, i ^ own, channels)
-    raw = gl.load(pointers, mask, 0.0)
-    queries = gl.allocate_shared_memory(gl.bfloat16, (TILE, KP), SHARED)
-    keys = gl.allocate_shared_memory(gl.bfloat16, (TILE, KP), SHARED)
+    raw = gl.load(pointers, mask, 0.0, eviction_policy="evict_first")
+    queries = gl.allocate_shared_memory(gl.bfloat16, (TILE, KP), swizzled_for_levels(KP))
+    keys = gl.allocate_shared_memory(gl.bfloat16, (TILE, KP), swizzled_for_levels(KP))
     copy_tokens_in(queries, q, batch, first, count, head // GROUP, 0, K)
     copy_tokens_in(keys, k, batch, first, count, head // GROUP, 0, K)
     async_copy.commit_group()
     t = gl.arange(0, TILE, gl.SliceLayout(1, ACC))
     betas = load_beta(token_pointers(beta, batch, first + t, head), t < count, SIGMOID_SCALE)
-    batches = sequences if cu_seqlens is None else 1
-    prefetch_chunk(q, k, g, batch, first + gl.cdiv(AHEAD, HV) * CHUNK, head, batches, length, GROUP, K)
+    if gl.program_id(0) + AHEAD >= FIRST_WAVE:
+        prefetch_chunk(q, k, g, batch, first - gl.cdiv(AHEAD, HV) * CHUNK, head, length, GROUP, K)
 
     gate = log_gate(raw, mask, A_log, dt_bias, lower_bound, head, channels, K) * LOG2_E
     gate = with_resets(gate, resets, first + i, i < count)
@@ -191,31 +220,26 @@ def prepare_sm90_kernel(
     async_copy.wait_group(0)  # the copies of q and k land before `near_pairs` loads them. Triton adds the barrier
     store_rows(compact.gates, row, count, gates)
 
-    near, q_norm, k_norm = near_pairs(queries, keys, gates, NORMALIZE)
+    key_pairs, query_pairs, k_norm, q_norm = all_pairs(queries, keys, gates, NORMALIZE)
     write, query_scale = betas * k_norm, scale * q_norm
-    gl.store(compact.factors + tile * (3 * TILE) + t, -k_norm)
-    gl.store(compact.factors + tile * (3 * TILE) + TILE + t, write)
-    gl.store(compact.factors + tile * (3 * TILE) + 2 * TILE + t, query_scale)
-    shared_write, shared_query_scale = in_shared_vector(write), in_shared_vector(query_scale)
-    pairs = all_pairs(near, queries, keys, gates)
-    if record is not None:
-        i, j = indices(TILE, TILE, ACC)
-        norms = gl.where(j < i, as_columns(in_shared_vector(k_norm)), as_columns(in_shared_vector(q_norm)))
-        store_rows(record.pairs, row, count, in_shared(transposed((pairs * k_norm[:, None] * norms).to(gl.bfloat16))))
+    factors = Factors(in_shared_vector(-k_norm), in_shared_vector(write), in_shared_vector(query_scale))
+    for number in gl.static_range(3):
+        pointers = compact.factors + (tile * 3 + number) * TILE + gl.arange(0, TILE, VECTOR)
+        gl.store(pointers, factors[number].load(VECTOR))
+    scores = scaled(query_pairs, factors.query, factors.write)
+    store_lower(compact.triangles + row * TRIANGLES_WIDTH, TRIANGLES_WIDTH, count, scores)
+    ut_transform = solve_pairs(scaled(key_pairs, factors.read, factors.write), solve_type(NORMALIZE))
+    places, is_stored = triangle_places(compact.triangles, row, count, False)
+    gl.store(places, ut_transform.load(ROWS), is_stored)
+    if terms is not None:
         gl.store(record.norms + (row + t) * 2, q_norm, t < count)
         gl.store(record.norms + (row + t) * 2 + 1, k_norm, t < count)
-    scores = triangle((pairs * write[:, None] * as_columns(shared_query_scale)).to(gl.bfloat16), False)
-    scores = in_shared(transposed(scores))
-
-    ut_transform = gl.allocate_shared_memory(gl.bfloat16, (TILE, TILE), SHARED)
-    system = pairs * -k_norm[:, None] * as_columns(shared_write)
-    solve(system, ut_transform)
-    store_triangle(compact.squares, row, count, scores, True)
-    store_triangle(compact.squares, row, count, ut_transform, False)
-    if terms is not None:
-        store_rows(terms.scores, row, count, scores)
+        key_tile, query_tile = as_tile(key_pairs) * -k_norm[:, None], as_tile(query_pairs) * q_norm[:, None]
+        store_rows(terms.scores, row, count, in_shared(narrow(query_tile * scale * as_columns(factors.write))))
+        store_rows(record.pairs, row, count, in_shared(both_triangles(query_tile, key_tile, factors)))
         store_rows(terms.ut_transform, row, count, ut_transform)
-        remainder = in_shared(transposed(solve_remainder(system, transposed(ut_transform)).to(gl.bfloat16)))
+        remainder = solve_remainder(key_tile * as_columns(factors.write), transposed(ut_transform))
+        remainder = in_shared(transposed(narrow(remainder)))
         store_rows(record.remainder, row, count, remainder)
         key_scale = gl.where(gl.abs(scale) > 1e-6, scale, 1.0)
         scales = (query_scale, key_scale * k_norm, -1 / key_scale, write)

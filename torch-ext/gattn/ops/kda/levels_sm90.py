@@ -1,6 +1,7 @@
 """A chunk's pairs, level by level (see `levels.py`), in Gluon. q, k and the gates are [64, KP] in shared memory.
 
-The tile is the transpose of `ChunkRecord`'s: entry [i, j] is k_i · k_j below the diagonal, and k_i · q_j from there up.
+A level is one matmul, whose rows are its late tokens' keys and queries and whose columns are its early tokens' keys
+(see `level_tokens_sm90.py`). The near levels are mma.syncs, each warp on its own sub-chunk. The far ones are wgmmas.
 """
 
 from triton.experimental import gluon
@@ -16,16 +17,17 @@ from ..common.fragments_sm90 import (
     in_shared,
     indices,
     matmul,
-    pick_blocks,
+    narrow,
     relabel,
-    repeat_blocks,
     span,
     transposed,
     warp_matmul,
 )
 from ..common.gate import NORM_EPS
-from ..common.solve import SUB_CHUNK, SUB_CHUNKS
+from ..common.solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS
 from ..common.workspace import TILE
+from .level_tokens_sm90 import HALF, channel_half, load_level, number_of, stacked, token_at, unstacked
+from .pairs_sm90 import Pairs, diagonal_blocks
 
 # WARP_RIGHT, before the tokens are reshaped into sub-chunks.
 GATE_OPERAND = gl.constexpr(
@@ -40,53 +42,75 @@ GATE_OPERAND = gl.constexpr(
 
 
 @gluon.jit
-def load_sub_chunks(tile: gl.shared_memory_descriptor, half: gl.tensor) -> gl.tensor:
-    return relabel(in_halves(tile).index(half).load(ACC).reshape(SUB_CHUNKS, SUB_CHUNK, TILE), WARP_ACC)
-
-
-@gluon.jit
-def level_span(token: gl.tensor, gate: gl.tensor, LEVEL: gl.constexpr) -> gl.tensor:
+def level_span(row: gl.tensor, gate: gl.tensor, LEVEL: gl.constexpr) -> gl.tensor:
+    """Each warp's upper rows are its early tokens, and the lower ones its late tokens."""
+    token = token_at(number_of(row, 3), (row >> 3) & 1, LEVEL)
     return span(token, (token & ~(1 << LEVEL)) | ((1 << LEVEL) - 1), gate)
 
 
 @gluon.jit
+def times(x: gl.tensor, decay: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [x, decay], gl.bfloat16, True, 2)
+
+
+@gluon.jit
 def level_operands(
-    q: gl.tensor, k: gl.tensor, exponents: gl.tensor, token: gl.tensor, LEVEL: gl.constexpr
+    queries: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor, exponents: gl.tensor, LEVEL: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """The decayed keys, and the decayed columns, which are q after a block's middle and k before it. Two at a time."""
-    late = (-((token >> LEVEL) & 1)).to(gl.int16)
-    return gl.inline_asm_elementwise(
-        """{ .reg .b32 column;
-        lop3.b32 column, $5, $2, $3, 0xCA;
-        mul.rn.bf16x2 $0, $3, $4;
-        mul.rn.bf16x2 $1, column, $4; }""",
-        "=&r,=r,r,r,r,r",
-        [q, k, gl.exp2(exponents).to(gl.bfloat16), late],
-        (gl.bfloat16, gl.bfloat16),
-        True,
-        2,
-    )
+    """The rows [4, 16, C] and the columns [32, C] of a level's matmul."""
+    early_keys, late_keys = load_level(keys, LEVEL)
+    early, late = unstacked(exponents)
+    if LEVEL > 0:  # else no gate lies between the early token and the anchor
+        early_keys = times(early_keys, narrow(gl.exp2(early)))
+    late = narrow(gl.exp2(late))
+    return stacked(times(late_keys, late), times(load_level(queries, LEVEL)[1], late)), early_keys
 
 
 @gluon.jit
-def add_block_pairs(pairs: gl.tensor, rows: gl.tensor, columns: gl.tensor) -> gl.tensor:
-    return warp_matmul(rows, columns.permute(0, 2, 1), pairs)
+def add_pairs(total: gl.tensor, rows: gl.tensor, columns: gl.tensor) -> gl.tensor:
+    """[4, 16, 8]: each warp's rows with its own eight columns."""
+    return warp_matmul(rows, columns.reshape(SUB_CHUNKS, 8, columns.shape[1]).permute(0, 2, 1), total)
 
 
 @gluon.jit
-def add_near_level(pairs: gl.tensor, q: gl.tensor, k: gl.tensor, gate: gl.tensor, LEVEL: gl.constexpr) -> gl.tensor:
+def add_near_level(
+    total: gl.tensor,
+    queries: gl.shared_memory_descriptor,
+    keys: gl.shared_memory_descriptor,
+    gates: gl.tensor,
+    LEVEL: gl.constexpr,
+) -> gl.tensor:
     i, j = block_indices()
-    i += gl.zeros((SUB_CHUNKS, 1, 1), gl.int32, WARP_ACC)
-    rows, columns = level_operands(q, k, warp_matmul(level_span(i, j, LEVEL), gate), i, LEVEL)
-    return add_block_pairs(pairs, rows, columns)
+    exponents = warp_matmul(level_span(i + gl.zeros((SUB_CHUNKS, 1, 1), gl.int32, WARP_ACC), j, LEVEL), gates)
+    return add_pairs(total, *level_operands(queries, keys, exponents, LEVEL))
 
 
 @gluon.jit
-def inverse_lengths(gram: gl.tensor, NORMALIZE: gl.constexpr) -> gl.tensor:
+def add_gram(gram: gl.tuple, rows: gl.shared_memory_descriptor, columns: gl.shared_memory_descriptor) -> gl.tuple:
+    """Each token's pairs with the even and with the odd tokens of its sub-chunk, with no decay.
+
+    The columns are loaded as for level 0. Taken from the rows' registers, each would need a move.
+    """
+    left = rows.load(ACC).reshape(SUB_CHUNKS, SUB_CHUNK, TILE)
+    even, odd = load_level(columns, 0)
+    return add_pairs(gram[0], left, even), add_pairs(gram[1], left, odd)
+
+
+@gluon.jit
+def diagonal(gram: gl.tuple) -> gl.tensor:
+    """[4, 16]: each token's pair with itself."""
+    i, j = indices(SUB_CHUNK, 8, gl.SliceLayout(0, WARP_ACC))
+    return gl.sum(gl.where((j == i // 2)[None, :, :], gl.where((i % 2 == 0)[None, :, :], gram[0], gram[1]), 0.0), 2)
+
+
+@gluon.jit
+def inverse_lengths(gram: gl.tuple, NORMALIZE: gl.constexpr) -> gl.tensor:
     LAYOUT: gl.constexpr = gl.SliceLayout(1, ACC)
-    i, j = block_indices()
-    squares = gl.sum(gl.where(i == j, gram, 0.0), 2).reshape(TILE)
-    return relabel(gl.rsqrt(squares + NORM_EPS), LAYOUT) if NORMALIZE else gl.full((TILE,), 1.0, gl.float32, LAYOUT)
+    if NORMALIZE:
+        factors = relabel(gl.rsqrt(diagonal(gram).reshape(TILE) + NORM_EPS), LAYOUT)
+    else:
+        factors = gl.full((TILE,), 1.0, gl.float32, LAYOUT)
+    return factors
 
 
 @gluon.jit
@@ -95,21 +119,28 @@ def near_pairs(
     keys: gl.shared_memory_descriptor,
     gates: gl.shared_memory_descriptor,
     NORMALIZE: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The pairs' diagonal blocks [4, 16, 16], and the factors that normalise q and k."""
-    own = gl.zeros((SUB_CHUNKS, SUB_CHUNK, SUB_CHUNK), gl.float32, WARP_ACC)
-    q_gram, k_gram, level0, level1, level2, level3 = own, own, own, own, own, own
-    for half in range(keys.shape[1] // TILE):  # unrolled, it spills
-        q, k = load_sub_chunks(queries, half), load_sub_chunks(keys, half)
+) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+    """The diagonal blocks of the keys' and the queries' pairs, and the factors that normalise k and q."""
+    zeros = gl.zeros((SUB_CHUNKS, SUB_CHUNK, 8), gl.float32, WARP_ACC)
+    level0, level1, level2, level3 = zeros, zeros, zeros, zeros
+    own, k_gram, q_gram = (zeros, zeros), (zeros, zeros), (zeros, zeros)
+    for half in range(keys.shape[1] // TILE):
+        q, k = channel_half(queries, half), channel_half(keys, half)
         gate = in_halves(gates).index(half).load(GATE_OPERAND).reshape(SUB_CHUNKS, SUB_CHUNK, TILE)
-        q_gram, k_gram = add_block_pairs(q_gram, q, q), add_block_pairs(k_gram, k, k)
-        own = add_block_pairs(own, k, q)
+        own = add_gram(own, q, k)
+        if NORMALIZE:
+            k_gram, q_gram = add_gram(k_gram, k, k), add_gram(q_gram, q, q)
         level0, level1 = add_near_level(level0, q, k, gate, 0), add_near_level(level1, q, k, gate, 1)
         level2, level3 = add_near_level(level2, q, k, gate, 2), add_near_level(level3, q, k, gate, 3)
+    key_levels: gl.tuple = ()
+    query_levels: gl.tuple = ()
+    for level in gl.static_range(NEAR_LEVELS):
+        of_keys, of_queries = unstacked((level0, level1, level2, level3)[level])
+        key_levels, query_levels = key_levels + (of_keys,), query_levels + (of_queries,)
     i, j = block_indices()
-    apart = i ^ j  # its highest bit is the pair's level
-    pairs = gl.where(apart < 4, gl.where(apart < 2, level0, level1), gl.where(apart < 8, level2, level3))
-    return gl.where(i == j, own, pairs), inverse_lengths(q_gram, NORMALIZE), inverse_lengths(k_gram, NORMALIZE)
+    key_pairs = diagonal_blocks(key_levels)
+    query_pairs = gl.where(j == i, diagonal(own)[:, :, None], diagonal_blocks(query_levels))
+    return key_pairs, query_pairs, inverse_lengths(k_gram, NORMALIZE), inverse_lengths(q_gram, NORMALIZE)
 
 
 @gluon.jit
@@ -118,25 +149,28 @@ def far_pairs(
     keys: gl.shared_memory_descriptor,
     gates: gl.shared_memory_descriptor,
     LEVEL: gl.constexpr,
-) -> gl.tensor:
-    """One level's pairs; other entries are garbage. It takes all channels at once, since each fence is a long wait."""
-    LAYOUT: gl.constexpr = accumulator_layout(gates.shape[1])
-    i, j = indices(TILE, TILE, LAYOUT)
-    exponents = matmul(level_span(i, j, LEVEL), gates)
-    rows, columns = level_operands(queries.load(LAYOUT), keys.load(LAYOUT), exponents, i, LEVEL)
+) -> tuple[gl.tensor, gl.tensor]:
+    """The keys' and the queries' pairs of one level. It takes all channels at once, since each fence is a long wait."""
+    i, j = indices(TILE, TILE, accumulator_layout(gates.shape[1]))
+    rows, columns = level_operands(queries, keys, matmul(level_span(i, j, LEVEL), gates), LEVEL)
     columns = in_shared(columns)
     fence_async_shared()  # orders the store of `columns` before the wgmma that reads it
-    return matmul(rows, transposed(columns))
+    pairs = matmul(rows.reshape(TILE, gates.shape[1]), transposed(columns))
+    if LEVEL == 4:  # the late tokens of each half of the chunk pair only with that half's early ones
+        first, second = gl.split(pairs.reshape(TILE, 2, SUB_CHUNK).permute(0, 2, 1))
+        LAYOUT: gl.constexpr = accumulator_layout(SUB_CHUNK)
+        pairs = gl.where(indices(TILE, SUB_CHUNK, LAYOUT)[0] < HALF, relabel(first, LAYOUT), relabel(second, LAYOUT))
+    return unstacked(pairs)
 
 
 @gluon.jit
 def all_pairs(
-    near: gl.tensor,
     queries: gl.shared_memory_descriptor,
     keys: gl.shared_memory_descriptor,
     gates: gl.shared_memory_descriptor,
-) -> gl.tensor:
-    level4 = pick_blocks(far_pairs(queries, keys, gates, 4), 1)
-    level5 = far_pairs(queries, keys, gates, 5)
-    i, j = indices(TILE, TILE, ACC)
-    return gl.where(i >> 5 == j >> 5, gl.where(i >> 4 == j >> 4, repeat_blocks(near), repeat_blocks(level4)), level5)
+    NORMALIZE: gl.constexpr,
+) -> tuple[Pairs, Pairs, gl.tensor, gl.tensor]:
+    """The keys' pairs and the queries', and the factors that normalise k and q."""
+    near_keys, near_queries, k_norm, q_norm = near_pairs(queries, keys, gates, NORMALIZE)
+    level4, level5 = far_pairs(queries, keys, gates, 4), far_pairs(queries, keys, gates, 5)
+    return Pairs(near_keys, level4[0], level5[0]), Pairs(near_queries, level4[1], level5[1]), k_norm, q_norm

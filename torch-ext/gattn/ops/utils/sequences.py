@@ -96,20 +96,44 @@ def locate_sequence(
 
 
 @triton.jit
+def search_sequences(
+    index: tl.tensor,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    UNIT: tl.constexpr,
+    GAP: tl.constexpr,
+) -> tl.tensor:
+    """The last packed sequence n for which start // UNIT + GAP · n is at most `index`, or else the first."""
+    low, high = sequences * 0, sequences
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = load_boundary(cu_seqlens, middle, length) // UNIT + middle * GAP <= index
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    return low
+
+
+@triton.jit
 def sequence_of_chunk(
     chunk_index: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
 ) -> tl.tensor:
     """The last sequence whose first chunk index is at most `chunk_index`."""
     if cu_seqlens is None:
-        low = chunk_index // tl.cdiv(length, CHUNK)
+        n = chunk_index // tl.cdiv(length, CHUNK)
     else:
-        low, high = chunk_index * 0, sequences
-        while high - low > 1:
-            middle = (low + high) // 2
-            reached = load_boundary(cu_seqlens, middle, length) // CHUNK + middle <= chunk_index
-            low = tl.where(reached, middle, low)
-            high = tl.where(reached, high, middle)
-    return low
+        n = search_sequences(chunk_index, cu_seqlens, sequences, length, CHUNK, GAP=1)
+    return n
+
+
+@triton.jit
+def sequence_of_token(token: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """The last sequence that starts at or before a token of the flattened batch, or else the first."""
+    if cu_seqlens is None:
+        n = (token // length).to(tl.int32)
+    else:
+        n = search_sequences(token, cu_seqlens, sequences, length, UNIT=1, GAP=0)
+    return n
 
 
 @triton.jit

@@ -11,6 +11,7 @@ async_load = getattr(async_copy, ASYNC_LOAD)  # (tile, pointers, mask): cp.async
 reinterpret = getattr(gl.shared_memory_descriptor, REINTERPRET)  # (tile, dtype, shape, layout): the same bytes
 
 ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # whole rows of 64, for global memory
+VECTOR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # a number for each thread
 SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # a wgmma operand in shared memory, with 128-byte swizzle
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))  # a vector in shared memory, not swizzled
 
