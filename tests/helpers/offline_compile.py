@@ -118,7 +118,7 @@ def fused_leads():
 def merges():
     """The merge of bf16 inputs' summaries, which is in tf32, with each of its column blocks."""
     sequences = gattn.ops.utils.sequences.Sequences(1, 128, None)
-    for size, heads, reverse in itertools.product((64, 128), (1, 40), (False, True)):
+    for size, heads, reverse in itertools.product((64, 128), (1, 12, 24, 40), (False, True)):
         transitions, offsets, passed = torch.empty(3, 2, heads, size, size)
         segments = gattn.ops.common.segments.Segments(64, 64, 0)
         chains = gattn.ops.delta.segmented.Chains(transitions, offsets, passed, sequences, segments, False, reverse)

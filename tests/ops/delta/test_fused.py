@@ -213,9 +213,11 @@ def test_similar_keys_are_solved_about_as_well_as_by_the_portable_kernels(rule, 
 
 
 @pytest.mark.parametrize("has_offsets", [True, False], ids=["states", "transitions"])
-@pytest.mark.parametrize(("K", "V", "block"), [(128, 32, 16), (96, 80, 32), (64, 16, 16), (64, 48, 32)])
+@pytest.mark.parametrize(
+    ("K", "V", "block"), [(128, 32, 8), (128, 32, 16), (96, 80, 32), (64, 16, 8), (64, 16, 16), (64, 48, 32)]
+)
 def test_the_merge_over_more_steps_than_it_has_stages(K, V, block, has_offsets, monkeypatch, caplog):
-    monkeypatch.setattr(gattn.ops.cp.merge, "tf32_block", lambda passed: block)
+    monkeypatch.setattr(gattn.ops.cp.merge, "tf32_block", lambda passed, blocks: block)
     gattn.ops.utils.launch.log_once.cache_clear()
     caplog.set_level(logging.INFO, "gattn")
     steps, draw = 7, sampler(K)

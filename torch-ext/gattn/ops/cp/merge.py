@@ -137,20 +137,22 @@ def in_triton(transitions: Tensor, reverse: bool, block: int, stages: int | None
     return merge_kernel, strided_state(transitions.mT if reverse else transitions), config | {"num_warps": block // 4}
 
 
-def tf32_block(passed: Tensor) -> int:
-    """Every program loads whole transitions, which takes the most time. So there are no more programs than SMs."""
+def tf32_block(passed: Tensor, blocks: tuple[int, ...]) -> int:
+    """Every program loads whole transitions. So this is the narrowest block that makes no more programs than SMs."""
     _, heads, _, columns = passed.shape
-    return COLUMN_BLOCK * (2 if heads * columns > COLUMN_BLOCK * current_card().multiprocessors else 1)
+    return next((block for block in blocks if heads * columns <= block * current_card().multiprocessors), blocks[-1])
 
 
 def tf32_in_triton(transitions: Tensor, passed: Tensor, reverse: bool) -> MergeLaunch:
-    return in_triton(transitions, reverse, tf32_block(passed), current_card().first_fitting((227, 3), (99, 1)))
+    stages = current_card().first_fitting((227, 3), (99, 1))
+    return in_triton(transitions, reverse, tf32_block(passed, (16, 32)), stages)
 
 
 def tf32_in_gluon(transitions: Tensor, passed: Tensor, reverse: bool) -> MergeLaunch:
     from .merge_sm90 import merge_sm90_kernel
 
-    config = {"BV": tf32_block(passed), "STAGES": 2, "num_warps": side(passed.shape[2]) // 16}
+    block = tf32_block(passed, (8, 16, 32))
+    config = {"BV": block, "STAGES": 3 if block < 32 else 2, "num_warps": side(passed.shape[2]) // 16}
     return merge_sm90_kernel, transitions, config
 
 

@@ -73,8 +73,9 @@ def producer(
     V: gl.constexpr,
 ) -> None:
     KP: gl.constexpr = pipeline.offsets.shape[1]
+    BV: gl.constexpr = pipeline.offsets.shape[2]
     i, j = indices(KP, KP, gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
-    keys, values = indices(KP, pipeline.offsets.shape[2], gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))
+    keys, values = indices(KP, BV, gl.BlockedLayout([1, 4], [128 // BV, BV // 4], [4, 1], [1, 0]))
     values, diagonal = values + first_value, gl.arange(0, KP, VECTOR)
     for step in range(steps):
         stage, phase = stage_and_phase(pipeline, step)

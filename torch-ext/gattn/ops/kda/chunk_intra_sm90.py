@@ -49,7 +49,7 @@ from .level_tokens_sm90 import HALF, channel_half, swizzled_for_levels
 from .levels_sm90 import all_pairs
 from .pairs_sm90 import Pairs, as_tile, scaled, store_lower
 
-AHEAD = gl.constexpr(96)  # a program prefetches the inputs of the program about this many after it
+AHEAD = gl.constexpr(160)  # a program prefetches the inputs of the program about this many after it
 FIRST_WAVE = gl.constexpr(4 * H100.multiprocessors)  # these programs start together, and need no prefetch
 
 
