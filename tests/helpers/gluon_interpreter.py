@@ -204,7 +204,6 @@ ASSEMBLY = {
     "set.le.f16x2": span,
     "set.lt.f16x2": np.less,
     "set.le.u32": lambda x, row, column: np.where(column <= row, x, 0),
-    "set.ge.u32": lambda x, row, column: np.where(column >= row, x, 0),
     "and.b32 $1, $2, 0xffff0000": lambda x: x,
     "cvt.rn.bf16x2.f32 $0, $2, $1;": lambda x: x,
     "cvt.rn.f16x2.f32 $0, $2, $1;": lambda x: x,

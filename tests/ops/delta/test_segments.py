@@ -66,7 +66,7 @@ def test_short_documents_take_no_rows_of_summaries():
 
 @pytest.mark.parametrize(
     ("batch", "length", "heads", "count"),
-    [(1, 65536, 8, 17), (1, 8192, 32, 5), (1, 10**6, 1, 33), (1, 1537, 1, 4), (1, 1536, 1, 1), (8, 8192, 32, 1)],
+    [(1, 65536, 8, 17), (1, 8192, 32, 5), (1, 10**6, 1, 33), (1, 1153, 1, 4), (1, 1152, 1, 1), (8, 8192, 32, 1)],
 )
 def test_the_shapes_choose_the_leading_segments(batch, length, heads, count):
     plan = segments.plan_segments(Sequences(batch, length, None), heads, ends=0, fused=True, leads=True)

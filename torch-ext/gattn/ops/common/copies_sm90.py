@@ -39,7 +39,7 @@ def times_stride(index: gl.tensor, stride: gl.tensor) -> gl.tensor:
 def token_start(
     x: Strided, batch: gl.tensor, token: gl.tensor, head: gl.tensor, ALIGNMENT: gl.constexpr = 8
 ) -> gl.tensor:
-    """`token_pointers` for one token, in a loop that has no registers to spare. ALIGNMENT is in elements."""
+    """`token_pointers` for one token, in a loop with no registers to spare. x's strides are multiples of ALIGNMENT."""
     offset = times_stride(batch, x.batch_stride) + times_stride(head, x.head_stride)
     return x.data + gl.multiple_of(offset + times_stride(token, x.token_stride), ALIGNMENT)
 

@@ -127,15 +127,15 @@ def span(token: gl.tensor, anchor: gl.tensor, column: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def triangle(x: gl.tensor, LOWER: gl.constexpr) -> gl.tensor:
-    """A 16-bit [64, 64] tile with zeros above its diagonal, or else below it."""
+def lower_triangle(x: gl.tensor) -> gl.tensor:
+    """A 16-bit [64, 64] tile with zeros above its diagonal."""
     i, j = unhoisted_indices(TILE, ACC)
     return gl.inline_asm_elementwise(
         """{ .reg .b32 row, columns;
         prmt.b32 row, $2, $2, 0x1010;
-        mad.lo.u32 columns, $4, 0x10001, 0x10000;"""
-        + ("set.le.u32.f16x2 row, columns, row;" if LOWER else "set.ge.u32.f16x2 row, columns, row;")
-        + "and.b32 $0, $1, row; }",
+        mad.lo.u32 columns, $4, 0x10001, 0x10000;
+        set.le.u32.f16x2 row, columns, row;
+        and.b32 $0, $1, row; }""",
         "=r,r,r,r,r,r",
         [x, i, j],
         x.dtype,
@@ -164,9 +164,9 @@ def high_and_low(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def pick_blocks(x: gl.tensor, FLIP: gl.constexpr) -> gl.tensor:
-    """[4, 16, 16] from [64, 64]: block [w, w ^ FLIP] for warp w."""
-    block = gl.arange(0, SUB_CHUNKS, gl.SliceLayout(1, gl.SliceLayout(2, WARP_ACC)))[:, None][:, :, None] ^ FLIP
+def own_blocks(x: gl.tensor) -> gl.tensor:
+    """[4, 16, 16] from [64, 64]: each warp's diagonal block."""
+    block = gl.arange(0, SUB_CHUNKS, gl.SliceLayout(1, gl.SliceLayout(2, WARP_ACC)))[:, None][:, :, None]
     for bit in gl.static_range(1, -1, -1):
         first, second = gl.split(x.reshape(SUB_CHUNKS, SUB_CHUNK, 2, SUB_CHUNK << bit).permute(0, 1, 3, 2))
         x = gl.where(block >> bit & 1 == 0, relabel(first, WARP_ACC), relabel(second, WARP_ACC))

@@ -25,7 +25,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..utils.sequences import head_major_row
-from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED, arrive_together, async_load, new_barriers
+from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED, VECTOR, arrive_together, async_load, new_barriers
 from ..utils.tiles import Buffer, Strided, StridedState, state_pointers, token_pointers
 from .fragments_sm90 import LEFT, WIDE_ACC, WIDE_LEFT, WIDE_ROWS, indices, relabel, start_matmul, transposed
 from .segments import Segment, Segments, locate_segment
@@ -127,7 +127,7 @@ def fill_stage(
     row, first, count, tile = locate(work, chunk, HV)
     tiles = tiles_of(pipeline, stage)
     i, j = indices(TILE, TILE, ROWS)
-    values, keys = work.first_value + j, gl.arange(0, KP, gl.BlockedLayout([1], [32], [4], [0]))
+    values, keys = work.first_value + j, gl.arange(0, KP, VECTOR)
     pointers = token_pointers(do, work.segment.batch, first + i, work.head) + values
     async_load(tiles.d_out, pointers, (i < count) & (values < V))
     async_load(tiles.decay, terms.decay + tile * KP + keys)

@@ -5,8 +5,8 @@ finds its 16 rows of T from right to left:
 
     T[:, j] = (Σ_{m > j} T[:, m] N[m, j]) D[j]
 
-No entry on or above N's diagonal is used. All matmuls are mma.sync: in fp16 for unit keys, and else in bf16, which has
-the range for keys of any length. Either way, each block of T is rounded to bf16 before the next one is made from it, so
+No entry on or above N's diagonal is used. All matmuls are mma.sync: in fp16 where T stays small, and else in bf16,
+which has more range. Either way, each block of T is rounded to bf16 before the next one is made from it, so
 that the next one makes up for its error. With a repeated key, the errors of a T that is only rounded at the end add up.
 """
 
@@ -26,7 +26,7 @@ from .fragments_sm90 import (
     kept_where,
     matmul,
     narrow,
-    pick_blocks,
+    own_blocks,
     relabel,
     transposed,
     warp_matmul,
@@ -44,8 +44,9 @@ NARROW_SHARED = gl.constexpr(gl.SwizzledSharedLayout(8, 4, 2, [1, 0]))
 
 
 @gluon.constexpr_function
-def solve_type(unit_keys: bool) -> gl.dtype:
-    return gl.float16 if unit_keys else gl.bfloat16
+def solve_type(reads_by_unit_keys: bool) -> gl.dtype:
+    """T stays small if the state is read through the keys, they are unit vectors, and beta is at most 2."""
+    return gl.float16 if reads_by_unit_keys else gl.bfloat16
 
 
 @gluon.jit
@@ -107,7 +108,7 @@ def solve(system: gl.tensor, tile: gl.shared_memory_descriptor, DTYPE: gl.conste
     """`solve_blocks` for N in an accumulator."""
     tile = with_type(tile, DTYPE)
     tile.store(narrow(system, DTYPE))
-    solve_blocks(pick_blocks(system, 0), (block_of(tile, 1, 0), block_of(tile, 3, 2)), tile)
+    solve_blocks(own_blocks(system), (block_of(tile, 1, 0), block_of(tile, 3, 2)), tile)
 
 
 @gluon.jit

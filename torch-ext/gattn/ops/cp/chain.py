@@ -15,7 +15,7 @@ class Chain(NamedTuple):
     head: tl.tensor
     row: tl.tensor  # of the first step to run
     row_step: tl.tensor  # from one step's row to the next
-    steps: tl.tensor  # that are left from that row on, with the last segment's
+    steps: tl.tensor  # the number of rows from that one on
 
 
 @triton.jit
@@ -29,7 +29,7 @@ def locate_chain(
     HV: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> tuple[Chain, tl.tensor]:
-    """The chain, and whether its sequence is summarised."""
+    """The chain, and whether its sequence is summarised. Only a forward chain has a leading segment."""
     n, head = program // HV, program % HV
     if segments is None:
         steps, summarised, row, row_step = length, n >= 0, first_chosen + n, sequences

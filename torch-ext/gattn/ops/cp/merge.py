@@ -116,6 +116,7 @@ def merge(
     if exact or key_size > 128:
         kernel, matrices, config = in_triton(transitions, reverse, COLUMN_BLOCK, stages=None)
     else:
+        assert transitions.is_contiguous() and (offsets is None or offsets.is_contiguous())
         kernel, matrices, config = TF32_MERGE.choose(transitions, passed, reverse)
     launch(kernel, len(chosen) * heads * triton.cdiv(columns, config["BV"]))(
         matrices,
@@ -138,7 +139,7 @@ def in_triton(transitions: Tensor, reverse: bool, block: int, stages: int | None
 
 
 def tf32_block(passed: Tensor, blocks: tuple[int, ...]) -> int:
-    """Every program loads whole transitions. So this is the narrowest block that makes no more programs than SMs."""
+    """Every program loads whole transitions. So: the narrowest block with which one sequence fits the SMs."""
     _, heads, _, columns = passed.shape
     return next((block for block in blocks if heads * columns <= block * current_card().multiprocessors), blocks[-1])
 

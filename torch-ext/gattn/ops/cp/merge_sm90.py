@@ -107,8 +107,8 @@ def consumer(
         stage, phase = stage_and_phase(pipeline, step)
         rounded = to_operand(state, gl.float32)
         operand.store(rounded)
-        fence_async_shared()  # orders that store before the wgmma. Triton adds the thread barrier
         mbarrier.wait(pipeline.full.index(stage), phase)  # orders the producer's copies before the reads here
+        fence_async_shared()  # orders them and that store before the wgmma. Triton adds the thread barrier
         product = warpgroup_mma(pipeline.transitions.index(stage), operand, state, use_acc=False, is_async=True)
         diagonal = pipeline.diagonals.index(stage).load(gl.SliceLayout(1, LAYOUT))[:, None]
         offset = pipeline.offsets.index(stage).load(LAYOUT) if HAS_OFFSETS else 0.0

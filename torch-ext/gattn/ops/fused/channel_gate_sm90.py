@@ -75,9 +75,9 @@ def new_start_span() -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def end_span() -> gl.tensor:
-    """The span to the chunk's end, in one instruction for each register. They are built anew for each use."""
+    """The span to the chunk's end: 1 where i < j. Each use builds it anew, with one comparison for each register."""
     i, j = indices(TILE, TILE, ACC)
-    operands = [(i - j % 8).to(gl.float16), (j // 8 * 8).to(gl.float16)]
+    operands = [(i - j % 8).to(gl.float16), (j // 8 * 8).to(gl.float16)]  # a thread's own part, and a constant
     later = gl.inline_asm_elementwise("set.lt.f16x2.f16x2 $0, $1, $2;", "=r,r,r", operands, gl.float16, False, 2)
     return relabel(later, LEFT)
 

@@ -16,10 +16,10 @@ from ..common.fragments_sm90 import (
     as_rows,
     in_halves,
     in_shared_vector,
+    lower_triangle,
     narrow,
     start_matmul,
     transposed,
-    triangle,
 )
 from ..common.gate import NORM_EPS, finite_log2, log_gate, with_resets
 from ..common.solve_sm90 import solve, solve_type
@@ -200,6 +200,7 @@ def pair_decays(row_sums: gl.shared_memory_descriptor, vectors: PairVectors, chu
 def pairs_producer(
     pipeline: Pipeline, vectors: PairVectors, inputs: TokenInputs, work: WorkTile, VARIANT: gl.constexpr
 ) -> None:
+    SOLVE_TYPE: gl.constexpr = solve_type(VARIANT.NORMALIZE and not VARIANT.READS_BEFORE_DECAY)
     for chunk in range(count_chunks(work, VARIANT)):
         tiles = tiles_of(pipeline, chunk)
         wait_for(pipeline.loaded, chunk)  # orders the loader's copies and stores before the reads here
@@ -215,7 +216,7 @@ def pairs_producer(
         decays *= as_rows(buffer_of(vectors.read, chunk))
         wait_for(pipeline.empty, chunk - 2)  # orders the consumers' reads of T and the scores before the writes here
         if inputs.q is not None:
-            tiles.scores.store(triangle(scores, True))
-        solve(warpgroup_mma_wait(0, deps=[read_pairs]) * decays, tiles.ut_transform, solve_type(VARIANT.NORMALIZE))
+            tiles.scores.store(lower_triangle(scores))
+        solve(warpgroup_mma_wait(0, deps=[read_pairs]) * decays, tiles.ut_transform, SOLVE_TYPE)
         fence_async_shared()  # orders the stores of T and the scores before the consumers' wgmmas
         arrive_together(buffer_of(pipeline.full, chunk))

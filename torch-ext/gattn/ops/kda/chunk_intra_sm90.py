@@ -50,7 +50,7 @@ from .levels_sm90 import all_pairs
 from .pairs_sm90 import Pairs, as_tile, scaled, store_lower
 
 AHEAD = gl.constexpr(160)  # a program prefetches the inputs of the program about this many after it
-FIRST_WAVE = gl.constexpr(4 * H100.multiprocessors)  # these programs start together, and need no prefetch
+SMS = gl.constexpr(H100.multiprocessors)
 
 
 class Factors(NamedTuple):
@@ -117,7 +117,7 @@ def store_terms(
     """The queries, the decayed keys and w, rounded as in the portable kernel. They take the place of the inputs."""
     KP: gl.constexpr = keys.shape[1]
     query_scale, key_scale, w_scale, write = scales
-    raw_queries, raw_keys = queries, keys
+    raw_queries, raw_keys = queries, keys  # the results have the usual swizzle, which a wgmma can read
     queries, keys = with_type(queries, gl.bfloat16), with_type(keys, gl.bfloat16)
     decayed_keys = with_type(gates, gl.bfloat16)
     i, j = indices(TILE, TILE, ACC)
@@ -126,7 +126,7 @@ def store_terms(
         key, query = widen(channel_half(raw_keys, half).load(ACC)), channel_half(raw_queries, half).load(ACC)
         decayed = (key * gl.exp2(matmul(span(i, TILE, j), gate_half)) * write[:, None]).to(gl.bfloat16)
         from_start = gl.exp2(matmul(span(i, -1, j), gate_half))
-        tl.debug_barrier()  # every warp's wgmmas have read the gates before any warp overwrites them
+        tl.debug_barrier()  # every warp has read q, k and the gates before any warp overwrites them
         in_halves(decayed_keys).index(half).store(decayed)
         key_half.store((key * from_start * key_scale[:, None]).to(gl.bfloat16))
         in_halves(queries).index(half).store((widen(query) * from_start * query_scale[:, None]).to(gl.bfloat16))
@@ -206,7 +206,7 @@ def prepare_sm90_kernel(
     async_copy.commit_group()
     t = gl.arange(0, TILE, gl.SliceLayout(1, ACC))
     betas = load_beta(token_pointers(beta, batch, first + t, head), t < count, SIGMOID_SCALE)
-    if gl.program_id(0) + AHEAD >= FIRST_WAVE:
+    if gl.program_id(0) + AHEAD >= SMS * (4 if terms is None else 3):  # the first wave's programs start together
         prefetch_chunk(q, k, g, batch, first - gl.cdiv(AHEAD, HV) * CHUNK, head, length, GROUP, K)
 
     gate = log_gate(raw, mask, A_log, dt_bias, lower_bound, head, channels, K) * LOG2_E

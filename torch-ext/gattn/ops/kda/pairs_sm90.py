@@ -21,7 +21,7 @@ class Pairs(NamedTuple):
 
     near: gl.tensor  # [4, 16, 16]: the diagonal blocks, which are zero above the diagonal
     level4: gl.tensor  # [32, 16]: the blocks [1, 0] and [3, 2], one above the other
-    level5: gl.tensor  # [32, 32]
+    level5: gl.tensor  # [32, 32]: the lower left quarter
 
 
 @gluon.jit
