@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import DataCollatorWithFlattening, DynamicCache
 
-from helpers.support import DEVICE
+from helpers.support import DEVICE, IS_HOPPER, gattn
 from helpers.tiny_models import (
     GDN_DESIGNS,
     GDN_MODELS,
@@ -70,6 +70,31 @@ def test_bf16_is_as_close_to_fp32_as_stock(name):
     exact = stock.float()(ids).logits
     assert logits.dtype == torch.bfloat16
     assert error(logits, exact) < 1.25 * error(stock_logits, exact)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("kimi_linear", {"linear_head_dim": 128}),
+        ("qwen3_5", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        ("olmo_hybrid", {"linear_key_head_dim": 96, "linear_value_head_dim": 192}),
+    ],
+    ids=["kimi_linear", "qwen3_5", "olmo_hybrid"],
+)
+def test_bf16_training_at_released_head_sizes(name, sizes, caplog):
+    """The tiny models' heads are too small for Hopper's fused forward. This is long enough for leading segments."""
+    gattn.ops.utils.launch.log_once.cache_clear()
+    caplog.set_level("INFO", "gattn")
+    stock, model = stock_and_kernelized(name, dtype=torch.bfloat16, **sizes)
+    ids, found = tokens(1, 1200), []
+    for each in (model, stock, tiny_model(name, dtype=torch.bfloat16, **sizes).float()):
+        output = each(ids, labels=ids)
+        output.loss.backward()
+        found.append((output.logits, torch.cat([g.flatten() for g in gradients(each).values()])))
+    for ours, theirs, exact in zip(*found, strict=True):
+        assert error(ours, exact) < 1.25 * error(theirs, exact)
+    assert ("The forward runs the Gluon kernel for Hopper" in caplog.messages) == IS_HOPPER
 
 
 @pytest.mark.parametrize("name", ["kimi_linear", *GDN_DESIGNS])

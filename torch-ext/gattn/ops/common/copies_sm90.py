@@ -27,11 +27,12 @@ def row_pointers(first: gl.tensor, STRIDE: gl.constexpr, own: gl.tensor, step: g
 
 
 @gluon.jit
-def times_stride(index: gl.tensor, stride: gl.tensor) -> gl.tensor:
+def times_stride(index: gl.tensor, stride: gl.tensor, ALIGNMENT: gl.constexpr) -> gl.tensor:
     """In 64 bits. Triton 3.9 would widen every stride ahead of a loop, and the upper halves would spill."""
     stride = gl.to_tensor(stride)
     if stride.dtype == gl.int32:
-        stride = unhoisted(stride)
+        # The same number, but Triton knows its alignment again. A `multiple_of` hint is lost when its op is folded.
+        stride = (unhoisted(stride).to(gl.uint32) // ALIGNMENT * ALIGNMENT).to(gl.int32)
     return index.to(gl.int64) * stride
 
 
@@ -40,8 +41,8 @@ def token_start(
     x: Strided, batch: gl.tensor, token: gl.tensor, head: gl.tensor, ALIGNMENT: gl.constexpr = 8
 ) -> gl.tensor:
     """`token_pointers` for one token, in a loop with no registers to spare. x's strides are multiples of ALIGNMENT."""
-    offset = times_stride(batch, x.batch_stride) + times_stride(head, x.head_stride)
-    return x.data + gl.multiple_of(offset + times_stride(token, x.token_stride), ALIGNMENT)
+    offset = times_stride(batch, x.batch_stride, ALIGNMENT) + times_stride(head, x.head_stride, ALIGNMENT)
+    return x.data + (offset + times_stride(token, x.token_stride, ALIGNMENT))
 
 
 @gluon.jit
