@@ -145,7 +145,5 @@ def similar_keys_case(length, noise, beta, make=kda_case, heads=2):
 
 
 def repeated_key_case(length, noise, make=kda_case):
-    case = make(length=length, heads=2, K=128, V=128, initial_state=None, output_final_state=False)
-    key = (case["k"][:, :1].float() + noise * case["k"].float()).bfloat16()
-    case |= {name: key.clone() for name in case.keys() & {"q", "k", "p"}}
-    return case | {"beta": torch.full_like(case["beta"], 0.99), "g": case["g"] * 1e-3}
+    case = similar_keys_case(length, noise, 0.99, make)
+    return case | {name: case["k"].clone() for name in case.keys() & {"q", "p"}}

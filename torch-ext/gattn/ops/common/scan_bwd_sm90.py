@@ -28,7 +28,7 @@ from ..utils.sequences import head_major_row
 from ..utils.sharing_sm90 import PLAIN, ROWS, SHARED, VECTOR, arrive_together, async_load, new_barriers
 from ..utils.tiles import Buffer, Strided, StridedState, state_pointers, token_pointers
 from .fragments_sm90 import LEFT, WIDE_ACC, WIDE_LEFT, WIDE_ROWS, indices, relabel, start_matmul, transposed
-from .segments import Segment, Segments, locate_segment
+from .segments import Segments, WorkTile, locate_segment
 from .solve import SUB_CHUNK
 from .states import load_start
 from .workspace import TILE, ChunkTerms
@@ -55,15 +55,6 @@ class Pipeline(NamedTuple):
     tiles: Tiles
     full: Buffer  # each of the producer's 128 threads arrives once its copies into the stage have landed
     empty: Buffer  # one consumer thread arrives once the consumer has read the inputs and written the results
-
-
-class WorkTile(NamedTuple):
-    """What one program scans."""
-
-    segment: Segment
-    head: gl.tensor
-    first_row: gl.tensor  # in the workspace
-    first_value: gl.tensor
 
 
 @gluon.jit

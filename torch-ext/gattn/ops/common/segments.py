@@ -85,6 +85,15 @@ class Segment(NamedTuple):
     row: tl.tensor
 
 
+class WorkTile(NamedTuple):
+    """What one program of a Gluon scan takes."""
+
+    segment: Segment
+    head: tl.tensor
+    first_row: tl.tensor  # in head-major workspaces
+    first_value: tl.tensor
+
+
 @triton.jit
 def segments_of(
     n: tl.tensor, segments: Segments, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor

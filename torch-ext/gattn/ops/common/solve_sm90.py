@@ -53,6 +53,7 @@ def solve_type(reads_by_unit_keys: bool) -> gl.dtype:
 def invert_blocks(system: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """D [64, 16], from N's diagonal blocks. X is block diagonal, so X N_level is X N with a mask."""
     i, j = block_indices()
+    # The same indices. The masks are built anew in each chunk, and those of whole 8 × 8 blocks stay constants.
     i, j = (unhoisted(i & 7) & 7) | (i & 8), (unhoisted(j & 6) & 6) | (j & 9)
     blocks = gl.where(separated_at(j, i, 0), system, gl.where(i == j, 1.0, 0.0))
     system = as_right(narrow(gl.where(j < i, system, 0.0), DTYPE))

@@ -139,7 +139,7 @@ def in_triton(transitions: Tensor, reverse: bool, block: int, stages: int | None
 
 
 def tf32_block(passed: Tensor, blocks: tuple[int, ...]) -> int:
-    """Every program loads whole transitions. So: the narrowest block with which one sequence fits the SMs."""
+    """The narrowest column block that gives a sequence no more programs than SMs. Each loads whole transitions."""
     _, heads, _, columns = passed.shape
     return next((block for block in blocks if heads * columns <= block * current_card().multiprocessors), blocks[-1])
 

@@ -1,8 +1,7 @@
 """The forward merge in tf32 (see `merge.py`) for Hopper: a warp-specialised Gluon kernel.
 
 The producer copies each step's summary with cp.async. The consumer has a warp for each 16 rows of the state, and passes
-them through shared memory to the next step's wgmma. It issues no copy itself, since its fence would wait for them.
-A step takes about as long as one SM needs to load a transition.
+them through shared memory to the next step's wgmma. A step takes half as long again if the same warps also copy.
 """
 
 from typing import NamedTuple

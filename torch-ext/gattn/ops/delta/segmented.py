@@ -79,8 +79,8 @@ def lead_forward(forward: FusedForward, o: Tensor, states: ScanStates) -> Segmen
     segments = plan_segments(sequences, fused_programs(inputs), 0, fused=True, leads=True)
     if segments is None:
         return None
-    # A segment's offset lies where the merge puts the state after it, which for a leading segment it is already.
-    # The last row needs no summary.
+    # Segment i's offset shares its memory with the state before segment i + 1, which the merge writes over it.
+    # A leading segment's offset already is that state. The last segment has no summary.
     passed = new_offsets(inputs, segments.rows(sequences))
     transitions, offsets = inputs.new_transitions(len(passed) - 1), passed[1:]
     forward.lead(o, states, segments, transitions, offsets)

@@ -24,6 +24,7 @@ from ..common.fragments_sm90 import (
     unhoisted_indices,
     widen,
 )
+from ..common.segments import WorkTile
 from ..common.states import ScanStates, load_scan_start, save_state, store_final_state
 from ..common.workspace import TILE
 from ..utils.sharing_sm90 import arrive_together, unhoisted
@@ -32,7 +33,6 @@ from .pipeline_sm90 import (
     Chunk,
     Pipeline,
     Tiles,
-    WorkTile,
     buffer_of,
     count_chunks,
     factors_of,

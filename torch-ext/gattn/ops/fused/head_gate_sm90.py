@@ -22,6 +22,7 @@ from ..common.fragments_sm90 import (
     transposed,
 )
 from ..common.gate import NORM_EPS, finite_log2, log_gate, with_resets
+from ..common.segments import WorkTile
 from ..common.solve_sm90 import solve, solve_type
 from ..common.workspace import TILE
 from ..utils.sharing_sm90 import arrive_together, unhoisted
@@ -31,7 +32,6 @@ from .pipeline_sm90 import (
     Chunk,
     Pipeline,
     Tiles,
-    WorkTile,
     buffer_of,
     count_chunks,
     factors_of,

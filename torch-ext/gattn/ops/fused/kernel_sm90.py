@@ -17,7 +17,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..common.fragments_sm90 import indices
-from ..common.segments import Segments, locate_segment
+from ..common.segments import Segments, WorkTile, locate_segment
 from ..common.states import ScanStates
 from ..common.workspace import TILE, CompactTerms
 from ..utils.sequences import head_major_row, load_boundary
@@ -27,7 +27,7 @@ from .channel_gate_sm90 import decay_producer, new_start_span
 from .consumer_sm90 import scan_consumer, summary_consumer
 from .head_gate_sm90 import new_pair_vectors, pairs_producer
 from .loader_sm90 import loader
-from .pipeline_sm90 import Pipeline, WorkTile, new_pipeline
+from .pipeline_sm90 import Pipeline, new_pipeline
 
 SORTED = gl.constexpr(64)  # packed sequences. With more, the programs take them in order
 CONSUMER_REGISTERS = gl.constexpr(176)

@@ -9,13 +9,14 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ..common.copies_sm90 import copy_out, copy_tokens_in, token_start
 from ..common.fragments_sm90 import in_halves
+from ..common.segments import WorkTile
 from ..common.workspace import TILE, CompactTerms
 from ..utils.sharing_sm90 import arrive_together
 from ..utils.tiles import Strided
 from .arguments import TokenInputs
 from .channel_gate_sm90 import copy_gates, copy_terms
 from .head_gate_sm90 import PairVectors, load_scalars, write_vectors
-from .pipeline_sm90 import STAGES, Pipeline, WorkTile, buffer_of, count_chunks, locate, tiles_of, wait_for
+from .pipeline_sm90 import STAGES, Pipeline, buffer_of, count_chunks, locate, tiles_of, wait_for
 
 
 @gluon.jit

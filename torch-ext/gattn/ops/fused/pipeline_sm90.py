@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..common.segments import Segment
+from ..common.segments import WorkTile
 from ..common.workspace import TILE
 from ..utils.sharing_sm90 import PLAIN, SHARED, new_barriers, unhoisted
 from ..utils.tiles import Buffer
@@ -49,15 +49,6 @@ class Pipeline(NamedTuple):
     loaded: Buffer  # the producer may start: the chunk's keys have landed, and any vectors for it are written
     full: Buffer  # the consumers may start: the producer is done, and the rest of the chunk has landed
     empty: Buffer  # each consumer arrives once it has read the chunk and written its output
-
-
-class WorkTile(NamedTuple):
-    """What one program takes."""
-
-    segment: Segment
-    head: gl.tensor
-    first_row: gl.tensor  # in head-major workspaces
-    first_value: gl.tensor
 
 
 @gluon.jit

@@ -49,7 +49,7 @@ def level_span(row: gl.tensor, gate: gl.tensor, LEVEL: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
-def times(x: gl.tensor, decay: gl.tensor) -> gl.tensor:
+def decayed(x: gl.tensor, decay: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [x, decay], gl.bfloat16, True, 2)
 
 
@@ -61,9 +61,9 @@ def level_operands(
     early_keys, late_keys = load_level(keys, LEVEL)
     early, late = unstacked(exponents)
     if LEVEL > 0:  # else no gate lies between the early token and the anchor
-        early_keys = times(early_keys, narrow(gl.exp2(early)))
+        early_keys = decayed(early_keys, narrow(gl.exp2(early)))
     late = narrow(gl.exp2(late))
-    return stacked(times(late_keys, late), times(load_level(queries, LEVEL)[1], late)), early_keys
+    return stacked(decayed(late_keys, late), decayed(load_level(queries, LEVEL)[1], late)), early_keys
 
 
 @gluon.jit

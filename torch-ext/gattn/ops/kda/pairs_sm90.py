@@ -17,7 +17,7 @@ BLOCK_COLUMNS = gl.constexpr(gl.DistributedLinearLayout([[1], [8]], [[2], [4], [
 
 
 class Pairs(NamedTuple):
-    """Of each later token's key or query, in a row, with the earlier tokens' keys."""
+    """The lower triangle of the decayed K Kᵀ or Q Kᵀ: a row for each later token, and a column for each earlier one."""
 
     near: gl.tensor  # [4, 16, 16]: the diagonal blocks, which are zero above the diagonal
     level4: gl.tensor  # [32, 16]: the blocks [1, 0] and [3, 2], one above the other
