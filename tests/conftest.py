@@ -25,7 +25,7 @@ def pytest_addoption(parser):
     group.addoption(
         "--emulate-gluon",
         action="store_true",
-        help="with no GPU, run the fused forward's kernels in the interpreter. Only for test_fused.py",
+        help="with no GPU, run the delta rules' fused kernels in the interpreter. Only for test_fused.py",
     )
     group.addoption(
         "--seeds",
@@ -75,15 +75,13 @@ def pytest_configure(config):
 
 
 def emulate_gluon():
-    """For the whole process. The reverse scan stays portable, since it uses more of Gluon than is emulated."""
+    """For the whole process."""
     from helpers import gluon_interpreter
 
     if DEVICE != "cpu":
         raise pytest.UsageError("--emulate-gluon needs the interpreter: hide the GPU with CUDA_VISIBLE_DEVICES=")
     gluon_interpreter.install()
     gattn.ops.utils.hopper.why_card_lacks_gluon = lambda: None
-    reverse_scan = gattn.ops.common.scan.REVERSE_SCAN
-    reverse_scan.candidates = reverse_scan.candidates[1:]
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -1,4 +1,4 @@
-"""As much of Gluon as the delta rules' forward uses, on top of Triton's interpreter. `install()` swaps it in.
+"""As much of Gluon as the delta rules' kernels use, on top of Triton's interpreter. `install()` swaps it in.
 
 It runs a kernel's arithmetic, its indexing and the protocol of its barriers. Layouts mean nothing here, and each
 warpgroup is one thread, so it sees no race between warps and no miscompile. Shared memory starts as NaN, and the target
@@ -180,11 +180,6 @@ def span(token, anchor, column):
     return (column <= token) ^ (column <= anchor)
 
 
-def high_and_low(x):
-    high = values_of(tensor_of(x, tl.bfloat16))
-    return high, x - high
-
-
 def sum_squares(*terms):
     return functools.reduce(lambda total, x: values_of(tensor_of(total + x * x, tl.bfloat16)), terms, 0)
 
@@ -207,8 +202,9 @@ ASSEMBLY = {
     "and.b32 $1, $2, 0xffff0000": lambda x: x,
     "cvt.rn.bf16x2.f32 $0, $2, $1;": lambda x: x,
     "cvt.rn.f16x2.f32 $0, $2, $1;": lambda x: x,
-    "sub.f32": high_and_low,
     "mul.rn.bf16x2 $0, $1, $2;": np.multiply,
+    "fma.rn.bf16x2 $0": lambda x, y, total: x * y + total,
+    "set.eq.u32": lambda x, numbers, mask, wanted: np.where(numbers & mask == wanted & 0xFFFF, x, 0),
 }
 
 
@@ -264,6 +260,7 @@ def modules():
         zeros=lambda shape, dtype, layout: tl.full(shape, 0, dtype),
         full=lambda shape, value, dtype, layout: tl.full(shape, value, dtype),
         convert_layout=lambda x, layout, assert_trivial=False: x,
+        num_warps=lambda: tl.constexpr(4),
         to_tensor=lambda x: tl.cast(x, tl.int32),
         inline_asm_elementwise=inline_asm_elementwise,
         warp_specialize=warp_specialize,
@@ -278,5 +275,6 @@ def install():
     import triton.experimental.gluon.nvidia.hopper  # Triton's launcher imports it, through the real Gluon
 
     type_canonicalisation_dict["gl.constexpr"] = "constexpr"  # the interpreter sees annotations as text
+    tl.block_type.layout = None
     sys.modules.update({module.__name__: module for module in modules()})
     triton.experimental.gluon = sys.modules["triton.experimental.gluon"]

@@ -15,10 +15,6 @@ from .workspace import TILE
 # [64, 64] tiles: a wgmma's accumulator, and its left (A) operand in registers.
 ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 LEFT = gl.constexpr(gl.DotOperandLayout(0, ACC.value, 2))
-# The same for [64, 128], and its whole rows for global memory.
-WIDE_ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
-WIDE_LEFT = gl.constexpr(gl.DotOperandLayout(0, WIDE_ACC.value, 2))
-WIDE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 # [4, 16, ...] tiles, for the mma.sync matmuls that each warp does on its own.
 WARP_ACC = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))
 WARP_LEFT = gl.constexpr(gl.DotOperandLayout(0, WARP_ACC.value, 2))
@@ -100,13 +96,6 @@ def warp_matmul(left: gl.tensor, right: gl.tensor, total: gl.tensor = None) -> g
 
 
 @gluon.jit
-def repeat_blocks(blocks: gl.tensor) -> gl.tensor:
-    """[4, 16, 16] to [64, 64], each block repeated along its rows."""
-    twice = gl.join(blocks, blocks)
-    return relabel(gl.join(twice, twice).permute(0, 1, 3, 4, 2).reshape(TILE, TILE), ACC)
-
-
-@gluon.jit
 def span(token: gl.tensor, anchor: gl.tensor, column: gl.tensor) -> gl.tensor:
     """An fp16 0/1 matrix: 1 where min(token, anchor) < column ≤ max(token, anchor). The anchor may be −1."""
     # Two columns at a time. Small integers, read as fp16 bits, keep their order. −1 is a NaN, and compares false.
@@ -139,25 +128,6 @@ def lower_triangle(x: gl.tensor) -> gl.tensor:
         "=r,r,r,r,r,r",
         [x, i, j],
         x.dtype,
-        True,
-        2,
-    )
-
-
-@gluon.jit
-def high_and_low(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """fp32 x as a bf16 value and a bf16 remainder, two at a time. Triton would use the slower scalar conversion."""
-    return gl.inline_asm_elementwise(
-        """{ .reg .b32 a, b;
-        cvt.rn.bf16x2.f32 $0, $3, $2;
-        shl.b32 a, $0, 16;
-        and.b32 b, $0, 0xffff0000;
-        sub.f32 a, $2, a;
-        sub.f32 b, $3, b;
-        cvt.rn.bf16x2.f32 $1, b, a; }""",
-        "=&r,=r,r,r",
-        [x],
-        (gl.bfloat16, gl.bfloat16),
         True,
         2,
     )
@@ -230,3 +200,14 @@ def narrow(x: gl.tensor, DTYPE: gl.constexpr = gl.bfloat16) -> gl.tensor:
     else:
         x = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, True, 2)
     return x
+
+
+@gluon.jit
+def multiply(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    """In bf16, two at a time."""
+    return gl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [x, y], gl.bfloat16, True, 2)
+
+
+@gluon.jit
+def multiply_add(x: gl.tensor, y: gl.tensor, total: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [x, y, total], gl.bfloat16, True, 2)

@@ -11,22 +11,18 @@ The kernels compute the transpose of each equation. S and v_new are then always 
 the tensor cores take from registers, so nothing on the serial path goes through shared memory.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..utils.card import current_card
-from ..utils.hopper import gluon_for_hopper
 from ..utils.launch import launch
 from ..utils.sequences import head_major_row
-from ..utils.stage import Stage, portable
 from ..utils.tiles import (
     Strided,
     StridedState,
-    is_aligned,
     load_tokens,
     state_pointers,
     strided,
@@ -95,44 +91,20 @@ def scan_config(inputs: DeltaInputs) -> dict[str, int]:
     }
 
 
-def configure_reverse_scan(inputs: DeltaInputs, do: Strided) -> tuple[Any, dict[str, int]]:
-    return scan_backward_kernel, scan_config(inputs)
-
-
-def unmet_need(inputs: DeltaInputs, do: Strided) -> str | None:
-    if inputs.q.dtype != torch.bfloat16 or inputs.q.shape[3] != 128 or inputs.v.shape[3] % 16:
-        return "bf16 inputs, K = 128 and V a multiple of 16"
-    if not is_aligned(do.data):
-        return "inputs aligned to 16 bytes, with strides that are multiples of 16"
-    return None
-
-
-def configure_hopper_reverse_scan(inputs: DeltaInputs, do: Strided) -> tuple[Any, dict[str, int]]:
-    from .scan_bwd_sm90 import scan_backward_sm90_kernel
-
-    heads, value_size = inputs.v.shape[2:]
-    return scan_backward_sm90_kernel, {"HV": heads, "V": value_size, "VP": padded_values(value_size)}
-
-
-REVERSE_SCAN = Stage(
-    "The reverse scan", gluon_for_hopper(configure_hopper_reverse_scan, unmet_need), portable(configure_reverse_scan)
-)
-
-
 def scan(
     inputs: DeltaInputs,
     workspace: Workspace,
-    o: Tensor,
+    o: Tensor | None,
     states: ScanStates,
     segments: Segments | None,
     chunk: int,
 ) -> None:
-    """Write o and, where they are given, the final and the saved states, and the record's v_new and states."""
+    """Write those that are given of o, the final and the saved states, and the record's v_new and states."""
     sequences, record = inputs.sequences, workspace.record
     launch(scan_kernel, count_segments(sequences, segments) * scan_programs(inputs))(
         workspace.terms,
         strided(inputs.v),
-        strided(o),
+        None if o is None else strided(o),
         states,
         *((None, None) if record is None else (record.v_new, record.states)),
         segments,
@@ -154,9 +126,8 @@ def scan_backward(
     sequences, (chunks, heads, key_columns) = inputs.sequences, terms.decay.shape
     d_v_new = new_rows(inputs, padded_values(inputs.v.shape[3]))
     d_states = d_v_new.new_empty(chunks, heads, d_v_new.shape[2], key_columns)
-    kernel, config = REVERSE_SCAN.choose(inputs, do)
     segments, merged = segmentation or (None, None)
-    launch(kernel, count_segments(sequences, segments) * scan_programs(inputs))(
+    launch(scan_backward_kernel, count_segments(sequences, segments) * scan_programs(inputs))(
         terms,
         do,
         inputs.strided_state(d_final_state),
@@ -166,7 +137,7 @@ def scan_backward(
         segments,
         merged,
         *sequences.kernel_arguments,
-        **config,
+        **scan_config(inputs),
     )
     return d_v_new, d_states
 

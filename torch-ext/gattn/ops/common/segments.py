@@ -38,7 +38,7 @@ class Segments(NamedTuple):
     longest: int  # a sequence of more tokens is segmented, and summarised
     ends: int  # this many sequences at each end of the batch are summarised even if they are not segmented
     # 1 if a segmented sequence's first segment *leads*: it is scanned while the next ones are summarised, and its end
-    # state stands for its summary. The last one is not summarised. Only the fused forward can do that.
+    # state stands for its summary. The last one is not summarised. In reverse the two swap. Only the fused scans do that.
     leads: int = 0
 
     def rows(self, sequences: Sequences) -> int:
@@ -83,15 +83,6 @@ class Segment(NamedTuple):
     after: tl.tensor  # and after it. One of the two is negative at an unused segment index
     summarised: tl.tensor
     row: tl.tensor
-
-
-class WorkTile(NamedTuple):
-    """What one program of a Gluon scan takes."""
-
-    segment: Segment
-    head: tl.tensor
-    first_row: tl.tensor  # in head-major workspaces
-    first_value: tl.tensor
 
 
 @triton.jit

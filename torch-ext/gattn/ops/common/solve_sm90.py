@@ -12,19 +12,15 @@ that the next one makes up for its error. With a repeated key, the errors of a T
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mma_v2, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
 from ..utils.sharing_sm90 import unhoisted
 from .fragments_sm90 import (
     ACC,
-    LEFT,
     as_right,
     block_indices,
-    high_and_low,
-    in_shared,
     indices,
     kept_where,
-    matmul,
     narrow,
     own_blocks,
     relabel,
@@ -110,15 +106,3 @@ def solve(system: gl.tensor, tile: gl.shared_memory_descriptor, DTYPE: gl.conste
     tile = with_type(tile, DTYPE)
     tile.store(narrow(system, DTYPE))
     solve_blocks(own_blocks(system), (block_of(tile, 1, 0), block_of(tile, 3, 2)), tile)
-
-
-@gluon.jit
-def solve_remainder(system: gl.tensor, rounded: gl.shared_memory_descriptor) -> gl.tensor:
-    """T − rounded, by one step of Newton's method: rounded (I − (I − N) rounded). `rounded` was just stored."""
-    i, j = indices(TILE, TILE, ACC)
-    high, low = high_and_low(gl.where(j < i, system, 0.0))
-    fence_async_shared()  # orders the store of `rounded` before the wgmmas that read it
-    residual = warpgroup_mma(relabel(low, LEFT), rounded, matmul(high, rounded))
-    residual = in_shared((residual - gl.where(j < i, rounded.load(ACC), 0.0)).to(gl.bfloat16))
-    fence_async_shared()  # and that of `residual`
-    return warpgroup_mma(rounded, residual, system, use_acc=False)

@@ -43,14 +43,14 @@ def summarise(inputs: DeltaInputs, terms: ChunkTerms, segments: Segments, chunk:
     return transitions, offsets
 
 
-def summarise_backward(inputs: DeltaInputs, terms: ChunkTerms, do: Strided, segments: Segments) -> Tensor:
-    """The reverse offsets, by row."""
+def summarise_backward(
+    inputs: DeltaInputs, terms: ChunkTerms, do: Strided, segments: Segments, offsets: Tensor
+) -> None:
+    """Write the reverse offsets, by row."""
     sequences = inputs.sequences
-    offsets = new_offsets(inputs, segments.rows(sequences))
     launch(summary_backward_kernel, sequences.max_chunks(segments.length) * scan_programs(inputs))(
         terms, do, strided_state(offsets), segments, *sequences.kernel_arguments, **scan_config(inputs)
     )
-    return offsets
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])

@@ -47,7 +47,7 @@ class ChunkTerms(NamedTuple):
 
 
 class ChunkRecord(NamedTuple):
-    """What only the backward reads.
+    """What only the portable backward reads.
 
     A chunk's *pairs* are one 64 × 64 tile. Entry [i, j] is q_i · k_j for j ≤ i and k_i · (read key)_j for j > i, each
     decayed from the earlier token to the later. The lower triangle gives the scores, and the upper one Mᵀ.
@@ -61,14 +61,14 @@ class ChunkRecord(NamedTuple):
 
 
 class CompactTerms(NamedTuple):
-    """What the fused scan reads of KDA's token-parallel stage. It decays q and k itself, and needs no w."""
+    """What the fused kernels read of KDA's token-parallel stage. They decay q and k themselves, and need no w."""
 
-    gates: Buffer  # [HV, tokens, KP]: the workspace's
     # [HV, tokens, 72]: the lower triangle of the scores and the upper one of Tᵀ, packed into one tile for each chunk.
     # A row has the scores up to the end of its diagonal block of 8 columns, and then Tᵀ from that block's start.
     triangles: Buffer
     factors: Buffer  # [chunks, HV, 3, 64], fp32: −1 / |k|, beta / |k| and scale / |q|
     decay: Buffer  # as in `ChunkTerms`
+    gates: Buffer  # see `new_channel_gates`
 
 
 class Workspace(NamedTuple):
@@ -108,17 +108,34 @@ def new_decays(inputs: DeltaInputs, chunk: int) -> Tensor:
     return inputs.q.new_empty(shape, dtype=torch.float32)
 
 
-def new_workspace(inputs: DeltaInputs, gates: Tensor, norm_columns: int, chunk: int, recorded: bool) -> Workspace:
+def new_chunk_states(inputs: DeltaInputs, chunk: int = CHUNK) -> Tensor:
+    """For `ChunkRecord.states`, or their gradients."""
+    (heads, value_size), chunks = inputs.v.shape[2:], inputs.sequences.max_chunks(chunk)
+    shape = (chunks, heads, padded_values(value_size), padded_keys(inputs.q.shape[3]))
+    return inputs.v.new_empty(shape, dtype=operand_type(inputs))
+
+
+def new_channel_gates(inputs: DeltaInputs) -> Tensor:
+    """[HV, tokens, KP]: the log gates in base 2, as `finite_log2` returns them."""
+    return new_rows(inputs, padded_keys(inputs.q.shape[3]), torch.float16)
+
+
+def new_compact_terms(inputs: DeltaInputs, chunk: int = CHUNK) -> CompactTerms:
     decay = new_decays(inputs, chunk)
-    (chunks, heads, keys), values = decay.shape, padded_values(inputs.v.shape[3])
-    queries, w, decayed_keys = (new_rows(inputs, keys) for _ in range(3))
+    factors = decay.new_empty(*decay.shape[:2], 3, CHUNK)
+    return CompactTerms(new_rows(inputs, TRIANGLES_WIDTH.value), factors, decay, new_channel_gates(inputs))
+
+
+def new_workspace(inputs: DeltaInputs, gates: Tensor, norm_columns: int, chunk: int, recorded: bool) -> Workspace:
+    queries, w, decayed_keys = (new_rows(inputs, padded_keys(inputs.q.shape[3])) for _ in range(3))
     scores, ut_transform = (new_rows(inputs, CHUNK) for _ in range(2))
     record = None
     if recorded:
-        pairs, remainder, v_new = (new_rows(inputs, size) for size in (CHUNK, CHUNK, values))
+        pairs, remainder, v_new = (new_rows(inputs, size) for size in (CHUNK, CHUNK, padded_values(inputs.v.shape[3])))
         norms = new_rows(inputs, norm_columns, torch.float32)
-        record = ChunkRecord(pairs, remainder, norms, v_new, v_new.new_empty(chunks, heads, values, keys))
-    return Workspace(ChunkTerms(queries, w, decayed_keys, scores, ut_transform, decay), gates, record)
+        record = ChunkRecord(pairs, remainder, norms, v_new, new_chunk_states(inputs, chunk))
+    terms = ChunkTerms(queries, w, decayed_keys, scores, ut_transform, new_decays(inputs, chunk))
+    return Workspace(terms, gates, record)
 
 
 @triton.jit

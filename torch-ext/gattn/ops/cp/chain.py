@@ -29,13 +29,13 @@ def locate_chain(
     HV: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> tuple[Chain, tl.tensor]:
-    """The chain, and whether its sequence is summarised. Only a forward chain has a leading segment."""
+    """The chain, and whether its sequence is summarised. It starts after a leading segment."""
     n, head = program // HV, program % HV
     if segments is None:
         steps, summarised, row, row_step = length, n >= 0, first_chosen + n, sequences
     else:
         steps, summarised, row = segments_of(first_chosen + n, segments, cu_seqlens, sequences, length)
-        steps, row, row_step = steps - segments.leads, row + segments.leads, 1
+        steps, row, row_step = steps - segments.leads, row if REVERSE else row + segments.leads, 1
     row, row_step = tl.cast(row, tl.int64), tl.cast(row_step, tl.int64)
     if REVERSE:
         row, row_step = row + (steps - 1) * row_step, -row_step
@@ -56,7 +56,7 @@ def load_first_state(
     source, exists = locate_state(indices, chain.n)
     state = load_state(first, source, chain.head, keys, values, mask & exists)
     if segments is not None and segments.leads != 0:  # a leading segment's offset is the state after it
-        state = load_state(offsets, chain.row - 1, chain.head, keys, values, mask)
+        state = load_state(offsets, chain.row - chain.row_step, chain.head, keys, values, mask)
     return state
 
 

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 
 from ..common.inputs import DeltaInputs
-from ..common.workspace import ChunkRecord, ChunkTerms, Workspace
 from ..cp.context import Shard
 from ..cp.exchange import ALONE, Link
-from ..utils.autograd import as_allocated, by_name, new_gradients, save, saved
+from ..fused.forward import FusedForward, has_fused_shape, made_fusable, unmet_fused_need
+from ..utils.autograd import by_name, new_gradients, save, saved
 from ..utils.launch import runs_kernels
-from ..utils.op import BackwardOp, Gradients, Op, needs_gradients
+from ..utils.op import BackwardOp, Gradients, Op, is_traced, needs_gradients
 from ..utils.private import is_exporting
 from . import reference
 from .arguments import check_initial_state
 from .family import Family
 from .forwards import start_forward
 from .joining import join_documents, joined_shapes
-from .segmented import Transitions, new_transitions
+from .kept import NOTHING, flatten, new_kept, plan_keeping, replaces_g, unflatten
 from .stages import run_backward, run_forward
 
 
@@ -55,8 +55,7 @@ def call_chunk_op(
         inputs = inputs._replace(cu_seqlens=shard.cu_seqlens)
         initial_state = None if initial_state is None else shard.local_initial(initial_state)
     if setting is None:
-        # What training keeps has sizes that an export would have to guard, so there the backward recomputes it.
-        setting = needs_gradients(*inputs.leaves(initial_state).values()) and not is_exporting()
+        setting = needs_gradients(*inputs.leaves(initial_state).values()) and may_keep(inputs, shard)
     link = ALONE if shard is None else shard.link
     o, final_state, *others = op(inputs, initial_state, link, bool(output_final_state), setting)
     if not output_final_state:
@@ -64,17 +63,12 @@ def call_chunk_op(
     return o, final_state if shard is None else shard.global_final(final_state), *others
 
 
-def flatten(workspace: Workspace, transitions: Transitions) -> list[Tensor]:
-    """What training keeps for the backward kernels."""
-    terms, gates, record = workspace
-    assert record is not None
-    return [*terms, gates, *record, *transitions]
-
-
-def unflatten(kept: list[Tensor]) -> tuple[Workspace, Transitions]:
-    count = len(ChunkTerms._fields)
-    gates, *record, segments, ranks = kept[count:]
-    return Workspace(ChunkTerms(*kept[:count]), gates, ChunkRecord(*record)), Transitions(segments, ranks)
+def may_keep(inputs: DeltaInputs, shard: Shard | None) -> bool:
+    """Whether to keep anything for the backward (see `kept.py`), which otherwise makes it again."""
+    if is_exporting():  # it has sizes that an export would have to guard
+        return False
+    # To keep the fused kernels' terms, misaligned inputs are copied. Where the choice is free, they are not.
+    return is_traced() or shard is not None or not has_fused_shape(inputs) or unmet_fused_need(inputs) is None
 
 
 def is_stateless(initial_state: Tensor | None, link: Link, output_final_state: bool) -> bool:
@@ -92,10 +86,10 @@ def run_kernels(
     resets = None
     if is_stateless(initial_state, link, output_final_state):
         inputs, resets = join_documents(inputs)
-    workspace = family.new_workspace(inputs, recorded=True) if training else None
-    forward = start_forward(family, inputs, workspace, resets=resets, for_backward=training)
-    o, final_state, transitions = run_forward(family, forward, initial_state, output_final_state, link)
-    return [o, final_state, *(() if workspace is None else flatten(workspace, transitions))]
+    keeping = plan_keeping(family, inputs, link) if training else NOTHING
+    forward = start_forward(family, made_fusable(inputs) if keeping.needs_fused_kernels else inputs, resets)
+    o, final_state, merged = run_forward(family, forward, initial_state, output_final_state, link)
+    return [o, final_state, *flatten(keeping, merged, forward.terms if isinstance(forward, FusedForward) else None)]
 
 
 def run_reference(
@@ -126,7 +120,8 @@ def new_results(
     if is_stateless(initial_state, link, output_final_state):
         inputs = joined_shapes(inputs)
     if training and runs_kernels(inputs.q):
-        kept = flatten(family.new_workspace(inputs, recorded=True), new_transitions(inputs, link))
+        with torch.cuda.device_of(inputs.q if torch.cuda.is_available() else None):
+            kept = new_kept(plan_keeping(family, inputs, link, torch.cuda.is_available()), inputs, link)
     elif training and link.group is not None:
         kept = [inputs.new_final_state(True), inputs.new_transitions(link.ranks_crossed)]
     return [inputs.v.new_empty(inputs.v.shape), inputs.new_final_state(output_final_state), *kept]
@@ -142,13 +137,12 @@ def run_backward_kernels(
     link: Link,
     output_final_state: bool,
 ) -> list[Tensor]:
-    if not kept:  # the forward was traced for inference
-        _, _, *kept = run_kernels(family, inputs, initial_state, link, output_final_state, training=True)
+    resets = None
     if is_stateless(initial_state, link, output_final_state):
-        inputs, _ = join_documents(inputs)  # the resets are in the gates that were kept
-    return run_backward(
-        family, inputs, *unflatten([as_allocated(x) for x in kept]), initial_state, do, d_final_state, link
-    )
+        inputs, resets = join_documents(inputs)
+    keeping = plan_keeping(family, inputs, link) if kept else NOTHING
+    inputs = made_fusable(inputs) if keeping.needs_fused_kernels else inputs
+    return run_backward(family, inputs, resets, unflatten(keeping, kept), initial_state, do, d_final_state, link)
 
 
 def run_backward_reference(
@@ -179,8 +173,7 @@ def backward_variant(
 ) -> Hashable:
     types = [getattr(x, "dtype", None) for x in (*inputs, initial_state, d_final_state)]
     options = (inputs.lower_bound is None, inputs.beta_sigmoid_scale, inputs.normalize, inputs.values_first)
-    is_segmented = bool(kept) and len(unflatten(kept)[1].segments) > 0
-    return inputs.q.shape[2:], do.shape[2:], *types, *options, is_segmented
+    return inputs.q.shape[2:], do.shape[2:], *types, *options, len(kept)
 
 
 def shape_only(x: Tensor) -> Tensor:
@@ -197,9 +190,8 @@ def prepare_backward(
     training: bool,
 ) -> None:
     _, _, *kept = results
-    if kept and runs_kernels(inputs.q):  # then the backward reads only the shapes and types of these
-        inputs = inputs._replace(v=shape_only(inputs.v), g=inputs.g if inputs.fuses_gate else shape_only(inputs.g))
-        initial_state = None if initial_state is None else shape_only(initial_state)
+    if replaces_g(kept):
+        inputs = inputs._replace(g=shape_only(inputs.g))
     save(ctx, kept, inputs, initial_state, link, output_final_state)
     ctx.mark_non_differentiable(*kept)
     ctx.set_materialize_grads(False)

@@ -21,8 +21,8 @@ class Family(NamedTuple):
     norm_columns: int  # of the record's `norms`
     # The token-parallel stage, which writes the WY terms. It also takes the chunk size and `joining.py`'s resets.
     prepare: Callable[[DeltaInputs, Workspace, int, Tensor | None], None]
-    # The same before the fused scan, which needs less or nothing of it. A workspace is given only for the backward.
-    prepare_fused: Callable[[DeltaInputs, Workspace | None, int, Tensor | None], CompactTerms | None]
+    # The same before the fused scan, or None if that builds all its terms itself.
+    prepare_fused: Callable[[DeltaInputs, int, Tensor | None], CompactTerms] | None
     chunk_gradients: Callable[[DeltaInputs, Workspace, Strided, ReverseScan], list[Tensor]]  # of the inputs' `leaves`
     chunk_sizes: tuple[int, ...] = (16, 32, 64)  # that a caller may ask for, as in fla
 
@@ -40,6 +40,6 @@ def scalar_gate_family(name: str, step: Step, reads_before_decay: bool) -> Famil
         new_gates=chunk_intra.new_gates,
         norm_columns=chunk_intra.NORM_COLUMNS.value,
         prepare=partial(chunk_intra.prepare, gating),
-        prepare_fused=partial(chunk_intra.prepare_fused, gating),
+        prepare_fused=None,
         chunk_gradients=partial(chunk_intra_bwd.chunk_gradients, gating),
     )

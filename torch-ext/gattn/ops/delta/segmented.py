@@ -6,24 +6,25 @@ import torch
 from torch import Tensor
 
 from ..common.inputs import DeltaInputs
-from ..common.scan import Segmentation, scan_programs
+from ..common.scan import scan_programs
 from ..common.segments import EVERY_SEQUENCE, Segments, plan_segments
 from ..common.states import ScanStates, StateIndices
-from ..common.summary import new_offsets, summarise_backward
-from ..common.workspace import ChunkTerms, operand_type
-from ..cp.exchange import Link, pass_gradient, pass_state
+from ..common.summary import new_offsets
+from ..common.workspace import operand_type
+from ..cp.exchange import ALONE, Link, pass_gradient, pass_state
 from ..cp.merge import merge
 from ..fused.forward import FusedForward, fused_programs, has_fused_shape
 from ..utils.sequences import Sequences
-from ..utils.tiles import Strided, strided_state
 from .forwards import Forward
 
 
-class Transitions(NamedTuple):
-    """What the forward keeps for the backward. Each is [rows, HV, K, K], and may have no rows."""
+class Merged(NamedTuple):
+    """A forward's segments after the merge. The scan reads `starts`, and the backward all of it."""
 
-    segments: Tensor
-    ranks: Tensor  # of the link's `ranks_crossed`
+    segments: Segments
+    transitions: Tensor  # [rows, HV, K, K]
+    starts: Tensor  # [rows, HV, K, V]: the state before each segment, but for one that leads
+    crossed: Tensor  # the transitions of the link's `ranks_crossed`
 
 
 class Chains(NamedTuple):
@@ -62,7 +63,7 @@ def identities(like: Tensor) -> Tensor:
 
 
 def segments_for(inputs: DeltaInputs, link: Link) -> Segments | None:
-    """Those that the forward and the backward share. They depend on the shapes alone, whatever the card and kernel."""
+    """They depend on the shapes alone, whatever the card and kernel."""
     sequences, ends = inputs.sequences, 0 if link.group is None else 1
     segments = plan_segments(sequences, scan_programs(inputs), ends)
     if segments is None or not has_fused_shape(inputs):
@@ -70,28 +71,29 @@ def segments_for(inputs: DeltaInputs, link: Link) -> Segments | None:
     return plan_segments(sequences, fused_programs(inputs), ends, fused=True)
 
 
-def lead_forward(forward: FusedForward, o: Tensor, states: ScanStates) -> Segmentation | None:
-    """The fused forward has fewer programs, so it also segments sequences that `segments_for` leaves whole.
+def leading_segments(inputs: DeltaInputs) -> Segments | None:
+    """The fused scans have fewer programs, so they also segment sequences that `segments_for` leaves whole."""
+    return plan_segments(inputs.sequences, fused_programs(inputs), 0, fused=True, leads=True)
 
-    The backward needs no transitions of these, so their first segments can lead. This scans them.
-    """
+
+def new_merged(inputs: DeltaInputs, segments: Segments, link: Link) -> Merged:
+    rows = segments.rows(inputs.sequences)
+    transitions = inputs.new_transitions(rows - segments.leads)  # where one leads, the last segment has no summary
+    return Merged(segments, transitions, new_offsets(inputs, rows), inputs.new_transitions(link.ranks_crossed))
+
+
+def lead_forward(forward: FusedForward, o: Tensor, states: ScanStates) -> Merged | None:
+    """Scan the leading segments, if there are any, and merge the summaries of those after them."""
     inputs, sequences = forward.inputs, forward.inputs.sequences
-    segments = plan_segments(sequences, fused_programs(inputs), 0, fused=True, leads=True)
-    if segments is None:
+    if (segments := leading_segments(inputs)) is None:
         return None
+    _, transitions, starts, _ = merged = new_merged(inputs, segments, ALONE)
     # Segment i's offset shares its memory with the state before segment i + 1, which the merge writes over it.
-    # A leading segment's offset already is that state. The last segment has no summary.
-    passed = new_offsets(inputs, segments.rows(sequences))
-    transitions, offsets = inputs.new_transitions(len(passed) - 1), passed[1:]
+    # A leading segment's offset already is that state.
+    offsets = starts[1:]
     forward.lead(o, states, segments, transitions, offsets)
-    Chains(transitions, offsets, passed, sequences, segments, exact=False).run(range(sequences.total), None)
-    return Segmentation(segments, strided_state(passed))
-
-
-def new_transitions(inputs: DeltaInputs, link: Link) -> Transitions:
-    segments = segments_for(inputs, link)
-    rows = 0 if segments is None else segments.rows(inputs.sequences)
-    return Transitions(inputs.new_transitions(rows), inputs.new_transitions(link.ranks_crossed))
+    Chains(transitions, offsets, starts, sequences, segments, exact=False).run(range(sequences.total), None)
+    return merged
 
 
 def chosen_rows(inputs: DeltaInputs, states: Tensor | None, chosen: range) -> Tensor | None:
@@ -100,12 +102,12 @@ def chosen_rows(inputs: DeltaInputs, states: Tensor | None, chosen: range) -> Te
 
 def segment_forward(
     forward: Forward, initial_state: Tensor | None, link: Link, indices: StateIndices | None
-) -> tuple[Segmentation | None, Transitions]:
+) -> Merged | None:
     """A document that began on an earlier rank must have zeros as its initial state. A pool is for one rank only."""
     inputs = forward.inputs
     segments = segments_for(inputs, link)
     if segments is None:
-        return None, Transitions(inputs.new_transitions(0), inputs.new_transitions(0))
+        return None
     transitions, offsets = forward.summarise(segments)
     chains = Chains(transitions, offsets, torch.empty_like(offsets), inputs.sequences, segments, is_exact(inputs))
     own, crossed = range(inputs.sequences.total), inputs.new_transitions(0)
@@ -125,33 +127,36 @@ def segment_forward(
         chains.run(own, chosen_rows(inputs, initial_state, own))
     else:
         chains.run(own, inputs.keys_first(initial_state), indices=indices)
-    return Segmentation(segments, strided_state(chains.passed)), Transitions(transitions, crossed)
+    return Merged(segments, transitions, chains.passed, crossed)
 
 
-def segment_backward(
-    inputs: DeltaInputs, terms: ChunkTerms, kept: Transitions, do: Strided, d_final_state: Tensor | None, link: Link
-) -> Segmentation | None:
+def new_reverse_chains(inputs: DeltaInputs, merged: Merged) -> Chains:
+    """With room for the reverse offsets. `passed` gets the gradient of the state after each segment."""
+    segments, rows = merged.segments, len(merged.starts)
+    if segments.leads:  # they share their memory, as in `lead_forward`
+        both = new_offsets(inputs, rows + 1)
+        offsets, passed = both[:-1], both[1:]
+    else:
+        offsets, passed = new_offsets(inputs, rows), new_offsets(inputs, rows)
+    return Chains(merged.transitions, offsets, passed, inputs.sequences, segments, is_exact(inputs), reverse=True)
+
+
+def merge_backward(
+    inputs: DeltaInputs, chains: Chains, crossed: Tensor, d_final_state: Tensor | None, link: Link
+) -> None:
     """A document that ends on a later rank must have zeros as its final state's gradient."""
-    if len(kept.segments) == 0 and link.group is None:
-        return None
-    segments = segments_for(inputs, link)
-    assert segments is not None
-    offsets, total = summarise_backward(inputs, terms, do, segments), inputs.sequences.total
-    chains = Chains(
-        kept.segments, offsets, torch.empty_like(offsets), inputs.sequences, segments, is_exact(inputs), reverse=True
-    )
+    total = inputs.sequences.total
     own = range(total)
     if link.group is not None:
         offset = new_offsets(inputs, 1).zero_()
         if link.ranks_before:
             chains.run(own[:1], chosen_rows(inputs, d_final_state, own[:1]), offset)
             own = own[1:]
-        arriving = pass_gradient(link, kept.ranks, offset)
+        arriving = pass_gradient(link, crossed, offset)
         if arriving is not None:
             chains.run(range(total - 1, total), arriving)
             own = own[:-1]
-    chains.run(own, chosen_rows(inputs, d_final_state, own))
-    return Segmentation(segments, strided_state(chains.passed))
+    chains.run(own, None if chains.segments.leads else chosen_rows(inputs, d_final_state, own))
 
 
 def summarise_sequences(forward: Forward) -> tuple[Tensor, Tensor]:

@@ -22,6 +22,7 @@ class Variant:
     READS_BEFORE_DECAY: bool
     NORMALIZE: bool
     SIGMOID_SCALE: float | None
+    REVERSE: bool = False  # whether a scan goes from the last chunk to the first
 
 
 class TokenInputs(NamedTuple):
@@ -39,8 +40,32 @@ class TokenInputs(NamedTuple):
     GROUP: tl.constexpr  # value heads for each key head. As in `ScanStates`, the last field must be a constant
 
 
-class ScanRecord(NamedTuple):
-    """The part of a `ChunkRecord` that the scan writes."""
+# With one gate a head, the reverse scan leaves these vectors [64] of each chunk for the gradients. The first five are
+# `PairVectors`, and the next is `Factors.write`, all without beta. DECAY has the chunk's whole decay 64 times.
+QUERY, QUERY_SUM, READ, READ_SUM, KEY, KEY_TO_END, BETA, DECAY, GATE_VECTORS = map(tl.constexpr, range(9))
 
-    v_new: Buffer
-    states: Buffer
+
+class Scanned(NamedTuple):
+    """What the backward's two scans leave for the gradients' kernel. All is contiguous."""
+
+    v_new: Buffer  # as v, and so is dv
+    dv: Buffer
+    states: Buffer  # [chunks, HV, VP, KP]: the state that enters each chunk
+    d_states: Buffer  # and the gradient of the one that leaves it
+    gate_vectors: Buffer  # [chunks, HV, GATE_VECTORS, 64] in fp32, or None with a gate for each channel
+
+
+class Results(NamedTuple):
+    """The gradients, which are contiguous. A fused gate's parameters get a partial sum from each chunk."""
+
+    dq: Buffer
+    dk: Buffer
+    dp: Buffer
+    dg: Buffer
+    d_beta: Buffer
+    d_A_log: Buffer  # [chunks, HV], fp32
+    d_dt_bias: Buffer  # [chunks, HV · K] or [chunks, HV], fp32
+
+
+# The most tiles that one program of the gradients' kernel takes. A warp has a lane for each.
+MOST_TILES = tl.constexpr(32)

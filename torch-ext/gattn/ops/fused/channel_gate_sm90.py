@@ -24,11 +24,10 @@ from ..common.fragments_sm90 import (
     widen,
     with_type,
 )
-from ..common.segments import WorkTile
 from ..common.workspace import TILE, CompactTerms
 from ..utils.sharing_sm90 import VECTOR, arrive_together, async_load, unhoisted
 from .arguments import TokenInputs
-from .pipeline_sm90 import Pipeline, buffer_of, count_chunks, factors_of, locate, tiles_of, wait_for
+from .pipeline_sm90 import Pipeline, WorkTile, buffer_of, count_chunks, factors_of, locate, tiles_of, wait_for
 
 
 @gluon.jit

@@ -8,7 +8,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ..common.copies_sm90 import copy_out
 from ..common.fragments_sm90 import (
     ACC,
     LEFT,
@@ -24,15 +23,14 @@ from ..common.fragments_sm90 import (
     unhoisted_indices,
     widen,
 )
-from ..common.segments import WorkTile
 from ..common.states import ScanStates, load_scan_start, save_state, store_final_state
 from ..common.workspace import TILE
 from ..utils.sharing_sm90 import arrive_together, unhoisted
-from .arguments import ScanRecord
 from .pipeline_sm90 import (
     Chunk,
     Pipeline,
     Tiles,
+    WorkTile,
     buffer_of,
     count_chunks,
     factors_of,
@@ -72,29 +70,13 @@ def as_update(x: gl.tensor, KP: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def record_state(
-    record: ScanRecord, state: gl.tensor, place: Chunk, first_value: gl.tensor, VARIANT: gl.constexpr
+    chunk_states: gl.tensor, rounded: gl.tensor, place: Chunk, first_value: gl.tensor, VARIANT: gl.constexpr
 ) -> None:
+    """A bf16 tile of a state, or of its gradient, in [chunks, HV, VP, KP]."""
     KP: gl.constexpr = VARIANT.KP
     values, keys = indices(TILE, KP, runs_layout(KP))
-    pointers = record.states + (place.tile * VARIANT.VP + first_value) * KP + (values * KP + keys)
-    gl.store(
-        pointers,
-        gl.convert_layout(narrow(state), runs_layout(KP)),
-        (place.count > 0) & (first_value < VARIANT.VP),
-    )
-
-
-@gluon.jit
-def record_v_new(
-    record: ScanRecord,
-    v_new: gl.tensor,
-    staging: gl.shared_memory_descriptor,
-    place: Chunk,
-    first_value: gl.tensor,
-    VP: gl.constexpr,
-) -> None:
-    transposed(staging).store(v_new)
-    copy_out(staging, record.v_new + (place.row * VP + first_value), VP, place.count, VP - first_value)
+    pointers = chunk_states + (place.tile * VARIANT.VP + first_value) * KP + (values * KP + keys)
+    gl.store(pointers, gl.convert_layout(rounded, runs_layout(KP)), (place.count > 0) & (first_value < VARIANT.VP))
 
 
 @gluon.jit
@@ -131,7 +113,7 @@ def scan_consumer(
     pipeline: Pipeline,
     work: WorkTile,
     states: ScanStates,
-    record: ScanRecord,
+    chunk_states: gl.tensor,  # for `return_intermediate_states`
     offsets: gl.tensor,  # for a leading segment
     HALF: gl.constexpr,
     VARIANT: gl.constexpr,
@@ -139,8 +121,8 @@ def scan_consumer(
     first_value = work.first_value + HALF * TILE
     keys, values, in_state = state_place(first_value, VARIANT)
     state = load_scan_start(states, work.segment, work.head, keys, values, in_state)
-    if record is not None:
-        record_state(record, state, locate(work, 0, VARIANT), first_value, VARIANT)
+    if chunk_states is not None:
+        record_state(chunk_states, narrow(state), locate(work, 0, VARIANT), first_value, VARIANT)
     for chunk in range(count_chunks(work, VARIANT)):
         if states.SAVES:
             keys, values, in_state = state_place(first_value, VARIANT)
@@ -162,14 +144,12 @@ def scan_consumer(
         rounded, written = relabel(narrow(v_new), LEFT), as_update(v_new * write, VARIANT.KP)
         out = warpgroup_mma(rounded, transposed(tiles.scores), out, is_async=True)
         next_state = warpgroup_mma(written, tiles.keys, state, is_async=True)
-        out, rounded = warpgroup_mma_wait(1, deps=[out, rounded])
-        if record is not None:
-            record_v_new(record, rounded, value_tile, locate(work, chunk, VARIANT), first_value, VARIANT.VP)
+        out, _ = warpgroup_mma_wait(1, deps=[out, rounded])
         transposed(value_tile).store(narrow(out))
         state, _ = warpgroup_mma_wait(0, deps=[next_state, written])
         arrive_together(buffer_of(pipeline.empty, chunk))
-        if record is not None:  # at the top of the loop, this bf16 copy would stay in registers for `read_state`
-            record_state(record, state, locate(work, chunk + 1, VARIANT), first_value, VARIANT)
+        if chunk_states is not None:  # at the top of the loop, this bf16 copy would stay in registers for `read_state`
+            record_state(chunk_states, narrow(state), locate(work, chunk + 1, VARIANT), first_value, VARIANT)
     if offsets is None:
         keys, values, in_state = state_place(first_value, VARIANT)
         store_final_state(states, state, work.segment, work.head, keys, values, in_state)

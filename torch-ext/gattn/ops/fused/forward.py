@@ -8,10 +8,10 @@ from ..common.inputs import DeltaInputs, Gating
 from ..common.segments import Segments, count_segments
 from ..common.states import ScanStates
 from ..common.summary import new_offsets
-from ..common.workspace import CHUNK, ChunkRecord, CompactTerms, padded_keys, padded_values
+from ..common.workspace import CHUNK, CompactTerms, padded_keys, padded_values
 from ..utils.launch import launch
 from ..utils.tiles import is_aligned, strided, with_constant_stride
-from .arguments import ScanRecord, TokenInputs, Variant
+from .arguments import TokenInputs, Variant
 
 LONGEST_TOKEN_STRIDE = 2**31 // (2 * CHUNK)  # offsets within a chunk are 32-bit
 
@@ -32,6 +32,23 @@ def unmet_fused_need(inputs: DeltaInputs) -> str | None:
     return None
 
 
+def readable(x: Tensor) -> Tensor:
+    """x [B, T, H, D] itself if the fused kernels can copy it in, or else a dense copy."""
+    is_readable = is_aligned(x) and x.stride(1) <= LONGEST_TOKEN_STRIDE
+    return x if is_readable else x.clone(memory_format=torch.contiguous_format)
+
+
+def made_fusable(inputs: DeltaInputs) -> DeltaInputs:
+    """Inputs of a fused shape, with copies of those whose layout `unmet_fused_need` refuses."""
+    if unmet_fused_need(inputs) is None:
+        return inputs
+    tiles = {name: readable(x) for name in "qkvp" if (x := getattr(inputs, name)) is not None}
+    far_apart = {name: x for name in ("g", "beta") if (x := getattr(inputs, name)).stride(1) > LONGEST_TOKEN_STRIDE}
+    return inputs._replace(
+        **tiles, **{name: x.clone(memory_format=torch.contiguous_format) for name, x in far_apart.items()}
+    )
+
+
 def fused_programs(inputs: DeltaInputs) -> int:
     """For one sequence or segment."""
     return inputs.v.shape[2] * -(-inputs.v.shape[3] // padded_keys(inputs.q.shape[3]))
@@ -45,12 +62,11 @@ class FusedForward:
         gating: Gating,
         inputs: DeltaInputs,
         terms: CompactTerms | None,
-        record: ChunkRecord | None,
-        chunk: int,
         resets: Tensor | None,
+        chunk: int = CHUNK,
+        chunk_states: Tensor | None = None,
     ) -> None:
-        self.inputs, self.record = inputs, None if record is None else ScanRecord(record.v_new, record.states)
-        self.terms = terms
+        self.inputs, self.terms, self.chunk_states = inputs, terms, chunk_states
         q, k, v = map(with_constant_stride, (inputs.q, inputs.k, inputs.v))
         p = None if inputs.p is None else with_constant_stride(inputs.p)
         g, beta = (None, None) if gating.per_channel else (strided(inputs.g), strided(inputs.beta))
@@ -58,8 +74,8 @@ class FusedForward:
         KP, group = padded_keys(K), tl.constexpr(heads // key_heads)
         self.tokens = TokenInputs(q, k, p, v, g, beta, *inputs.gate_arguments, inputs.scale, resets, group)
         options = (*gating, inputs.normalize, inputs.beta_sigmoid_scale)
-        variant = Variant(chunk, heads, K, V, KP, padded_values(V), *options)
-        self.config = {"VARIANT": variant, "maxnreg": 128 if KP == 128 else 168}
+        self.variant = Variant(chunk, heads, K, V, KP, padded_values(V), *options)
+        self.registers = 128 if KP == 128 else 168
 
     def summarise(self, segments: Segments) -> tuple[Tensor, Tensor]:
         """The transitions and offsets, by row."""
@@ -85,9 +101,10 @@ class FusedForward:
         launch(kernel, count_segments(sequences, segments) * fused_programs(self.inputs))(
             *((self.tokens, self.tokens._replace(q=None)) if summaries else (self.tokens,)),
             self.terms,
-            *((None, None, None) if o is None else (with_constant_stride(o), states, self.record)),
+            *((None, None, None) if o is None else (with_constant_stride(o), states, self.chunk_states)),
             *summaries,
             segments,
             *sequences.kernel_arguments,
-            **self.config,
+            VARIANT=self.variant,
+            maxnreg=self.registers,
         )

@@ -22,16 +22,16 @@ from ..common.fragments_sm90 import (
     transposed,
 )
 from ..common.gate import NORM_EPS, finite_log2, log_gate, with_resets
-from ..common.segments import WorkTile
 from ..common.solve_sm90 import solve, solve_type
 from ..common.workspace import TILE
 from ..utils.sharing_sm90 import arrive_together, unhoisted
 from ..utils.tiles import Buffer, Strided
-from .arguments import TokenInputs
+from .arguments import GATE_VECTORS, TokenInputs
 from .pipeline_sm90 import (
     Chunk,
     Pipeline,
     Tiles,
+    WorkTile,
     buffer_of,
     count_chunks,
     factors_of,
@@ -150,17 +150,18 @@ def write_vectors(
     vectors: PairVectors,
     scalars: gl.tuple,
     inputs: TokenInputs,
+    gate_vectors: gl.tensor,
     work: WorkTile,
     chunk: gl.tensor,
     VARIANT: gl.constexpr,
 ) -> None:
-    """The loader's part: the chunk's `Factors` and `PairVectors`."""
-    write, raw_gate = from_bits(scalars[0], inputs.beta), from_bits(scalars[1], inputs.g)
+    """The loader's part: the chunk's `Factors` and `PairVectors`, and in the reverse scan its GATE_VECTORS."""
+    beta, raw_gate = from_bits(scalars[0], inputs.beta), from_bits(scalars[1], inputs.g)
     if VARIANT.SIGMOID_SCALE is not None:
-        write = VARIANT.SIGMOID_SCALE / (1 + gl.exp(-write))
+        beta = VARIANT.SIGMOID_SCALE / (1 + gl.exp(-beta))
     place, t = locate(work, chunk, VARIANT), gl.arange(0, TILE, TOKENS)
     valid = t < place.count
-    reset = with_resets(gl.zeros_like(write), inputs.resets, place.first + t, valid)
+    reset = with_resets(gl.zeros_like(beta), inputs.resets, place.first + t, valid)
     gate = finite_log2(log_gate(raw_gate, valid, inputs.A_log, inputs.dt_bias, inputs.lower_bound, work.head, 0, 1))
 
     # Each gate is high + low. The high parts cancel exactly, so a weak gate after a strong one is not lost.
@@ -170,17 +171,23 @@ def write_vectors(
     whole_high, whole_low = gl.sum(step_high, 0), gl.sum(own_low, 0)
     read_high, read_low = (high - own_high, low - own_low) if VARIANT.READS_BEFORE_DECAY else (high, low)
     read, query = -gl.exp2(read_low), inputs.scale * gl.exp2(low)
+    key, key_to_end = gl.exp2(-low), gl.exp2((whole_high - high) + (whole_low - low))
     if VARIANT.NORMALIZE:
         q_norm, k_norm, p_norm = inverse_lengths(tiles_of(pipeline, chunk), inputs)
-        query, write, read = query * q_norm, write * k_norm, read * p_norm
+        query, read, key, key_to_end = query * q_norm, read * p_norm, key * k_norm, key_to_end * k_norm
+    decay = gl.exp2(whole_high + whole_low)
+    if gate_vectors is not None:
+        pointers = gate_vectors + place.tile * (GATE_VECTORS * TILE) + t
+        for number in gl.static_range(GATE_VECTORS):
+            gl.store(pointers + number * TILE, (query, high, read, read_high, key, key_to_end, beta, decay)[number])
 
     factors = factors_of(pipeline, chunk)
-    factors.decay.store(gl.full((1,), 1.0, gl.float32, TOKENS) * gl.exp2(whole_high + whole_low))
+    factors.decay.store(gl.full((1,), 1.0, gl.float32, TOKENS) * decay)
     factors.read.store(read * gl.exp2(read_high))
-    factors.write.store(write * gl.exp2((whole_high - high) + (whole_low - low)))
+    factors.write.store(beta * key_to_end)
     buffer_of(vectors.read, chunk).store(read)
     buffer_of(vectors.read_sum, chunk).store(read_high)
-    buffer_of(vectors.write, chunk).store(write * gl.exp2(-low))
+    buffer_of(vectors.write, chunk).store(beta * key)
     buffer_of(vectors.write_sum, chunk).store(high)
     if inputs.q is not None:
         factors.query.store(query * gl.exp2(high))

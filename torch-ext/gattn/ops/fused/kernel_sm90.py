@@ -17,17 +17,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..common.fragments_sm90 import indices
-from ..common.segments import Segments, WorkTile, locate_segment
+from ..common.segments import Segments, locate_segment
 from ..common.states import ScanStates
 from ..common.workspace import TILE, CompactTerms
 from ..utils.sequences import head_major_row, load_boundary
 from ..utils.tiles import Strided
-from .arguments import ScanRecord, TokenInputs
+from .arguments import TokenInputs
 from .channel_gate_sm90 import decay_producer, new_start_span
 from .consumer_sm90 import scan_consumer, summary_consumer
 from .head_gate_sm90 import new_pair_vectors, pairs_producer
 from .loader_sm90 import loader
-from .pipeline_sm90 import Pipeline, new_pipeline
+from .pipeline_sm90 import Pipeline, WorkTile, new_pipeline
 
 SORTED = gl.constexpr(64)  # packed sequences. With more, the programs take them in order
 CONSUMER_REGISTERS = gl.constexpr(176)
@@ -98,19 +98,14 @@ def producer(
 
 @gluon.jit
 def consumer(
+    CONSUMER: gl.constexpr,
     pipeline: Pipeline,
     work: WorkTile,
-    states: ScanStates,
-    record: ScanRecord,
-    transitions: gl.tensor,
-    offsets: gl.tensor,
+    arguments: gl.tuple,
     HALF: gl.constexpr,
     VARIANT: gl.constexpr,
 ) -> None:
-    if transitions is not None:
-        summary_consumer(pipeline, work, transitions, offsets, HALF, VARIANT)
-    else:
-        scan_consumer(pipeline, work, states, record, offsets, HALF, VARIANT)
+    CONSUMER(pipeline, work, *arguments, HALF, VARIANT)
 
 
 @gluon.jit
@@ -118,22 +113,21 @@ def run_warpgroups(
     inputs: TokenInputs,
     terms: CompactTerms,
     work: WorkTile,
-    o: Strided,
-    states: ScanStates,
-    record: ScanRecord,
-    transitions: gl.tensor,
-    offsets: gl.tensor,
+    CONSUMER: gl.constexpr,
+    arguments: gl.tuple,  # the consumers' own
     VARIANT: gl.constexpr,
+    o: Strided = None,  # these three are the loader's
+    first_stored: gl.tensor = 0,
+    gate_vectors: gl.tensor = None,
 ) -> None:
-    """A summary if there is no o. Otherwise a scan, whose end state goes to `offsets` if they are given."""
     pipeline = new_pipeline(inputs, VARIANT)
     gate_buffers = new_start_span() if VARIANT.PER_CHANNEL else new_pair_vectors()
     if VARIANT.KP == TILE:
         gl.warp_specialize(
             [
-                (consumer, (pipeline, work, states, record, transitions, offsets, 0, VARIANT)),
+                (consumer, (CONSUMER, pipeline, work, arguments, 0, VARIANT)),
                 (producer, (pipeline, gate_buffers, inputs, work, VARIANT)),
-                (loader, (pipeline, gate_buffers, inputs, terms, o, work, VARIANT)),
+                (loader, (pipeline, gate_buffers, inputs, terms, o, first_stored, gate_vectors, work, VARIANT)),
             ],
             [4, 4],
             [AMPLE_REGISTERS, AMPLE_REGISTERS],
@@ -141,10 +135,10 @@ def run_warpgroups(
     else:
         gl.warp_specialize(
             [
-                (consumer, (pipeline, work, states, record, transitions, offsets, 0, VARIANT)),
-                (consumer, (pipeline, work, states, record, transitions, offsets, 1, VARIANT)),
+                (consumer, (CONSUMER, pipeline, work, arguments, 0, VARIANT)),
+                (consumer, (CONSUMER, pipeline, work, arguments, 1, VARIANT)),
                 (producer, (pipeline, gate_buffers, inputs, work, VARIANT)),
-                (loader, (pipeline, gate_buffers, inputs, terms, o, work, VARIANT)),
+                (loader, (pipeline, gate_buffers, inputs, terms, o, first_stored, gate_vectors, work, VARIANT)),
             ],
             [4, 4, 4],
             [CONSUMER_REGISTERS, PRODUCER_REGISTERS, LOADER_REGISTERS],
@@ -157,7 +151,7 @@ def fused_scan_kernel(
     terms: CompactTerms,
     o: Strided,
     states: ScanStates,
-    record: ScanRecord,
+    chunk_states: gl.tensor,
     segments: Segments,
     cu_seqlens: gl.tensor,
     sequences: gl.tensor,
@@ -169,7 +163,7 @@ def fused_scan_kernel(
     if segments is not None:
         exists &= ~(work.segment.summarised & (work.segment.before < segments.leads))
     if exists:
-        run_warpgroups(inputs, terms, work, o, states, record, None, None, VARIANT)
+        run_warpgroups(inputs, terms, work, scan_consumer, (states, chunk_states, None), VARIANT, o)
 
 
 @gluon.jit(do_not_specialize=["sequences", "length"])
@@ -179,7 +173,7 @@ def fused_summary_kernel(
     terms: CompactTerms,
     o: Strided,  # None unless segments lead, as are the next two
     states: ScanStates,
-    record: ScanRecord,
+    chunk_states: gl.tensor,
     transitions: gl.tensor,
     offsets: gl.tensor,
     segments: Segments,
@@ -192,6 +186,6 @@ def fused_summary_kernel(
     work, exists = locate_work(segments, cu_seqlens, sequences, length, False, VARIANT)
     if exists & work.segment.summarised & (work.segment.after >= segments.leads):
         if o is None or work.segment.before > 0:
-            run_warpgroups(without_queries, terms, work, None, None, None, transitions, offsets, VARIANT)
+            run_warpgroups(without_queries, terms, work, summary_consumer, (transitions, offsets), VARIANT)
         else:
-            run_warpgroups(inputs, terms, work, o, states, record, None, offsets, VARIANT)
+            run_warpgroups(inputs, terms, work, scan_consumer, (states, chunk_states, offsets), VARIANT, o)

@@ -9,14 +9,13 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ..common.copies_sm90 import copy_out, copy_tokens_in, token_start
 from ..common.fragments_sm90 import in_halves
-from ..common.segments import WorkTile
 from ..common.workspace import TILE, CompactTerms
 from ..utils.sharing_sm90 import arrive_together
 from ..utils.tiles import Strided
 from .arguments import TokenInputs
 from .channel_gate_sm90 import copy_gates, copy_terms
 from .head_gate_sm90 import PairVectors, load_scalars, write_vectors
-from .pipeline_sm90 import STAGES, Pipeline, buffer_of, count_chunks, locate, tiles_of, wait_for
+from .pipeline_sm90 import STAGES, Pipeline, WorkTile, buffer_of, count_chunks, locate, tiles_of, wait_for
 
 
 @gluon.jit
@@ -58,6 +57,8 @@ def loader(
     inputs: TokenInputs,
     terms: CompactTerms,
     o: Strided,
+    first_stored: gl.tensor,  # chunk, of o
+    gate_vectors: gl.tensor,
     work: WorkTile,
     VARIANT: gl.constexpr,
 ) -> None:
@@ -73,7 +74,7 @@ def loader(
             if VARIANT.PER_CHANNEL:
                 copy_gates(pipeline, terms, work, for_producer, VARIANT)
             arrive_when_landed(pipeline.loaded, for_producer)
-        if o is not None and done >= 0:
+        if o is not None and done >= first_stored:
             store_output(pipeline, o, work, done, VARIANT)
         if (for_consumers >= 0) & (for_consumers < chunks):
             copy_values(pipeline, inputs.v, work, for_consumers, VARIANT)
@@ -82,6 +83,6 @@ def loader(
             arrive_when_landed(pipeline.full, for_consumers)
         if not VARIANT.PER_CHANNEL:
             if for_producer < chunks:
-                write_vectors(pipeline, vectors, scalars, inputs, work, for_producer, VARIANT)
+                write_vectors(pipeline, vectors, scalars, inputs, gate_vectors, work, for_producer, VARIANT)
                 arrive_together(buffer_of(pipeline.loaded, for_producer))
             scalars = load_scalars(inputs, locate(work, for_producer + 1, VARIANT))

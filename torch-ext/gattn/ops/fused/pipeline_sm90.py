@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..common.segments import WorkTile
+from ..common.segments import Segment
 from ..common.workspace import TILE
 from ..utils.sharing_sm90 import PLAIN, SHARED, new_barriers, unhoisted
 from ..utils.tiles import Buffer
@@ -17,6 +17,15 @@ from .arguments import TokenInputs
 
 # A chunk each for the loader, the producer and the consumers. What one of them never touches needs only two.
 STAGES = gl.constexpr(3)
+
+
+class WorkTile(NamedTuple):
+    """What one program takes."""
+
+    segment: Segment
+    head: gl.tensor
+    first_row: gl.tensor  # in head-major workspaces
+    first_value: gl.tensor
 
 
 class Factors(NamedTuple):
@@ -134,6 +143,9 @@ class Chunk(NamedTuple):
 def locate(work: WorkTile, chunk: gl.tensor, VARIANT: gl.constexpr) -> Chunk:
     segment = work.segment
     chunk = unhoisted(gl.to_tensor(chunk))
+    if VARIANT.REVERSE:  # the rings count steps, which then go from the last chunk to the first, and past the end
+        chunks = count_chunks(work, VARIANT)
+        chunk = gl.where(chunk < chunks, chunks - 1 - chunk, chunks)
     skipped = gl.minimum(chunk * VARIANT.CHUNK, segment.count)
     count = gl.minimum(segment.count - skipped, VARIANT.CHUNK)
     head = unhoisted(work.head)

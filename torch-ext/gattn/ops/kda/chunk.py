@@ -10,7 +10,7 @@ from ..cp.context import CPContext
 from ..cp.exchange import Link
 from ..delta import reference
 from ..delta.chunk import call_chunk_op, define_chunk_op
-from ..delta.forwards import start_forward
+from ..delta.forwards import start_recording
 from ..delta.options import Options, checked_inputs
 from ..delta.serving import Serving
 from ..delta.stages import run_forward
@@ -151,11 +151,9 @@ def states_with_kernels(
     inputs: DeltaInputs, initial_state: Tensor | None, link: Link, output_final_state: bool, chunk: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """o, the final states, and the state before each chunk."""
-    workspace, sequences = KDA.new_workspace(inputs, recorded=True, chunk=chunk), inputs.sequences
-    assert workspace.record is not None
-    forward = start_forward(KDA, inputs, workspace, chunk)
+    (forward, states), sequences = start_recording(KDA, inputs, chunk), inputs.sequences
     o, final_state, _ = run_forward(KDA, forward, initial_state, output_final_state, link)
-    states = workspace.record.states[:, :, : inputs.v.shape[3], : inputs.q.shape[3]]
+    states = states[:, :, : inputs.v.shape[3], : inputs.q.shape[3]]
     states = inputs.keys_first(
         (states if sequences.cu_seqlens is None else states[sequences.used_chunk_indices(chunk)]).mT
     )

@@ -10,7 +10,6 @@ eight warps.
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,15 +18,12 @@ from ..common.gate import finite_log2, inverse_lengths, load_beta, log_gate, wit
 from ..common.inputs import DeltaInputs
 from ..common.solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS, repeat_blocks, separated_at, solve
 from ..common.workspace import (
-    CHUNK,
     TILE,
-    TRIANGLES_WIDTH,
     ChunkRecord,
     ChunkTerms,
     CompactTerms,
     Workspace,
-    new_decays,
-    new_rows,
+    new_compact_terms,
     padded_keys,
 )
 from ..utils.launch import launch
@@ -35,11 +31,6 @@ from ..utils.releases import FEWER_SPILLS
 from ..utils.sequences import head_major_row, locate_chunk
 from ..utils.tiles import Strided, ones_where, strided, to_operand, token_pointers, with_constant_stride
 from .levels import decayed, level_span
-
-
-def new_gates(inputs: DeltaInputs) -> Tensor:
-    """[HV, tokens, KP]: the log gates in base 2, as `finite_log2` returns them."""
-    return new_rows(inputs, padded_keys(inputs.q.shape[3]), torch.float16)
 
 
 def launch_prepare(
@@ -75,27 +66,15 @@ def prepare(inputs: DeltaInputs, workspace: Workspace, chunk: int, resets: Tenso
     launch_prepare(prepare_kernel, strided, inputs, workspace, chunk, resets, num_stages=1)
 
 
-def prepare_fused(inputs: DeltaInputs, workspace: Workspace | None, chunk: int, resets: Tensor | None) -> CompactTerms:
+def prepare_fused(inputs: DeltaInputs, chunk: int, resets: Tensor | None) -> CompactTerms:
     from .chunk_intra_sm90 import prepare_sm90_kernel
 
-    if workspace is None:
-        terms, gates, record, decay = None, new_gates(inputs), None, new_decays(inputs, chunk)
-    else:
-        (terms, gates, record), decay = workspace, workspace.terms.decay
-    factors = decay.new_empty(*decay.shape[:2], 3, CHUNK)
-    compact = CompactTerms(gates, new_rows(inputs, TRIANGLES_WIDTH.value), factors, decay)
-    registers = 128 if workspace is None else 168  # so that four programs share an SM, or in training three
+    terms = new_compact_terms(inputs, chunk)
+    # With 128 registers, four programs share an SM.
     launch_prepare(
-        prepare_sm90_kernel,
-        with_constant_stride,
-        inputs,
-        (compact, terms, record),
-        chunk,
-        resets,
-        maxnreg=registers,
-        **FEWER_SPILLS,
+        prepare_sm90_kernel, with_constant_stride, inputs, (terms,), chunk, resets, maxnreg=128, **FEWER_SPILLS
     )
-    return compact
+    return terms
 
 
 @triton.jit

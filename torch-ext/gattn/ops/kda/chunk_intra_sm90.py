@@ -1,7 +1,5 @@
 """KDA's token-parallel forward (`chunk_intra.py`) for Hopper, in Gluon: the `CompactTerms` that the fused scan reads.
 
-In training it also writes the workspace, for the backward.
-
 A program is one warpgroup, and takes one chunk and head. It loads q, k and g [64, KP] into shared memory once. No
 one unit bounds it: the exponentials, shared memory, instruction issue and DRAM are each about half busy.
 
@@ -11,43 +9,33 @@ any change.
 
 from typing import NamedTuple
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
-    warpgroup_mma,
-    warpgroup_mma_wait,
 )
 
 from ..common.copies_sm90 import copy_tokens_in, row_pointers, store_rows, triangle_places
 from ..common.fragments_sm90 import (
     ACC,
-    accumulator_layout,
-    as_columns,
-    in_halves,
     in_shared,
     in_shared_vector,
     indices,
-    matmul,
     narrow,
-    span,
-    transposed,
-    widen,
     with_type,
 )
 from ..common.gate import load_beta, log_gate, with_resets
 from ..common.solve import SUB_CHUNK
-from ..common.solve_sm90 import NARROW_SHARED, solve_blocks, solve_remainder, solve_type
-from ..common.workspace import TILE, TRIANGLES_WIDTH, ChunkRecord, ChunkTerms, CompactTerms
+from ..common.solve_sm90 import NARROW_SHARED, solve_blocks, solve_type
+from ..common.workspace import TILE, TRIANGLES_WIDTH, CompactTerms
 from ..utils.card import H100
 from ..utils.sequences import head_major_row, locate_chunk
 from ..utils.sharing_sm90 import ROWS, SHARED, VECTOR
 from ..utils.tiles import LOG2_E, Buffer, Strided, token_pointers
-from .level_tokens_sm90 import HALF, channel_half, swizzled_for_levels
+from .level_tokens_sm90 import HALF, swizzled_for_levels
 from .levels_sm90 import all_pairs
-from .pairs_sm90 import Pairs, as_tile, scaled, store_lower
+from .pairs_sm90 import Pairs, scaled, store_lower
 
 AHEAD = gl.constexpr(160)  # a program prefetches the inputs of the program about this many after it
 SMS = gl.constexpr(H100.multiprocessors)
@@ -104,55 +92,6 @@ def prefetch_chunk(
 
 
 @gluon.jit
-def store_terms(
-    terms: ChunkTerms,
-    queries: gl.shared_memory_descriptor,
-    keys: gl.shared_memory_descriptor,
-    gates: gl.shared_memory_descriptor,
-    ut_transform: gl.tuple,
-    scales: gl.tuple,
-    row: gl.tensor,
-    count: gl.tensor,
-) -> None:
-    """The queries, the decayed keys and w, rounded as in the portable kernel. They take the place of the inputs."""
-    KP: gl.constexpr = keys.shape[1]
-    query_scale, key_scale, w_scale, write = scales
-    raw_queries, raw_keys = queries, keys  # the results have the usual swizzle, which a wgmma can read
-    queries, keys = with_type(queries, gl.bfloat16), with_type(keys, gl.bfloat16)
-    decayed_keys = with_type(gates, gl.bfloat16)
-    i, j = indices(TILE, TILE, ACC)
-    for half in range(KP // TILE):  # all channels at once would spill
-        gate_half, key_half = in_halves(gates).index(half), in_halves(keys).index(half)
-        key, query = widen(channel_half(raw_keys, half).load(ACC)), channel_half(raw_queries, half).load(ACC)
-        decayed = (key * gl.exp2(matmul(span(i, TILE, j), gate_half)) * write[:, None]).to(gl.bfloat16)
-        from_start = gl.exp2(matmul(span(i, -1, j), gate_half))
-        tl.debug_barrier()  # every warp has read q, k and the gates before any warp overwrites them
-        in_halves(decayed_keys).index(half).store(decayed)
-        key_half.store((key * from_start * key_scale[:, None]).to(gl.bfloat16))
-        in_halves(queries).index(half).store((widen(query) * from_start * query_scale[:, None]).to(gl.bfloat16))
-
-    fence_async_shared()  # orders the stores of Tᵀ's two parts and of the read keys before w's wgmmas
-    rounded, remainder = ut_transform
-    w = gl.zeros((TILE, KP), gl.float32, accumulator_layout(KP))
-    w = warpgroup_mma(transposed(rounded), keys, w, use_acc=False, is_async=True)
-    w = warpgroup_mma(transposed(remainder), keys, w, is_async=True)
-    store_rows(terms.queries, row, count, queries)
-    store_rows(terms.decayed_keys, row, count, decayed_keys)
-    # Both wgmmas finish before w is read. `deps` keeps their operands' shared memory from being reused until then.
-    w, _, _, _ = warpgroup_mma_wait(0, deps=[w, rounded, remainder, keys])
-    queries.store((w * w_scale).to(gl.bfloat16))
-    store_rows(terms.w, row, count, queries)
-
-
-@gluon.jit
-def both_triangles(query_tile: gl.tensor, key_tile: gl.tensor, factors: Factors) -> gl.tensor:
-    """`ChunkRecord.pairs`, from lower triangles whose rows are scaled by 1 / |q| and by −1 / |k|."""
-    i, j = indices(TILE, TILE, ACC)
-    upper = transposed(in_shared(narrow(key_tile * as_columns(factors.read)))).load(ACC)
-    return gl.where(j <= i, narrow(query_tile * -as_columns(factors.read)), upper)
-
-
-@gluon.jit
 def solve_pairs(system: Pairs, DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
     """Tᵀ, from N."""
     tile = gl.allocate_shared_memory(DTYPE, (TILE, TILE), SHARED)
@@ -173,8 +112,6 @@ def prepare_sm90_kernel(
     lower_bound: gl.tensor,
     scale: gl.tensor,
     compact: CompactTerms,
-    terms: ChunkTerms,  # None in inference, as is the record
-    record: ChunkRecord,
     cu_seqlens: gl.tensor,
     sequences: gl.tensor,
     length: gl.tensor,
@@ -206,7 +143,7 @@ def prepare_sm90_kernel(
     async_copy.commit_group()
     t = gl.arange(0, TILE, gl.SliceLayout(1, ACC))
     betas = load_beta(token_pointers(beta, batch, first + t, head), t < count, SIGMOID_SCALE)
-    if gl.program_id(0) + AHEAD >= SMS * (4 if terms is None else 3):  # the first wave's programs start together
+    if gl.program_id(0) + AHEAD >= 4 * SMS:  # the first wave's programs start together
         prefetch_chunk(q, k, g, batch, first - gl.cdiv(AHEAD, HV) * CHUNK, head, length, GROUP, K)
 
     gate = log_gate(raw, mask, A_log, dt_bias, lower_bound, head, channels, K) * LOG2_E
@@ -231,16 +168,3 @@ def prepare_sm90_kernel(
     ut_transform = solve_pairs(scaled(key_pairs, factors.read, factors.write), solve_type(NORMALIZE))
     places, is_stored = triangle_places(compact.triangles, row, count, False)
     gl.store(places, ut_transform.load(ROWS), is_stored)
-    if terms is not None:
-        gl.store(record.norms + (row + t) * 2, q_norm, t < count)
-        gl.store(record.norms + (row + t) * 2 + 1, k_norm, t < count)
-        key_tile, query_tile = as_tile(key_pairs) * -k_norm[:, None], as_tile(query_pairs) * q_norm[:, None]
-        store_rows(terms.scores, row, count, in_shared(narrow(query_tile * scale * as_columns(factors.write))))
-        store_rows(record.pairs, row, count, in_shared(both_triangles(query_tile, key_tile, factors)))
-        store_rows(terms.ut_transform, row, count, ut_transform)
-        remainder = solve_remainder(key_tile * as_columns(factors.write), transposed(ut_transform))
-        remainder = in_shared(transposed(narrow(remainder)))
-        store_rows(record.remainder, row, count, remainder)
-        key_scale = gl.where(gl.abs(scale) > 1e-6, scale, 1.0)
-        scales = (query_scale, key_scale * k_norm, -1 / key_scale, write)
-        store_terms(terms, queries, keys, gates, (ut_transform, remainder), scales, row, count)

@@ -17,6 +17,7 @@ from ..common.fragments_sm90 import (
     in_shared,
     indices,
     matmul,
+    multiply,
     narrow,
     relabel,
     span,
@@ -49,11 +50,6 @@ def level_span(row: gl.tensor, gate: gl.tensor, LEVEL: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
-def decayed(x: gl.tensor, decay: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [x, decay], gl.bfloat16, True, 2)
-
-
-@gluon.jit
 def level_operands(
     queries: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor, exponents: gl.tensor, LEVEL: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
@@ -61,9 +57,9 @@ def level_operands(
     early_keys, late_keys = load_level(keys, LEVEL)
     early, late = unstacked(exponents)
     if LEVEL > 0:  # else no gate lies between the early token and the anchor
-        early_keys = decayed(early_keys, narrow(gl.exp2(early)))
+        early_keys = multiply(early_keys, narrow(gl.exp2(early)))
     late = narrow(gl.exp2(late))
-    return stacked(decayed(late_keys, late), decayed(load_level(queries, LEVEL)[1], late)), early_keys
+    return stacked(multiply(late_keys, late), multiply(load_level(queries, LEVEL)[1], late)), early_keys
 
 
 @gluon.jit

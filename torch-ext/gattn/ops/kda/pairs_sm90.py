@@ -5,9 +5,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..common.fragments_sm90 import ACC, WARP_ACC, block_indices, indices, narrow, relabel, repeat_blocks
+from ..common.fragments_sm90 import ACC, WARP_ACC, block_indices, indices, narrow, relabel
 from ..common.solve import SUB_CHUNK, SUB_CHUNKS
-from ..common.workspace import TILE
 from .level_tokens_sm90 import HALF, half_layout, level_layout, number_of, stacked, token_at
 
 # Each warp's 8 × 8 block, as [4 warps, 32 lanes, 2 registers]. A gather over the lanes is a shuffle for each register.
@@ -73,24 +72,6 @@ def scaled(pairs: Pairs, rows: gl.shared_memory_descriptor, columns: gl.shared_m
     early = relabel(columns.load(BLOCK_COLUMNS).reshape(SUB_CHUNKS, SUB_CHUNK), gl.SliceLayout(1, WARP_ACC))
     near = pairs.near * late[:, :, None] * early[:, None, :]
     return Pairs(near, scaled_far(pairs.level4, rows, columns, 4), scaled_far(pairs.level5, rows, columns, 5))
-
-
-@gluon.jit
-def spread(pairs: gl.tensor, LEVEL: gl.constexpr) -> gl.tensor:
-    """A far level's pairs in their places in [64, 64], and repeated in the others."""
-    pairs = gl.join(pairs, pairs).reshape(HALF >> LEVEL, 1 << LEVEL, 1 << LEVEL, 2).permute(0, 3, 1, 2)
-    pairs = pairs.reshape(TILE, 1 << LEVEL)
-    for level in gl.static_range(LEVEL, 6):
-        pairs = gl.join(pairs, pairs).permute(0, 2, 1).reshape(TILE, 2 << level)
-    return gl.convert_layout(pairs, ACC)
-
-
-@gluon.jit
-def as_tile(pairs: Pairs) -> gl.tensor:
-    """[64, 64], with zeros above the diagonal."""
-    i, j = indices(TILE, TILE, ACC)
-    far = gl.where(i >> 5 == j >> 5, spread(pairs.level4, 4), spread(pairs.level5, 5))
-    return gl.where(i >> 4 == j >> 4, repeat_blocks(pairs.near), gl.where(i >> 4 > j >> 4, far, 0.0))
 
 
 @gluon.jit

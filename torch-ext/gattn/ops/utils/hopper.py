@@ -47,6 +47,11 @@ def why_card_lacks_gluon() -> str | None:
     return None if current_card().mma == "wgmma" else "the Gluon kernel needs a Hopper GPU"
 
 
+def has_gluon() -> bool:
+    """Whether `gluon_for_hopper` takes the calls that meet its needs."""
+    return why_card_lacks_gluon() is None and trusts_compiler()
+
+
 def gluon_for_hopper(configure: Callable[..., Chosen], needs: Callable[..., str | None]) -> Candidate[Chosen]:
     """`needs` names what the kernel needs of a call's inputs and does not get, or returns None."""
 

@@ -51,14 +51,6 @@ def prepare(gating: Gating, inputs: DeltaInputs, workspace: Workspace, chunk: in
     )
 
 
-def prepare_fused(
-    gating: Gating, inputs: DeltaInputs, workspace: Workspace | None, chunk: int, resets: Tensor | None
-) -> None:
-    """The fused scan builds its own terms."""
-    if workspace is not None:
-        prepare(gating, inputs, workspace, chunk, resets)
-
-
 @triton.jit
 def add_squares(squares: tl.tensor, x: tl.tensor) -> tl.tensor:
     """Each token has eight partial sums, one for each thread that loads a part of it."""

@@ -1,0 +1,78 @@
+"""What training keeps from the forward for the backward, beside the inputs. The backward recomputes the rest.
+
+- The segments' transitions and start states, unless they are large for so few tokens.
+- For KDA on Hopper, its `CompactTerms`, which take longer to make than a scan. Their gates replace g. A fused gate's
+  gradient needs the raw g, so there the gates are made again.
+
+That is less than fla keeps, which is T for each chunk, and for KDA the scores too.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..common.inputs import DeltaInputs
+from ..common.segments import Segments
+from ..common.workspace import CompactTerms, new_compact_terms
+from ..cp.exchange import Link
+from ..fused.forward import has_fused_shape
+from ..utils.autograd import as_allocated
+from ..utils.hopper import has_gluon
+from .family import Family
+from .segmented import Merged, leading_segments, new_merged, segments_for
+
+MOST_SEGMENT_BYTES = 92  # for each token and head. With KDA's terms, 256
+
+
+class Keeping(NamedTuple):
+    """What a call keeps. The compiler must know it, so it depends on the card and the shapes, but not the layouts."""
+
+    segments: Segments | None
+    terms: int  # this many of the first fields of `CompactTerms`
+
+    @property
+    def needs_fused_kernels(self) -> bool:
+        return self.terms > 0 or (self.segments is not None and self.segments.leads > 0)
+
+
+NOTHING = Keeping(None, 0)
+
+
+class Kept(NamedTuple):
+    merged: Merged | None = None
+    terms: tuple[Tensor, ...] = ()
+
+
+def plan_keeping(family: Family, inputs: DeltaInputs, link: Link, has_card: bool = True) -> Keeping:
+    is_fused = has_card and has_fused_shape(inputs) and has_gluon()
+    segments = segments_for(inputs, link) or (leading_segments(inputs) if is_fused else None)
+    if segments is not None and link.group is None:  # between ranks, finding them again would take an exchange
+        rows, key_size, value_size = segments.rows(inputs.sequences), inputs.q.shape[3], inputs.v.shape[3]
+        size = 4 * key_size * ((rows - segments.leads) * key_size + rows * value_size)
+        segments = segments if size <= MOST_SEGMENT_BYTES * inputs.sequences.tokens else None
+    has_terms = is_fused and family.prepare_fused is not None
+    return Keeping(segments, len(CompactTerms._fields) - inputs.fuses_gate if has_terms else 0)
+
+
+def flatten(keeping: Keeping, merged: Merged | None, terms: CompactTerms | None) -> list[Tensor]:
+    return [*(merged[1:] if merged and keeping.segments else ()), *(terms or ())[: keeping.terms]]
+
+
+def new_kept(keeping: Keeping, inputs: DeltaInputs, link: Link) -> list[Tensor]:
+    merged = None if keeping.segments is None else new_merged(inputs, keeping.segments, link)
+    return flatten(keeping, merged, new_compact_terms(inputs) if keeping.terms else None)
+
+
+def unflatten(keeping: Keeping, tensors: list[Tensor]) -> Kept:
+    count = 0 if keeping.segments is None else len(Merged._fields) - 1
+    if len(tensors) != count + keeping.terms:
+        raise RuntimeError("the forward ran with the Hopper kernels on and the backward with them off, or the reverse")
+    tensors = [as_allocated(x) for x in tensors]
+    merged = None if keeping.segments is None else Merged(keeping.segments, *tensors[:count])
+    return Kept(merged, tuple(tensors[count:]))
+
+
+def replaces_g(tensors: list[Tensor]) -> bool:
+    """Whether the gates are among them. Nothing else is in fp16."""
+    return bool(tensors) and tensors[-1].dtype == torch.float16

@@ -1,0 +1,1 @@
+"""The delta rules' backward for Hopper. `launches.py` has the order of its kernels."""

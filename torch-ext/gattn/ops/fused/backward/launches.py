@@ -1,0 +1,105 @@
+"""The fused backward's launches: recompute, then the reverse scan (`scans_sm90.py`), then `gradients_sm90.py`."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from ...common.segments import Segments, count_segments
+from ...common.workspace import CHUNK, new_chunk_states
+from ...utils.card import current_card
+from ...utils.launch import launch
+from ...utils.sums import add_up
+from ...utils.tiles import StridedState, strided, strided_state, with_constant_stride
+from ..arguments import GATE_VECTORS, MOST_TILES, Results, Scanned
+from ..forward import FusedForward, fused_programs, readable
+
+
+class FusedBackward:
+    """One call's launches. They take the forward's inputs and terms."""
+
+    def __init__(self, forward: FusedForward, do: Tensor) -> None:
+        self.forward, self.inputs = forward, forward.inputs
+        self.tokens = forward.tokens._replace(v=with_constant_stride(readable(do)))
+        v, states = self.inputs.v, new_chunk_states(self.inputs)
+        vectors = None
+        if forward.terms is None:
+            vectors = v.new_empty(*states.shape[:2], GATE_VECTORS.value, CHUNK, dtype=torch.float32)
+        self.scanned = Scanned(v.new_empty(v.shape), v.new_empty(v.shape), states, torch.empty_like(states), vectors)
+
+    def scan_programs(self, segments: Segments | None) -> int:
+        return count_segments(self.inputs.sequences, segments) * fused_programs(self.inputs)
+
+    def recompute(self, initial: StridedState | None, segments: Segments | None, starts: Tensor | None) -> None:
+        from .scans_sm90 import recompute_kernel
+
+        forward = self.forward
+        launch(recompute_kernel, self.scan_programs(segments))(
+            forward.tokens._replace(q=None),
+            forward.terms,
+            with_constant_stride(self.scanned.v_new),
+            self.scanned.states,
+            initial,
+            None if starts is None else strided_state(starts),
+            segments,
+            *self.inputs.sequences.kernel_arguments,
+            VARIANT=forward.variant,
+            maxnreg=forward.registers,
+        )
+
+    def reverse_scan(
+        self,
+        d_final_state: Tensor | None,
+        d_initial_state: Tensor | None,
+        segments: Segments | None = None,
+        merged: Tensor | None = None,
+        offsets: Tensor | None = None,
+        is_first_pass: bool = False,
+    ) -> None:
+        """With segments, the first pass writes `offsets`, and the second reads `merged`."""
+        from .scans_sm90 import reverse_scan_kernel
+
+        launch(reverse_scan_kernel, self.scan_programs(segments))(
+            self.tokens,
+            self.forward.terms,
+            with_constant_stride(self.scanned.dv),
+            self.scanned.d_states,
+            self.scanned.gate_vectors,
+            self.inputs.strided_state(d_final_state),
+            self.inputs.strided_state(d_initial_state),
+            None if merged is None else strided_state(merged),
+            offsets,
+            int(is_first_pass),
+            segments,
+            *self.inputs.sequences.kernel_arguments,
+            VARIANT=dataclasses.replace(self.forward.variant, REVERSE=True),
+            maxnreg=self.forward.registers,
+        )
+
+    def gradients(self) -> list[Tensor]:
+        """Those of the inputs' `leaves`, once both scans have run."""
+        from .gradients_sm90 import gradients_kernel
+
+        inputs, variant, chunks = self.inputs, self.forward.variant, len(self.scanned.states)
+        q, g, parameters = inputs.q, inputs.g, (inputs.A_log, inputs.dt_bias)
+        of_tokens = [None if x is None else x.new_empty(x.shape) for x in (q, inputs.k, inputs.p, g, inputs.beta)]
+        sums = [None if x is None else q.new_zeros(chunks, len(x), dtype=torch.float32) for x in parameters]
+        raw_gate = (with_constant_stride if variant.PER_CHANNEL else strided)(g) if inputs.fuses_gate else None
+        # Up to K = 64, two programs may share an SM. Their number is whole waves, so that each gets as many tiles.
+        tiles, wave = chunks * q.shape[2], current_card().multiprocessors * (128 // variant.KP)
+        launch(gradients_kernel, min(tiles, wave * -(-tiles // (wave * MOST_TILES.value))))(
+            self.tokens._replace(g=raw_gate, beta=strided(inputs.beta), resets=None),
+            self.forward.terms,
+            self.scanned,
+            Results(*of_tokens, *sums),
+            chunks,
+            *inputs.sequences.kernel_arguments,
+            VARIANT=variant,
+            num_warps=variant.KP // 16,
+            maxnreg=168 if variant.KP == 128 else 128,
+        )
+        dq, dk, dp, dg, d_beta = of_tokens
+        found = [x for x in (dq, dk, self.scanned.dv, dg, d_beta, dp) if x is not None]
+        inputs.sequences.zero_gaps(*found)
+        given = zip(sums, parameters, strict=True)
+        return [*found, *(add_up(total, x) for total, x in given if total is not None and x is not None)]

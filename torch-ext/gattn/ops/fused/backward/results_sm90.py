@@ -1,0 +1,76 @@
+"""The last part of a step: from the gradients on chip, back through the fused options, to global memory."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...common.copies_sm90 import token_start
+from ...common.fragments_sm90 import indices, narrow, widen
+from ...common.gate import NORM_EPS, beta_backward
+from ...common.workspace import TILE
+from ...utils.sharing_sm90 import unhoisted
+from ...utils.tiles import Strided
+from ..arguments import Results, TokenInputs
+from .layouts_sm90 import in_each_warp, whole_rows
+from .pipeline_sm90 import Place
+
+# Between the value heads of a group, dq and dk wait in bf16, for which there are registers. Each head then adds a
+# rounding error, so in larger groups they wait in fp32, and spill.
+LARGEST_ROUNDED_GROUP = gl.constexpr(4)
+
+
+@gluon.jit
+def carried(x: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+    """dq or dk, as it waits for the group's next value head."""
+    return narrow(x) if GROUP <= LARGEST_ROUNDED_GROUP else x
+
+
+@gluon.jit
+def plus_earlier_heads(x: gl.tensor, earlier: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+    if GROUP > 1:
+        x += widen(earlier) if GROUP <= LARGEST_ROUNDED_GROUP else earlier
+    return x
+
+
+@gluon.jit
+def row_places(count: gl.tensor, STRIDE: gl.constexpr, VARIANT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The offsets and the mask of a chunk's [64, KP] in the layout `whole_rows`, with one address for each thread."""
+    i, j = indices(TILE, VARIANT.KP, whole_rows(gl.num_warps()))
+    own, step = unhoisted(i % (4 * gl.num_warps())), i // (4 * gl.num_warps()) * (4 * gl.num_warps())
+    return (own * STRIDE + j) + step * STRIDE, (own < count - step) & (j < VARIANT.K)
+
+
+@gluon.jit
+def store_key_gradient(
+    out: gl.tensor, dx: gl.tensor, x: gl.tensor, place: Place, GROUP: gl.constexpr, VARIANT: gl.constexpr
+) -> None:
+    """dx [64, KP] is the gradient of the raw x with its norm held fixed. x is in the layout `whole_rows`."""
+    ROWS: gl.constexpr = whole_rows(gl.num_warps())
+    HEADS: gl.constexpr = VARIANT.HV // GROUP
+    if VARIANT.NORMALIZE:
+        dx, x = gl.convert_layout(dx, ROWS), widen(x)
+        dx = narrow(dx - x * (gl.sum(x * dx, 1) / (gl.sum(x * x, 1) + NORM_EPS))[:, None])
+    else:
+        dx = gl.convert_layout(narrow(dx), ROWS)
+    offsets, mask = row_places(place.count, HEADS * VARIANT.K, VARIANT)
+    gl.store(out + (place.token * HEADS + place.head // GROUP) * VARIANT.K + offsets, dx, mask)
+
+
+@gluon.jit
+def scalar_pointers(x: Strided, place: Place, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """To a chunk's numbers in x [B, T, HV], with their mask."""
+    t = unhoisted(gl.arange(0, TILE, LAYOUT))
+    return token_start(x, place.batch, place.first, place.head, 1) + t * x.token_stride, t < place.count
+
+
+@gluon.jit
+def store_scalars(out: gl.tensor, x: gl.tensor, place: Place, HV: gl.constexpr) -> None:
+    t = unhoisted(gl.arange(0, TILE, in_each_warp(gl.num_warps())))
+    gl.store(out + (place.token * HV + place.head) + t * HV, x, t < place.count)
+
+
+@gluon.jit
+def store_beta_gradient(
+    results: Results, d_beta: gl.tensor, inputs: TokenInputs, place: Place, VARIANT: gl.constexpr
+) -> None:
+    pointers, valid = scalar_pointers(inputs.beta, place, in_each_warp(gl.num_warps()))
+    store_scalars(results.d_beta, beta_backward(d_beta, pointers, valid, VARIANT.SIGMOID_SCALE), place, VARIANT.HV)

@@ -1,0 +1,57 @@
+"""A step's matmuls over the value channels, which every delta rule's gradients start from. No decay enters them."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from ...common.fragments_sm90 import transposed, widen
+from ...common.workspace import TILE
+from .layouts_sm90 import tokens_first, tokens_last
+from .pipeline_sm90 import Pipeline, release, value_tiles, wait_until_full
+
+
+class ValueSums(NamedTuple):
+    """The pairs' tiles have a row for the earlier token j, and a column for the later token i."""
+
+    d_scores: gl.tensor  # [64, 64]: v_new_j · do_i
+    d_system: gl.tensor  # [64, 64]: v_new_j · dv_i, the gradient of −M
+    d_query: gl.tensor  # [64, KP], or transposed for KDA, as are the next two: do Sᵀ
+    d_read: gl.tensor  # dv Sᵀ
+    d_write: gl.tensor  # v_new dSᵀ
+    d_decay: gl.tensor  # [KP]: each key channel's sum of S ⊙ dS
+
+
+@gluon.jit
+def sum_over_values(pipeline: Pipeline, step: gl.tensor, TOKENS_LAST: gl.constexpr, VARIANT: gl.constexpr) -> ValueSums:
+    KP: gl.constexpr = VARIANT.KP
+    VALUE_TILES: gl.constexpr = VARIANT.VP // TILE
+    BY_CHANNEL: gl.constexpr = tokens_last(gl.num_warps())
+    d_scores = gl.zeros((TILE, TILE), gl.float32, tokens_first(TILE, gl.num_warps()))
+    if TOKENS_LAST:
+        d_query = gl.zeros((KP, TILE), gl.float32, BY_CHANNEL)
+    else:
+        d_query = gl.zeros((TILE, KP), gl.float32, tokens_first(KP, gl.num_warps()))
+    d_system, d_read, d_write = d_scores, d_query, d_query
+    d_decay = gl.zeros((KP,), gl.float32, gl.SliceLayout(1, BY_CHANNEL))
+    for use in range(step * VALUE_TILES, (step + 1) * VALUE_TILES):
+        tiles = value_tiles(pipeline, use)
+        wait_until_full(pipeline.value_ring, use)
+        state, d_state = transposed(tiles.state).load(BY_CHANNEL), transposed(tiles.d_state).load(BY_CHANNEL)
+        d_scores = warpgroup_mma(tiles.v_new, transposed(tiles.d_out), d_scores, is_async=True)
+        d_system = warpgroup_mma(tiles.v_new, transposed(tiles.dv), d_system, is_async=True)
+        if TOKENS_LAST:
+            d_query = warpgroup_mma(transposed(tiles.state), transposed(tiles.d_out), d_query, is_async=True)
+            d_read = warpgroup_mma(transposed(tiles.state), transposed(tiles.dv), d_read, is_async=True)
+            d_write = warpgroup_mma(transposed(tiles.d_state), transposed(tiles.v_new), d_write, is_async=True)
+        else:
+            d_query = warpgroup_mma(tiles.d_out, tiles.state, d_query, is_async=True)
+            d_read = warpgroup_mma(tiles.dv, tiles.state, d_read, is_async=True)
+            d_write = warpgroup_mma(tiles.v_new, tiles.d_state, d_write, is_async=True)
+        d_decay += gl.sum(widen(state) * widen(d_state), 1)
+        d_scores, d_system, d_query, d_read, d_write = warpgroup_mma_wait(
+            0, deps=[d_scores, d_system, d_query, d_read, d_write]
+        )
+        release(pipeline.value_ring, use)
+    return ValueSums(d_scores, d_system, d_query, d_read, d_write, d_decay)
