@@ -209,8 +209,6 @@ ASSEMBLY = {
 
 
 def inline_asm_elementwise(text, constraints, arguments, dtype, is_pure, pack):
-    if "cvt.u32.u16" in text:
-        return arguments[0].to(tl.uint16, bitcast=True).to(dtype)
     (function,) = (function for part, function in ASSEMBLY.items() if part in text)
     result = function(*np.broadcast_arrays(*map(values_of, arguments)))
     if isinstance(dtype, tuple):

@@ -46,6 +46,13 @@ def token_start(
 
 
 @gluon.jit
+def load_scalar(x: Strided, place: gl.tuple, LAYOUT: gl.constexpr) -> gl.tensor:
+    """A chunk's numbers of x [B, T, HV], in x's type. `place` has its batch, first token, count and head."""
+    t = unhoisted(gl.arange(0, TILE, LAYOUT))
+    return gl.load(token_start(x, place.batch, place.first, place.head, 1) + t * x.token_stride, t < place.count, 0.0)
+
+
+@gluon.jit
 def copy_in(
     tile: gl.shared_memory_descriptor, first: gl.tensor, STRIDE: gl.constexpr, rows: gl.tensor, columns: gl.tensor
 ) -> None:

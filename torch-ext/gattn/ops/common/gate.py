@@ -85,11 +85,16 @@ def load_beta(pointers: tl.tensor, mask: tl.tensor, SIGMOID_SCALE: tl.constexpr)
 
 
 @triton.jit
+def sigmoid_slope(logit: tl.tensor, SIGMOID_SCALE: tl.constexpr) -> tl.tensor:
+    small = tl.exp(-tl.abs(logit))
+    return SIGMOID_SCALE * small / ((1 + small) * (1 + small))
+
+
+@triton.jit
 def beta_backward(d_beta: tl.tensor, pointers: tl.tensor, mask: tl.tensor, SIGMOID_SCALE: tl.constexpr) -> tl.tensor:
     """The gradient of what `load_beta` loads."""
     if SIGMOID_SCALE is not None:
-        small = tl.exp(-tl.abs(load_beta(pointers, mask, None)))
-        d_beta *= SIGMOID_SCALE * small / ((1 + small) * (1 + small))
+        d_beta *= sigmoid_slope(load_beta(pointers, mask, None), SIGMOID_SCALE)
     return d_beta
 
 

@@ -38,7 +38,7 @@ class Segments(NamedTuple):
     longest: int  # a sequence of more tokens is segmented, and summarised
     ends: int  # this many sequences at each end of the batch are summarised even if they are not segmented
     # 1 if a segmented sequence's first segment *leads*: it is scanned while the next ones are summarised, and its end
-    # state stands for its summary. The last one is not summarised. In reverse the two swap. Only the fused scans do that.
+    # state stands for its summary. The last one is not summarised. In reverse they swap. For the fused scans only.
     leads: int = 0
 
     def rows(self, sequences: Sequences) -> int:

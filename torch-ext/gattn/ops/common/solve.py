@@ -48,6 +48,13 @@ def repeat_blocks(blocks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def level_span(token: tl.tensor, gate: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """Whether a gate lies between a token and the middle of its block of 2 · 2^level tokens."""
+    after_middle = (token >> level) & 1 == 1
+    return (token >> level == gate >> level) & ((gate <= token) == after_middle)
+
+
+@triton.jit
 def diagonal_blocks(x: tl.tensor) -> tl.tensor:
     """[64, 64] to [4, 16, 16]."""
     i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]

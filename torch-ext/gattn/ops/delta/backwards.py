@@ -39,19 +39,20 @@ def fused_backward(
     else:
         forward = start_fused(family, inputs, resets)
     merged = kept.merged or segment_forward(forward, ends.initial, link, None)
-    backward, initial = FusedBackward(forward, do), inputs.strided_state(ends.initial)
+    backward, states = FusedBackward(forward, do), ScanStates(inputs.strided_state(ends.initial), None, None, None)
+    d_states = ScanStates(inputs.strided_state(ends.d_final), inputs.strided_state(ends.d_initial), None, None)
     # The leading segments' output is not wanted. It goes where v_new will.
-    merged = merged or lead_forward(forward, backward.scanned.v_new, ScanStates(initial, None, None, None))
+    merged = merged or lead_forward(forward, backward.scanned.v_new, states)
     if merged is None:
-        backward.recompute(initial, None, None)
-        backward.reverse_scan(ends.d_final, ends.d_initial)
+        backward.recompute(states, None)
+        backward.reverse_scan(d_states, None)
     else:
-        backward.recompute(initial, merged.segments, merged.starts)
+        backward.recompute(states._replace(merged=strided_state(merged.starts)), merged.segments)
         chains = new_reverse_chains(inputs, merged)
-        arguments = (ends.d_final, ends.d_initial, merged.segments, chains.passed, chains.offsets)
-        backward.reverse_scan(*arguments, is_first_pass=True)
+        d_states = d_states._replace(merged=strided_state(chains.passed))
+        backward.reverse_scan(d_states, merged.segments, chains.offsets, is_first_pass=True)
         merge_backward(inputs, chains, merged.crossed, ends.d_final, link)
-        backward.reverse_scan(*arguments)
+        backward.reverse_scan(d_states, merged.segments, chains.offsets)
     return backward.gradients()
 
 

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma_wait
 
-from ..common.copies_sm90 import token_start
+from ..common.copies_sm90 import load_scalar
 from ..common.fragments_sm90 import (
     as_columns,
     as_rows,
@@ -24,8 +24,8 @@ from ..common.fragments_sm90 import (
 from ..common.gate import NORM_EPS, finite_log2, log_gate, with_resets
 from ..common.solve_sm90 import solve, solve_type
 from ..common.workspace import TILE
-from ..utils.sharing_sm90 import arrive_together, unhoisted
-from ..utils.tiles import Buffer, Strided
+from ..utils.sharing_sm90 import arrive_together
+from ..utils.tiles import Buffer
 from .arguments import GATE_VECTORS, TokenInputs
 from .pipeline_sm90 import (
     Chunk,
@@ -69,26 +69,9 @@ def new_pair_vectors() -> PairVectors:
 
 
 @gluon.jit
-def load_bits(x: Strided, place: Chunk, t: gl.tensor) -> gl.tensor:
-    """A register for each number. Packing two of 16 bits into one would wait for the load, long before it is needed."""
-    raw = gl.load(token_start(x, place.batch, place.first, place.head, 1) + t * x.token_stride, t < place.count, 0.0)
-    if raw.dtype != gl.float32:
-        raw = gl.inline_asm_elementwise("cvt.u32.u16 $0, $1;", "=r,h", [raw], gl.uint32, False, 1)
-    return raw
-
-
-@gluon.jit
-def from_bits(raw: gl.tensor, x: Strided) -> gl.tensor:
-    if raw.dtype != gl.float32:
-        raw = raw.to(gl.uint16).to(x.data.dtype.element_ty, bitcast=True).to(gl.float32)
-    return raw
-
-
-@gluon.jit
 def load_scalars(inputs: TokenInputs, place: Chunk) -> tuple[gl.tensor, gl.tensor]:
-    """Each token's raw beta and gate."""
-    t = unhoisted(gl.arange(0, TILE, TOKENS))
-    return load_bits(inputs.beta, place, t), load_bits(inputs.g, place, t)
+    """Each token's raw beta and gate, in their own types. Converting them here would wait for the loads."""
+    return load_scalar(inputs.beta, place, TOKENS), load_scalar(inputs.g, place, TOKENS)
 
 
 @gluon.jit
@@ -156,7 +139,7 @@ def write_vectors(
     VARIANT: gl.constexpr,
 ) -> None:
     """The loader's part: the chunk's `Factors` and `PairVectors`, and in the reverse scan its GATE_VECTORS."""
-    beta, raw_gate = from_bits(scalars[0], inputs.beta), from_bits(scalars[1], inputs.g)
+    beta, raw_gate = scalars[0].to(gl.float32), scalars[1]
     if VARIANT.SIGMOID_SCALE is not None:
         beta = VARIANT.SIGMOID_SCALE / (1 + gl.exp(-beta))
     place, t = locate(work, chunk, VARIANT), gl.arange(0, TILE, TOKENS)

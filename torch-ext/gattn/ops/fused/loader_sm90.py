@@ -63,10 +63,10 @@ def loader(
     VARIANT: gl.constexpr,
 ) -> None:
     chunks = count_chunks(work, VARIANT)
-    if not VARIANT.PER_CHANNEL:
-        scalars = load_scalars(inputs, locate(work, 0, VARIANT))
     for done in range(-STAGES, chunks):
         for_producer, for_consumers = done + STAGES, done + STAGES - 1
+        if not VARIANT.PER_CHANNEL:  # they land during the waits and copies below
+            scalars = load_scalars(inputs, locate(work, for_producer, VARIANT))
         # Orders the consumers' reads of that chunk, and their writes of its output, before all that follows.
         wait_for(pipeline.empty, done)
         if for_producer < chunks:
@@ -81,8 +81,6 @@ def loader(
             if VARIANT.PER_CHANNEL:
                 copy_terms(pipeline, inputs, terms, work, for_consumers, VARIANT)
             arrive_when_landed(pipeline.full, for_consumers)
-        if not VARIANT.PER_CHANNEL:
-            if for_producer < chunks:
-                write_vectors(pipeline, vectors, scalars, inputs, gate_vectors, work, for_producer, VARIANT)
-                arrive_together(buffer_of(pipeline.loaded, for_producer))
-            scalars = load_scalars(inputs, locate(work, for_producer + 1, VARIANT))
+        if not VARIANT.PER_CHANNEL and for_producer < chunks:
+            write_vectors(pipeline, vectors, scalars, inputs, gate_vectors, work, for_producer, VARIANT)
+            arrive_together(buffer_of(pipeline.loaded, for_producer))

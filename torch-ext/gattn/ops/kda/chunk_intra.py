@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..common.gate import finite_log2, inverse_lengths, load_beta, log_gate, with_resets
 from ..common.inputs import DeltaInputs
-from ..common.solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS, repeat_blocks, separated_at, solve
+from ..common.solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS, level_span, repeat_blocks, separated_at, solve
 from ..common.workspace import (
     TILE,
     ChunkRecord,
@@ -30,7 +30,7 @@ from ..utils.launch import launch
 from ..utils.releases import FEWER_SPILLS
 from ..utils.sequences import head_major_row, locate_chunk
 from ..utils.tiles import Strided, ones_where, strided, to_operand, token_pointers, with_constant_stride
-from .levels import decayed, level_span
+from .levels import decayed
 
 
 def launch_prepare(

@@ -23,13 +23,13 @@ from torch import Tensor
 from ..common.gate import beta_backward, gate_argument, load_beta, log_gate_backward
 from ..common.inputs import DeltaInputs
 from ..common.pairs import DIVISIBLE_BETA, beta_gradient, pair_gradients
-from ..common.solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS, separated_at
+from ..common.solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS, level_span, separated_at
 from ..common.workspace import CHUNK, TILE, ChunkRecord, ChunkTerms, ReverseScan, Workspace, load_rows
 from ..utils.hopper import safe_stages
 from ..utils.launch import launch
 from ..utils.sequences import head_major_row, locate_chunk
 from ..utils.tiles import Buffer, Strided, load_tokens, ones_where, opaque, strided, to_operand, token_pointers
-from .levels import FROM_START, TO_END, decayed, level_span
+from .levels import FROM_START, TO_END, decayed
 
 
 class Partials(NamedTuple):

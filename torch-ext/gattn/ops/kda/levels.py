@@ -23,12 +23,5 @@ TO_END = tl.constexpr(7)
 
 
 @triton.jit
-def level_span(token: tl.tensor, gate: tl.tensor, level: tl.tensor) -> tl.tensor:
-    """Whether a gate lies between a token and the middle of its block of 2 · 2^level tokens."""
-    after_middle = (token >> level) & 1 == 1
-    return (token >> level == gate >> level) & ((gate <= token) == after_middle)
-
-
-@triton.jit
 def decayed(x: tl.tensor, decay: tl.tensor) -> tl.tensor:
     return to_operand(x * decay.to(x.dtype), x.dtype)

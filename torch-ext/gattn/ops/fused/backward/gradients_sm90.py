@@ -16,7 +16,7 @@ from .channel_gate_sm90 import channel_gate_consumer
 from .head_gate_sm90 import head_gate_consumer
 from .pipeline_sm90 import Pipeline, WorkList, list_work, loader, new_pipeline
 
-LOADER_REGISTERS = gl.constexpr(40)
+LOADER_REGISTERS = gl.constexpr(24)
 
 
 @gluon.jit
@@ -29,7 +29,7 @@ def consumer(pipeline: Pipeline, work: WorkList, inputs: TokenInputs, results: R
 
 @gluon.jit(do_not_specialize=["chunks", "sequences", "length"])
 def gradients_kernel(
-    inputs: TokenInputs,  # with do as v, with beta, and with g only if the gate is fused
+    inputs: TokenInputs,  # with do as v, and with g and beta only if they are fused
     terms: CompactTerms,
     scanned: Scanned,
     results: Results,

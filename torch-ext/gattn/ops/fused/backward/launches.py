@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from ...common.segments import Segments, count_segments
+from ...common.states import ScanStates
 from ...common.workspace import CHUNK, new_chunk_states
 from ...utils.card import current_card
 from ...utils.launch import launch
 from ...utils.sums import add_up
-from ...utils.tiles import StridedState, strided, strided_state, with_constant_stride
+from ...utils.tiles import strided, with_constant_stride
 from ..arguments import GATE_VECTORS, MOST_TILES, Results, Scanned
 from ..forward import FusedForward, fused_programs, readable
 
@@ -30,7 +31,7 @@ class FusedBackward:
     def scan_programs(self, segments: Segments | None) -> int:
         return count_segments(self.inputs.sequences, segments) * fused_programs(self.inputs)
 
-    def recompute(self, initial: StridedState | None, segments: Segments | None, starts: Tensor | None) -> None:
+    def recompute(self, states: ScanStates, segments: Segments | None) -> None:
         from .scans_sm90 import recompute_kernel
 
         forward = self.forward
@@ -39,8 +40,7 @@ class FusedBackward:
             forward.terms,
             with_constant_stride(self.scanned.v_new),
             self.scanned.states,
-            initial,
-            None if starts is None else strided_state(starts),
+            states,
             segments,
             *self.inputs.sequences.kernel_arguments,
             VARIANT=forward.variant,
@@ -48,15 +48,9 @@ class FusedBackward:
         )
 
     def reverse_scan(
-        self,
-        d_final_state: Tensor | None,
-        d_initial_state: Tensor | None,
-        segments: Segments | None = None,
-        merged: Tensor | None = None,
-        offsets: Tensor | None = None,
-        is_first_pass: bool = False,
+        self, states: ScanStates, segments: Segments | None, offsets: Tensor | None = None, is_first_pass: bool = False
     ) -> None:
-        """With segments, the first pass writes `offsets`, and the second reads `merged`."""
+        """With segments, the first pass writes `offsets`, and the second reads `states.merged`."""
         from .scans_sm90 import reverse_scan_kernel
 
         launch(reverse_scan_kernel, self.scan_programs(segments))(
@@ -65,9 +59,7 @@ class FusedBackward:
             with_constant_stride(self.scanned.dv),
             self.scanned.d_states,
             self.scanned.gate_vectors,
-            self.inputs.strided_state(d_final_state),
-            self.inputs.strided_state(d_initial_state),
-            None if merged is None else strided_state(merged),
+            states,
             offsets,
             int(is_first_pass),
             segments,
@@ -85,10 +77,11 @@ class FusedBackward:
         of_tokens = [None if x is None else x.new_empty(x.shape) for x in (q, inputs.k, inputs.p, g, inputs.beta)]
         sums = [None if x is None else q.new_zeros(chunks, len(x), dtype=torch.float32) for x in parameters]
         raw_gate = (with_constant_stride if variant.PER_CHANNEL else strided)(g) if inputs.fuses_gate else None
+        raw_beta = None if inputs.beta_sigmoid_scale is None else strided(inputs.beta)
         # Up to K = 64, two programs may share an SM. Their number is whole waves, so that each gets as many tiles.
         tiles, wave = chunks * q.shape[2], current_card().multiprocessors * (128 // variant.KP)
         launch(gradients_kernel, min(tiles, wave * -(-tiles // (wave * MOST_TILES.value))))(
-            self.tokens._replace(g=raw_gate, beta=strided(inputs.beta), resets=None),
+            self.tokens._replace(g=raw_gate, beta=raw_beta, resets=None),
             self.forward.terms,
             self.scanned,
             Results(*of_tokens, *sums),

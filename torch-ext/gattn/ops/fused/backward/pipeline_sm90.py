@@ -8,6 +8,7 @@ A *tile* is one chunk of one key head, and a *step* is one of its value heads. A
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
@@ -19,7 +20,6 @@ from ...utils.sequences import load_boundary, locate_chunk, locate_chunk_in
 from ...utils.sharing_sm90 import PLAIN, SHARED, arrive_together, async_load, new_barriers, reinterpret, unhoisted
 from ...utils.tiles import Buffer, Strided
 from ..arguments import GATE_VECTORS, MOST_TILES, Scanned, TokenInputs
-from ..channel_gate_sm90 import copy_vector
 from ..pipeline_sm90 import buffer_of, new_tiles
 
 RUNS = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))  # 16 bytes of fp32 for each of the loader's threads
@@ -121,8 +121,7 @@ class KeyTiles(NamedTuple):
     keys: Buffer
     read_keys: Buffer  # p, or the same buffer as the keys
     gates: Buffer  # [64, KP] in fp16, with a gate for each channel
-    # [8 · 64] in fp32: the GATE_VECTORS, or the three `CompactTerms.factors` and, from the fifth place on, the decay.
-    vectors: Buffer
+    vectors: Buffer  # [8 · 64] in fp32: the GATE_VECTORS, or the three `CompactTerms.factors`
 
 
 class Ring(NamedTuple):
@@ -179,11 +178,6 @@ def vector(keys: KeyTiles, NUMBER: gl.constexpr) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def channel_decays(keys: KeyTiles) -> gl.shared_memory_descriptor:
-    return keys.vectors.slice(4 * TILE, keys.keys.shape[1])
-
-
-@gluon.jit
 def wait_until_full(ring: Ring, use: gl.tensor) -> None:
     """Orders the loader's copies before the consumer's reads."""
     mbarrier.wait(buffer_of(ring.full, use), use // ring.full.shape[0] & 1)
@@ -219,14 +213,12 @@ def copy_values(
 def copy_gate_terms(
     keys: KeyTiles, terms: CompactTerms, scanned: Scanned, place: Place, rows: gl.tensor, KP: gl.constexpr
 ) -> None:
+    offsets = gl.arange(0, GATE_VECTORS * TILE, RUNS)
     if terms is None:
-        offsets = gl.arange(0, GATE_VECTORS * TILE, RUNS)
         async_load(keys.vectors, scanned.gate_vectors + place.tile * (GATE_VECTORS * TILE) + offsets)
     else:
         copy_in(keys.gates, terms.gates + (place.head * rows + place.token) * KP, KP, place.count, KP)
-        for number in gl.static_range(3):
-            copy_vector(vector(keys, number), terms.factors + (place.tile * 3 + number) * TILE)
-        copy_vector(channel_decays(keys), terms.decay + place.tile * KP)
+        async_load(keys.vectors, terms.factors + place.tile * (3 * TILE) + offsets, offsets < 3 * TILE)
 
 
 @gluon.jit
@@ -239,7 +231,7 @@ def loader(
     VARIANT: gl.constexpr,
 ) -> None:
     VALUE_TILES: gl.constexpr = VARIANT.VP // TILE
-    for step in range(work.total * inputs.GROUP):
+    for step in tl.range(work.total * inputs.GROUP, disable_licm=True):
         for value_tile in range(VALUE_TILES):
             use = step * VALUE_TILES + value_tile
             place = locate(work, step, inputs.GROUP, VARIANT.HV)

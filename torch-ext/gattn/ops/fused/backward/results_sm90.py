@@ -3,13 +3,13 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...common.copies_sm90 import token_start
+from ...common.copies_sm90 import load_scalar
 from ...common.fragments_sm90 import indices, narrow, widen
-from ...common.gate import NORM_EPS, beta_backward
+from ...common.gate import NORM_EPS, sigmoid_slope
 from ...common.workspace import TILE
 from ...utils.sharing_sm90 import unhoisted
 from ...utils.tiles import Strided
-from ..arguments import Results, TokenInputs
+from ..arguments import Results
 from .layouts_sm90 import in_each_warp, whole_rows
 from .pipeline_sm90 import Place
 
@@ -56,10 +56,9 @@ def store_key_gradient(
 
 
 @gluon.jit
-def scalar_pointers(x: Strided, place: Place, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """To a chunk's numbers in x [B, T, HV], with their mask."""
-    t = unhoisted(gl.arange(0, TILE, LAYOUT))
-    return token_start(x, place.batch, place.first, place.head, 1) + t * x.token_stride, t < place.count
+def load_raw(x: Strided, place: Place) -> gl.tensor:
+    """A fused beta or gate, well ahead of its use. x is None if it is not fused."""
+    return 0.0 if x is None else load_scalar(x, place, in_each_warp(gl.num_warps()))
 
 
 @gluon.jit
@@ -70,7 +69,8 @@ def store_scalars(out: gl.tensor, x: gl.tensor, place: Place, HV: gl.constexpr) 
 
 @gluon.jit
 def store_beta_gradient(
-    results: Results, d_beta: gl.tensor, inputs: TokenInputs, place: Place, VARIANT: gl.constexpr
+    results: Results, d_beta: gl.tensor, raw: gl.tensor, place: Place, VARIANT: gl.constexpr
 ) -> None:
-    pointers, valid = scalar_pointers(inputs.beta, place, in_each_warp(gl.num_warps()))
-    store_scalars(results.d_beta, beta_backward(d_beta, pointers, valid, VARIANT.SIGMOID_SCALE), place, VARIANT.HV)
+    if VARIANT.SIGMOID_SCALE is not None:
+        d_beta *= sigmoid_slope(raw.to(gl.float32), VARIANT.SIGMOID_SCALE)
+    store_scalars(results.d_beta, d_beta, place, VARIANT.HV)

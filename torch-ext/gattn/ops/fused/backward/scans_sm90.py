@@ -26,10 +26,10 @@ from ...common.fragments_sm90 import (
     widen,
 )
 from ...common.segments import Segments
-from ...common.states import load_state
+from ...common.states import ScanStates, load_state
 from ...common.workspace import TILE, CompactTerms
 from ...utils.sharing_sm90 import arrive_together
-from ...utils.tiles import Strided, StridedState, state_pointers
+from ...utils.tiles import Strided, state_pointers
 from ..arguments import TokenInputs
 from ..consumer_sm90 import as_update, record_state, start_v_new, state_place, store_summary
 from ..kernel_sm90 import locate_work, run_warpgroups
@@ -38,8 +38,7 @@ from ..pipeline_sm90 import Pipeline, WorkTile, buffer_of, count_chunks, factors
 
 @gluon.jit
 def load_first(
-    given: StridedState,
-    merged: StridedState,
+    states: ScanStates,
     is_given: gl.tensor,
     is_merged: gl.tensor,
     work: WorkTile,
@@ -48,23 +47,22 @@ def load_first(
 ) -> gl.tensor:
     """What a scan starts from: the caller's tile for its sequence, the merge's for its segment, or zeros."""
     keys, values, in_state = state_place(first_value, VARIANT)
-    tile = load_state(given, work.segment.n, work.head, keys, values, in_state & is_given)
-    return tile + load_state(merged, work.segment.row, work.head, keys, values, in_state & is_merged)
+    tile = load_state(states.initial, work.segment.n, work.head, keys, values, in_state & is_given)
+    return tile + load_state(states.merged, work.segment.row, work.head, keys, values, in_state & is_merged)
 
 
 @gluon.jit
 def recompute_consumer(
     pipeline: Pipeline,
     work: WorkTile,
-    initial: StridedState,
-    merged: StridedState,
+    states: ScanStates,
     is_merged: gl.tensor,
     chunk_states: gl.tensor,
     HALF: gl.constexpr,
     VARIANT: gl.constexpr,
 ) -> None:
     first_value = work.first_value + HALF * TILE
-    state = load_first(initial, merged, ~is_merged, is_merged, work, first_value, VARIANT)
+    state = load_first(states, ~is_merged, is_merged, work, first_value, VARIANT)
     for chunk in range(count_chunks(work, VARIANT)):
         tiles, factors = tiles_of(pipeline, chunk), factors_of(pipeline, chunk)
         value_tile = transposed(in_halves(tiles.v).index(HALF))
@@ -94,8 +92,7 @@ def recompute_kernel(
     terms: CompactTerms,
     v_new: Strided,
     chunk_states: gl.tensor,
-    initial: StridedState,
-    merged: StridedState,
+    states: ScanStates,
     segments: Segments,
     cu_seqlens: gl.tensor,
     sequences: gl.tensor,
@@ -108,18 +105,14 @@ def recompute_kernel(
     if segments is not None:
         is_merged &= work.segment.before >= segments.leads
     if exists:
-        run_warpgroups(
-            inputs, terms, work, recompute_consumer, (initial, merged, is_merged, chunk_states), VARIANT, v_new
-        )
+        run_warpgroups(inputs, terms, work, recompute_consumer, (states, is_merged, chunk_states), VARIANT, v_new)
 
 
 @gluon.jit
 def reverse_consumer(
     pipeline: Pipeline,
     work: WorkTile,
-    d_final: StridedState,
-    merged: StridedState,
-    d_initial: StridedState,
+    states: ScanStates,
     offsets: gl.tensor,
     d_states: gl.tensor,
     is_given: gl.tensor,
@@ -128,7 +121,7 @@ def reverse_consumer(
     VARIANT: gl.constexpr,
 ) -> None:
     first_value = work.first_value + HALF * TILE
-    d_state = load_first(d_final, merged, is_given, ~(is_given | summarising), work, first_value, VARIANT)
+    d_state = load_first(states, is_given, ~(is_given | summarising), work, first_value, VARIANT)
     for step in range(count_chunks(work, VARIANT)):
         tiles, factors = tiles_of(pipeline, step), factors_of(pipeline, step)
         value_tile = transposed(in_halves(tiles.v).index(HALF))
@@ -158,9 +151,9 @@ def reverse_consumer(
         arrive_together(buffer_of(pipeline.empty, step))
     if offsets is not None and summarising:
         store_summary(offsets, d_state, work, first_value, VARIANT.V, VARIANT)
-    elif d_initial is not None and work.segment.before == 0:
+    elif states.final is not None and work.segment.before == 0:
         keys, values, in_state = state_place(first_value, VARIANT)
-        gl.store(state_pointers(d_initial, work.segment.n, work.head, keys, values), d_state, in_state)
+        gl.store(state_pointers(states.final, work.segment.n, work.head, keys, values), d_state, in_state)
 
 
 @gluon.jit(do_not_specialize=["is_first_pass", "sequences", "length"])
@@ -170,10 +163,8 @@ def reverse_scan_kernel(
     dv: Strided,
     d_states: gl.tensor,
     gate_vectors: gl.tensor,  # None with `terms`
-    d_final: StridedState,
-    d_initial: StridedState,
-    merged: StridedState,  # None without segments, as are the offsets
-    offsets: gl.tensor,
+    states: ScanStates,  # of gradients, and in reverse: `initial` is the final states', and `final` the initial ones'
+    offsets: gl.tensor,  # None without segments
     is_first_pass: gl.tensor,
     segments: Segments,
     cu_seqlens: gl.tensor,
@@ -199,7 +190,7 @@ def reverse_scan_kernel(
             terms,
             work,
             reverse_consumer,
-            (d_final, merged, d_initial, offsets, d_states, is_given, summarising),
+            (states, offsets, d_states, is_given, summarising),
             VARIANT,
             dv,
             first_stored,

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ...common.fragments_sm90 import transposed, widen
+from ...common.fragments_sm90 import relabel, transposed, widen
 from ...common.workspace import TILE
 from .layouts_sm90 import tokens_first, tokens_last
 from .pipeline_sm90 import Pipeline, release, value_tiles, wait_until_full
@@ -28,6 +28,7 @@ def sum_over_values(pipeline: Pipeline, step: gl.tensor, TOKENS_LAST: gl.constex
     KP: gl.constexpr = VARIANT.KP
     VALUE_TILES: gl.constexpr = VARIANT.VP // TILE
     BY_CHANNEL: gl.constexpr = tokens_last(gl.num_warps())
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, BY_CHANNEL, 2)
     d_scores = gl.zeros((TILE, TILE), gl.float32, tokens_first(TILE, gl.num_warps()))
     if TOKENS_LAST:
         d_query = gl.zeros((KP, TILE), gl.float32, BY_CHANNEL)
@@ -42,16 +43,17 @@ def sum_over_values(pipeline: Pipeline, step: gl.tensor, TOKENS_LAST: gl.constex
         d_scores = warpgroup_mma(tiles.v_new, transposed(tiles.d_out), d_scores, is_async=True)
         d_system = warpgroup_mma(tiles.v_new, transposed(tiles.dv), d_system, is_async=True)
         if TOKENS_LAST:
-            d_query = warpgroup_mma(transposed(tiles.state), transposed(tiles.d_out), d_query, is_async=True)
-            d_read = warpgroup_mma(transposed(tiles.state), transposed(tiles.dv), d_read, is_async=True)
-            d_write = warpgroup_mma(transposed(tiles.d_state), transposed(tiles.v_new), d_write, is_async=True)
+            left, d_left = relabel(state, LEFT), relabel(d_state, LEFT)
+            d_query = warpgroup_mma(left, transposed(tiles.d_out), d_query, is_async=True)
+            d_read = warpgroup_mma(left, transposed(tiles.dv), d_read, is_async=True)
+            d_write = warpgroup_mma(d_left, transposed(tiles.v_new), d_write, is_async=True)
         else:
             d_query = warpgroup_mma(tiles.d_out, tiles.state, d_query, is_async=True)
             d_read = warpgroup_mma(tiles.dv, tiles.state, d_read, is_async=True)
             d_write = warpgroup_mma(tiles.v_new, tiles.d_state, d_write, is_async=True)
         d_decay += gl.sum(widen(state) * widen(d_state), 1)
-        d_scores, d_system, d_query, d_read, d_write = warpgroup_mma_wait(
-            0, deps=[d_scores, d_system, d_query, d_read, d_write]
+        d_scores, d_system, d_query, d_read, d_write, _, _ = warpgroup_mma_wait(
+            0, deps=[d_scores, d_system, d_query, d_read, d_write, state, d_state]
         )
         release(pipeline.value_ring, use)
     return ValueSums(d_scores, d_system, d_query, d_read, d_write, d_decay)
