@@ -70,7 +70,7 @@ def log_gate_backward(
         factor = x
         d_factor = dx
     else:
-        dx = -rate * d_gate * tl.sigmoid(x)
+        dx = -rate * d_gate * sigmoid(x)
         factor = softplus(x)
         d_factor = -rate * d_gate
     return dx, d_factor * tl.where(d_factor == 0, 0.0, factor)  # an infinite x has no gradient

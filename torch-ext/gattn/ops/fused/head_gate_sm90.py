@@ -21,11 +21,11 @@ from ..common.fragments_sm90 import (
     start_matmul,
     transposed,
 )
-from ..common.gate import NORM_EPS, finite_log2, log_gate, with_resets
+from ..common.gate import NORM_EPS, finite_log2, gate_argument, softplus, with_resets
 from ..common.solve_sm90 import solve, solve_type
 from ..common.workspace import TILE
 from ..utils.sharing_sm90 import arrive_together
-from ..utils.tiles import Buffer
+from ..utils.tiles import Buffer, sigmoid
 from .arguments import GATE_VECTORS, TokenInputs
 from .pipeline_sm90 import (
     Chunk,
@@ -72,6 +72,12 @@ def new_pair_vectors() -> PairVectors:
 def load_scalars(inputs: TokenInputs, place: Chunk) -> tuple[gl.tensor, gl.tensor]:
     """Each token's raw beta and gate, in their own types. Converting them here would wait for the loads."""
     return load_scalar(inputs.beta, place, TOKENS), load_scalar(inputs.g, place, TOKENS)
+
+
+@gluon.jit
+def gate_parameters(inputs: TokenInputs, head: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """A fused gate's dt_bias and exp(A_log). In a loop, their loads would wait behind the cp.asyncs."""
+    return gate_argument(gl.to_tensor(0).to(gl.float32), inputs.A_log, inputs.dt_bias, head, 0, 1)
 
 
 @gluon.jit
@@ -132,6 +138,7 @@ def write_vectors(
     pipeline: Pipeline,
     vectors: PairVectors,
     scalars: gl.tuple,
+    parameters: gl.tuple,
     inputs: TokenInputs,
     gate_vectors: gl.tensor,
     work: WorkTile,
@@ -139,13 +146,16 @@ def write_vectors(
     VARIANT: gl.constexpr,
 ) -> None:
     """The loader's part: the chunk's `Factors` and `PairVectors`, and in the reverse scan its GATE_VECTORS."""
-    beta, raw_gate = scalars[0].to(gl.float32), scalars[1]
+    beta, gate = scalars[0].to(gl.float32), scalars[1].to(gl.float32)
     if VARIANT.SIGMOID_SCALE is not None:
-        beta = VARIANT.SIGMOID_SCALE / (1 + gl.exp(-beta))
+        beta = VARIANT.SIGMOID_SCALE * sigmoid(beta)
     place, t = locate(work, chunk, VARIANT), gl.arange(0, TILE, TOKENS)
     valid = t < place.count
     reset = with_resets(gl.zeros_like(beta), inputs.resets, place.first + t, valid)
-    gate = finite_log2(log_gate(raw_gate, valid, inputs.A_log, inputs.dt_bias, inputs.lower_bound, work.head, 0, 1))
+    if inputs.A_log is not None:
+        bias, rate = parameters
+        gate = gl.where(valid, -rate * softplus(gate + bias), 0.0)
+    gate = finite_log2(gate)
 
     # Each gate is high + low. The high parts cancel exactly, so a weak gate after a strong one is not lost.
     own_high = (gate + ROUNDING) - ROUNDING

@@ -14,7 +14,7 @@ from ..utils.sharing_sm90 import arrive_together
 from ..utils.tiles import Strided
 from .arguments import TokenInputs
 from .channel_gate_sm90 import copy_gates, copy_terms
-from .head_gate_sm90 import PairVectors, load_scalars, write_vectors
+from .head_gate_sm90 import PairVectors, gate_parameters, load_scalars, write_vectors
 from .pipeline_sm90 import STAGES, Pipeline, WorkTile, buffer_of, count_chunks, locate, tiles_of, wait_for
 
 
@@ -63,6 +63,8 @@ def loader(
     VARIANT: gl.constexpr,
 ) -> None:
     chunks = count_chunks(work, VARIANT)
+    if not VARIANT.PER_CHANNEL:
+        parameters = gate_parameters(inputs, work.head)
     for done in range(-STAGES, chunks):
         for_producer, for_consumers = done + STAGES, done + STAGES - 1
         if not VARIANT.PER_CHANNEL:  # they land during the waits and copies below
@@ -82,5 +84,5 @@ def loader(
                 copy_terms(pipeline, inputs, terms, work, for_consumers, VARIANT)
             arrive_when_landed(pipeline.full, for_consumers)
         if not VARIANT.PER_CHANNEL and for_producer < chunks:
-            write_vectors(pipeline, vectors, scalars, inputs, gate_vectors, work, for_producer, VARIANT)
+            write_vectors(pipeline, vectors, scalars, parameters, inputs, gate_vectors, work, for_producer, VARIANT)
             arrive_together(buffer_of(pipeline.loaded, for_producer))

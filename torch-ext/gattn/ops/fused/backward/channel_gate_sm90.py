@@ -19,7 +19,7 @@ from ...common.fragments_sm90 import (
 from ...common.gate import gate_argument, log_gate_backward
 from ...common.pairs import DIVISIBLE_BETA
 from ...common.workspace import TILE
-from ...utils.tiles import token_pointers
+from ...utils.tiles import Strided, token_pointers
 from ..arguments import Results, TokenInputs
 from .layouts_sm90 import in_each_warp, row_sums, start_row_sums, tokens_last, whole_rows
 from .pipeline_sm90 import KeyTiles, Pipeline, Place, WorkList, locate, release, vector, wait_until_full
@@ -93,15 +93,25 @@ def beta_gradient(
 
 
 @gluon.jit
+def load_raw_gate(g: Strided, place: Place, VARIANT: gl.constexpr) -> gl.tensor:
+    offsets, mask = row_places(
+        place.count, g.token_stride, whole_rows(gl.num_warps(), g.data.dtype.element_ty), VARIANT
+    )
+    return gl.load(token_pointers(g, place.batch, place.first, place.head) + offsets, mask, 0.0)
+
+
+@gluon.jit
 def store_gate_gradient(
     results: Results, dg: gl.tensor, raw: gl.tensor, inputs: TokenInputs, place: Place, VARIANT: gl.constexpr
 ) -> None:
     K: gl.constexpr = VARIANT.K
-    dg = gl.convert_layout(transposed(dg), whole_rows(gl.num_warps()))
-    offsets, mask = row_places(place.count, VARIANT.HV * K, VARIANT)
+    ROWS: gl.constexpr = whole_rows(gl.num_warps(), results.dg.dtype.element_ty)
     if inputs.g is not None:
-        channels = indices(TILE, VARIANT.KP, whole_rows(gl.num_warps()))[1]
+        channels = indices(TILE, VARIANT.KP, ROWS)[1]
         x, rate = gate_argument(raw, inputs.A_log, inputs.dt_bias, place.head, channels, K)
+    dg = gl.convert_layout(transposed(dg), ROWS)
+    offsets, mask = row_places(place.count, VARIANT.HV * K, ROWS, VARIANT)
+    if inputs.g is not None:
         dg, d_log_rate = log_gate_backward(gl.where(mask, dg, 0.0), x, rate, inputs.lower_bound)
         if inputs.A_log is not None:
             gl.store(results.d_A_log + place.tile, gl.sum(gl.sum(d_log_rate, 1), 0))
@@ -127,11 +137,9 @@ def channel_gate_consumer(
         d_decay = relabel(sums.d_decay, gl.SliceLayout(1, block_layout(gl.num_warps())))
         far = between_sub_chunks(keys, d_pairs, d_query, d_read, by_token(sums.d_write, write), d_decay)
 
-        place, raw_gate = locate(work, step, GROUP, VARIANT.HV), 0.0
+        place = locate(work, step, GROUP, VARIANT.HV)
+        raw_gate = 0.0 if inputs.g is None else load_raw_gate(inputs.g, place, VARIANT)
         raw_beta = load_raw(inputs.beta, place)
-        if inputs.g is not None:
-            offsets, mask = row_places(place.count, inputs.g.token_stride, VARIANT)
-            raw_gate = gl.load(token_pointers(inputs.g, place.batch, place.first, place.head) + offsets, mask, 0.0)
         dq, dk, dg, beta_uses = within_sub_chunks(keys, d_pairs, tables, far)
         dq, dk = plus_earlier_heads(dq, earlier_dq, GROUP), plus_earlier_heads(dk, earlier_dk, GROUP)
 

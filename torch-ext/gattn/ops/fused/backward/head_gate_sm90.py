@@ -99,11 +99,10 @@ def gate_sums(keys: KeyTiles, of_pairs: gl.tuple, of_state: gl.tuple) -> gl.shar
 
 @gluon.jit
 def store_gate_gradient(
-    results: Results, dg: gl.tensor, raw: gl.tensor, inputs: TokenInputs, place: Place, HV: gl.constexpr
+    results: Results, dg: gl.tensor, x: gl.tensor, rate: gl.tensor, inputs: TokenInputs, place: Place, HV: gl.constexpr
 ) -> None:
     if inputs.g is not None:
         valid = gl.arange(0, TILE, in_each_warp(gl.num_warps())) < place.count
-        x, rate = gate_argument(raw, inputs.A_log, inputs.dt_bias, place.head, 0, 1)
         dg, d_log_rate = log_gate_backward(gl.where(valid, dg, 0.0), x, rate, None)
         gl.store(results.d_A_log + place.tile, gl.sum(d_log_rate, 0))
         if inputs.dt_bias is not None:
@@ -131,7 +130,8 @@ def head_gate_consumer(
         query_pairs = warpgroup_mma(keys.keys, transposed(keys.queries), no_pairs, use_acc=False, is_async=True)
         read_pairs = warpgroup_mma(keys.keys, transposed(keys.read_keys), no_pairs, use_acc=False, is_async=True)
         place = locate(work, step, GROUP, VARIANT.HV)
-        raw_gate, raw_beta = load_raw(inputs.g, place), load_raw(inputs.beta, place)
+        x, rate = gate_argument(load_raw(inputs.g, place), inputs.A_log, inputs.dt_bias, place.head, 0, 1)
+        raw_beta = load_raw(inputs.beta, place)
         d_decay = in_shared_vector(sums.d_decay)
         gradients, of_state = through_state(keys, sums, inputs)
         dq, dp, dk = gradients
@@ -174,7 +174,7 @@ def head_gate_consumer(
             )[:3]
         release(pipeline.key_ring, step)
 
-        store_gate_gradient(results, dg, raw_gate, inputs, place, VARIANT.HV)
+        store_gate_gradient(results, dg, x, rate, inputs, place, VARIANT.HV)
         store_beta_gradient(results, d_beta, raw_beta, place, VARIANT)
         if step % GROUP == GROUP - 1:
             store_key_gradient(results.dq, dq, query, place, GROUP, VARIANT)

@@ -20,9 +20,9 @@ def tokens_last(warps: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.constexpr_function
-def whole_rows(warps: int) -> gl.BlockedLayout:
-    """[64, KP] for global memory. Each row stays in one warp."""
-    return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
+def whole_rows(warps: int, dtype: gl.dtype = gl.bfloat16) -> gl.BlockedLayout:
+    """[64, KP] for global memory, in runs of 16 bytes. Each row stays in one warp."""
+    return gl.BlockedLayout([1, 128 // dtype.primitive_bitwidth], [4, 8], [warps, 1], [1, 0])
 
 
 @gluon.constexpr_function

@@ -32,9 +32,11 @@ def plus_earlier_heads(x: gl.tensor, earlier: gl.tensor, GROUP: gl.constexpr) ->
 
 
 @gluon.jit
-def row_places(count: gl.tensor, STRIDE: gl.constexpr, VARIANT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def row_places(
+    count: gl.tensor, STRIDE: gl.constexpr, ROWS: gl.constexpr, VARIANT: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
     """The offsets and the mask of a chunk's [64, KP] in the layout `whole_rows`, with one address for each thread."""
-    i, j = indices(TILE, VARIANT.KP, whole_rows(gl.num_warps()))
+    i, j = indices(TILE, VARIANT.KP, ROWS)
     own, step = unhoisted(i % (4 * gl.num_warps())), i // (4 * gl.num_warps()) * (4 * gl.num_warps())
     return (own * STRIDE + j) + step * STRIDE, (own < count - step) & (j < VARIANT.K)
 
@@ -51,14 +53,15 @@ def store_key_gradient(
         dx = narrow(dx - x * (gl.sum(x * dx, 1) / (gl.sum(x * x, 1) + NORM_EPS))[:, None])
     else:
         dx = gl.convert_layout(narrow(dx), ROWS)
-    offsets, mask = row_places(place.count, HEADS * VARIANT.K, VARIANT)
+    offsets, mask = row_places(place.count, HEADS * VARIANT.K, ROWS, VARIANT)
     gl.store(out + (place.token * HEADS + place.head // GROUP) * VARIANT.K + offsets, dx, mask)
 
 
 @gluon.jit
 def load_raw(x: Strided, place: Place) -> gl.tensor:
     """A fused beta or gate, well ahead of its use. x is None if it is not fused."""
-    return 0.0 if x is None else load_scalar(x, place, in_each_warp(gl.num_warps()))
+    TOKENS: gl.constexpr = in_each_warp(gl.num_warps())
+    return gl.zeros((TILE,), gl.float32, TOKENS) if x is None else load_scalar(x, place, TOKENS)
 
 
 @gluon.jit

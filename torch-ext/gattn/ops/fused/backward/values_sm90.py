@@ -36,21 +36,22 @@ def sum_over_values(pipeline: Pipeline, step: gl.tensor, TOKENS_LAST: gl.constex
         d_query = gl.zeros((TILE, KP), gl.float32, tokens_first(KP, gl.num_warps()))
     d_system, d_read, d_write = d_scores, d_query, d_query
     d_decay = gl.zeros((KP,), gl.float32, gl.SliceLayout(1, BY_CHANNEL))
-    for use in range(step * VALUE_TILES, (step + 1) * VALUE_TILES):
+    for value_tile in gl.static_range(VALUE_TILES):
+        use = step * VALUE_TILES + value_tile
         tiles = value_tiles(pipeline, use)
         wait_until_full(pipeline.value_ring, use)
+        d_scores = warpgroup_mma(tiles.v_new, transposed(tiles.d_out), d_scores, use_acc=value_tile > 0, is_async=True)
+        d_system = warpgroup_mma(tiles.v_new, transposed(tiles.dv), d_system, use_acc=value_tile > 0, is_async=True)
         state, d_state = transposed(tiles.state).load(BY_CHANNEL), transposed(tiles.d_state).load(BY_CHANNEL)
-        d_scores = warpgroup_mma(tiles.v_new, transposed(tiles.d_out), d_scores, is_async=True)
-        d_system = warpgroup_mma(tiles.v_new, transposed(tiles.dv), d_system, is_async=True)
         if TOKENS_LAST:
             left, d_left = relabel(state, LEFT), relabel(d_state, LEFT)
-            d_query = warpgroup_mma(left, transposed(tiles.d_out), d_query, is_async=True)
-            d_read = warpgroup_mma(left, transposed(tiles.dv), d_read, is_async=True)
-            d_write = warpgroup_mma(d_left, transposed(tiles.v_new), d_write, is_async=True)
+            d_query = warpgroup_mma(left, transposed(tiles.d_out), d_query, use_acc=value_tile > 0, is_async=True)
+            d_read = warpgroup_mma(left, transposed(tiles.dv), d_read, use_acc=value_tile > 0, is_async=True)
+            d_write = warpgroup_mma(d_left, transposed(tiles.v_new), d_write, use_acc=value_tile > 0, is_async=True)
         else:
-            d_query = warpgroup_mma(tiles.d_out, tiles.state, d_query, is_async=True)
-            d_read = warpgroup_mma(tiles.dv, tiles.state, d_read, is_async=True)
-            d_write = warpgroup_mma(tiles.v_new, tiles.d_state, d_write, is_async=True)
+            d_query = warpgroup_mma(tiles.d_out, tiles.state, d_query, use_acc=value_tile > 0, is_async=True)
+            d_read = warpgroup_mma(tiles.dv, tiles.state, d_read, use_acc=value_tile > 0, is_async=True)
+            d_write = warpgroup_mma(tiles.v_new, tiles.d_state, d_write, use_acc=value_tile > 0, is_async=True)
         d_decay += gl.sum(widen(state) * widen(d_state), 1)
         d_scores, d_system, d_query, d_read, d_write, _, _ = warpgroup_mma_wait(
             0, deps=[d_scores, d_system, d_query, d_read, d_write, state, d_state]
