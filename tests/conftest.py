@@ -154,6 +154,12 @@ def share_gpu_memory(request, tmp_path_factory):
         torch.cuda.empty_cache()
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_replays():
+    """They would launch what an earlier test's patches chose."""
+    forget_plans()
+
+
 @pytest.fixture
 def no_interpreter(monkeypatch):
     """CPU tensors get the PyTorch reference, as they do for users."""

@@ -467,6 +467,7 @@ def main():
             launches.append(facts | inspect_code(kernel.asm["ttgir"], kernel.asm["cubin"], not function.is_gluon()))
 
     JITFunction.run = compile_only
+    gattn.ops.utils.replay.INTERPRETED = True  # a replay would launch its kernels
     torch.Tensor.is_cuda = True  # sends CPU tensors down the kernels' path
     torch.cuda.device_of = lambda tensor: torch.cuda.device(-1)
     report = {"Triton": triton.__version__}

@@ -59,9 +59,19 @@ def pretend_to_be(capability, monkeypatch):
     forget_plans()
 
 
+@contextlib.contextmanager
+def with_plans_of_its_own():
+    """For a patch that changes what an op launches."""
+    with mock.patch.dict(gattn.ops.utils.plans.PLANS, clear=True):
+        yield
+
+
+@contextlib.contextmanager
 def without_gluon():
     """A context in which Hopper runs the portable kernels, with its own tilings."""
-    return mock.patch.object(gattn.ops.utils.hopper, "why_card_lacks_gluon", lambda: "a test asks for it")
+    reason = mock.patch.object(gattn.ops.utils.hopper, "why_card_lacks_gluon", lambda: "a test asks for it")
+    with reason, with_plans_of_its_own():
+        yield
 
 
 @contextlib.contextmanager
@@ -70,7 +80,8 @@ def untested_triton(opt_in=""):
     import triton  # not before the interpreter has been chosen
 
     gattn.ops.utils.hopper.warn_of_untested_release.cache_clear()
-    with mock.patch.object(triton, "__version__", "3.99.0"), mock.patch.dict(os.environ, GATTN_UNTESTED_TRITON=opt_in):
+    version = mock.patch.object(triton, "__version__", "3.99.0")
+    with version, mock.patch.dict(os.environ, GATTN_UNTESTED_TRITON=opt_in), with_plans_of_its_own():
         yield
 
 

@@ -15,12 +15,14 @@ from ..utils.autograd import by_name, new_gradients, save, saved
 from ..utils.launch import runs_kernels
 from ..utils.op import BackwardOp, Gradients, Op, is_traced, needs_gradients
 from ..utils.private import is_exporting
+from ..utils.replay import replayed
 from . import reference
 from .arguments import check_initial_state
 from .family import Family
 from .forwards import start_forward
 from .joining import join_documents, joined_shapes
 from .kept import NOTHING, flatten, new_kept, plan_keeping, replaces_g, unflatten
+from .segmented import leading_segments, segments_for
 from .stages import run_backward, run_forward
 
 
@@ -28,18 +30,17 @@ def define_chunk_op(family: Family) -> Op:
     """Its results are o, the final states and, in training, what the backward needs."""
     op = Op(
         f"chunk_{family.name}",
-        kernels=partial(run_kernels, family),
+        kernels=replayed(partial(run_kernels, family), forward_variant),
         reference=partial(run_reference, family),
         fake=partial(new_results, family),
         eager=True,
     )
     backward_op = BackwardOp(
         f"chunk_{family.name}_backward",
-        kernels=partial(run_backward_kernels, family),
+        kernels=replayed(partial(run_backward_kernels, family), backward_variant),
         reference=partial(run_backward_reference, family),
         fake=lambda do, d_final_state, kept, inputs, initial_state, *_: new_gradients(inputs.leaves(initial_state)),
         eager=True,
-        precompile_key=backward_variant,
     )
     op.define_backward(prepare_backward, partial(backward, backward_op))
     return op
@@ -162,6 +163,15 @@ def run_backward_reference(
     return others if initial_state is None else [d_states.to(initial_state.dtype), *others]
 
 
+def forward_variant(
+    inputs: DeltaInputs, initial_state: Tensor | None, link: Link, output_final_state: bool, training: bool
+) -> Hashable:
+    types = [getattr(x, "dtype", None) for x in (*inputs, initial_state)]
+    options = (inputs.lower_bound is None, inputs.beta_sigmoid_scale, inputs.normalize, inputs.values_first)
+    is_whole = (segments_for(inputs, link) is None, leading_segments(inputs) is None)
+    return inputs.q.shape[2:], inputs.v.shape[2:], *types, *options, *is_whole, output_final_state
+
+
 def backward_variant(
     do: Tensor,
     d_final_state: Tensor | None,
@@ -171,9 +181,7 @@ def backward_variant(
     link: Link,
     output_final_state: bool,
 ) -> Hashable:
-    types = [getattr(x, "dtype", None) for x in (*inputs, initial_state, d_final_state)]
-    options = (inputs.lower_bound is None, inputs.beta_sigmoid_scale, inputs.normalize, inputs.values_first)
-    return inputs.q.shape[2:], do.shape[2:], *types, *options, len(kept)
+    return forward_variant(inputs, initial_state, link, d_final_state is not None, True)
 
 
 def shape_only(x: Tensor) -> Tensor:

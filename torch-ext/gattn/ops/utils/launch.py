@@ -16,6 +16,8 @@ from .releases import LAUNCH_OPTIONS
 logger = logging.getLogger("gattn")
 
 PRECOMPILING = ContextVar("precompiling", default=False)  # see precompile.py
+# See replay.py. It gets a launch's compiled kernel, bound to its grid, and all the kernel's arguments in order.
+LAUNCH_OBSERVER: ContextVar[Callable[..., None] | None] = ContextVar("launch_observer", default=None)
 # For `self_check`: whether CPU tensors run the reference under the interpreter too, and where to list the paths taken.
 FORCES_REFERENCE = ContextVar("forces_reference", default=False)
 PATHS_TAKEN: ContextVar[list[str] | None] = ContextVar("paths_taken", default=None)
@@ -27,7 +29,16 @@ def launch(kernel: Any, *grid: int) -> Callable[..., Any]:
     No kernel is launched in any other way, and a test holds the source to that.
     """
     run = functools.partial(kernel.warmup, grid=grid) if PRECOMPILING.get() else kernel[grid]
-    return functools.partial(run, **LAUNCH_OPTIONS)
+    if (observe := LAUNCH_OBSERVER.get()) is None:
+        return functools.partial(run, **LAUNCH_OPTIONS)
+
+    def run_observed(*arguments: Any, **options: Any) -> Any:
+        compiled = run(*arguments, **LAUNCH_OPTIONS | options)
+        named = [options[name] for name in kernel.arg_names[len(arguments) :]]
+        observe(compiled[(*grid, 1, 1)[:3]], (*arguments, *named))
+        return compiled
+
+    return run_observed
 
 
 def runs_kernels(x: torch.Tensor) -> bool:

@@ -6,7 +6,7 @@ its fields as separate arguments, so all names must differ.
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix
 from .launch import choose_kernels, runs_kernels
-from .precompile import run_precompiled
 from .private import is_in_mode_or_transform, may_have_tangents
 
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
@@ -40,8 +39,6 @@ class Op:
         mutates: the names of the tensors that it writes to.
         eager: whether eager calls bypass the dispatcher. Dispatch and autograd for a `torch.library` op cost the
             host more than a launch does, so with several such ops in a layer the GPU would wait for the host.
-        precompile_key: maps the arguments to whatever selects the kernels' specializations. The first call with each
-            key compiles them all in parallel (see `precompile.py`).
         logged_as: the public function's name, where it is not the op's.
     """
 
@@ -54,11 +51,10 @@ class Op:
         fake: Callable[..., Any],
         mutates: Sequence[str] = (),
         eager: bool = False,
-        precompile_key: Callable[..., Hashable] | None = None,
         logged_as: str | None = None,
     ) -> None:
         self.name, self.kernels, self.reference = logged_as or name, kernels, reference
-        self.eager, self.precompile_key = eager, precompile_key
+        self.eager = eager
         self.autograd: Any = None  # the `autograd.Function` of eager calls
         signature = inspect.signature(kernels)
         fields: list[inspect.Parameter] = []
@@ -141,10 +137,7 @@ class Op:
             with torch.autocast("cpu", enabled=False):
                 return self.reference(*arguments)
         with torch.cuda.device_of(tensors[0]):
-            if self.precompile_key is None:
-                return self.kernels(*arguments)
-            key = (self, tensors[0].device, self.precompile_key(*arguments))
-            return run_precompiled(key, lambda: self.kernels(*arguments))
+            return self.kernels(*arguments)
 
     def unflatten(self, flat: Sequence[Any]) -> list[Any]:
         return [flat[place] if record is None else record._make(flat[place]) for record, place in self.layout]

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .launch import FORCES_REFERENCE, PRECOMPILING, choose_kernels, launch, runs_kernels
+from .launch import FORCES_REFERENCE, LAUNCH_OBSERVER, PRECOMPILING, choose_kernels, launch, runs_kernels
 from .op import PLAIN_TENSORS, is_traced
 
 Tensors = Sequence[Tensor | None]
@@ -57,7 +57,7 @@ class Plan:
         if self.zero_first_output:
             outputs[0].zero_()
         precompiling = PRECOMPILING.get()
-        if self.compiled is not None and not precompiling:
+        if self.compiled is not None and not precompiling and LAUNCH_OBSERVER.get() is None:
             self.compiled(*inputs, *outputs, *self.constants)
         else:
             start = launch(self.kernel, self.programs)
