@@ -42,7 +42,9 @@ class TokenInputs(NamedTuple):
 
 # With one gate a head, the reverse scan leaves these vectors [64] of each chunk for the gradients. The first five are
 # `PairVectors`, and the next is `Factors.write`, all without beta. DECAY has the chunk's whole decay 64 times.
-QUERY, QUERY_SUM, READ, READ_SUM, KEY, KEY_TO_END, BETA, DECAY, GATE_VECTORS = map(tl.constexpr, range(9))
+QUERY, QUERY_SUM, READ, READ_SUM, KEY, KEY_TO_END, BETA, DECAY = map(tl.constexpr, range(8))
+# Only for the fused options: the derivatives of beta and of the log gate by their raw inputs, and of the gate by A_log.
+BETA_SLOPE, GATE_SLOPE, GATE_BY_A_LOG, GATE_VECTORS = map(tl.constexpr, range(8, 12))
 
 
 class Scanned(NamedTuple):

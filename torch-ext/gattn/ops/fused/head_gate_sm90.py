@@ -21,12 +21,12 @@ from ..common.fragments_sm90 import (
     start_matmul,
     transposed,
 )
-from ..common.gate import NORM_EPS, finite_log2, gate_argument, softplus, with_resets
+from ..common.gate import NORM_EPS, finite_log2, gate_argument, sigmoid_slope, softplus, with_resets
 from ..common.solve_sm90 import solve, solve_type
 from ..common.workspace import TILE
 from ..utils.sharing_sm90 import arrive_together
-from ..utils.tiles import Buffer, sigmoid
-from .arguments import GATE_VECTORS, TokenInputs
+from ..utils.tiles import LOG2_E, Buffer, sigmoid
+from .arguments import BETA_SLOPE, GATE_BY_A_LOG, GATE_SLOPE, GATE_VECTORS, TokenInputs
 from .pipeline_sm90 import (
     Chunk,
     Pipeline,
@@ -134,6 +134,13 @@ def add_both(a: gl.tensor, b: gl.tensor, other_a: gl.tensor, other_b: gl.tensor)
 
 
 @gluon.jit
+def keep(pointers: gl.tensor, NUMBER: gl.constexpr, x: gl.tensor) -> None:
+    """One of the GATE_VECTORS, if this is the reverse scan."""
+    if pointers is not None:
+        gl.store(pointers + NUMBER * TILE, x)
+
+
+@gluon.jit
 def write_vectors(
     pipeline: Pipeline,
     vectors: PairVectors,
@@ -147,15 +154,18 @@ def write_vectors(
 ) -> None:
     """The loader's part: the chunk's `Factors` and `PairVectors`, and in the reverse scan its GATE_VECTORS."""
     beta, gate = scalars[0].to(gl.float32), scalars[1].to(gl.float32)
-    if VARIANT.SIGMOID_SCALE is not None:
-        beta = VARIANT.SIGMOID_SCALE * sigmoid(beta)
     place, t = locate(work, chunk, VARIANT), gl.arange(0, TILE, TOKENS)
     valid = t < place.count
-    reset = with_resets(gl.zeros_like(beta), inputs.resets, place.first + t, valid)
+    kept = None if gate_vectors is None else gate_vectors + place.tile * (GATE_VECTORS * TILE) + t
+    if VARIANT.SIGMOID_SCALE is not None:
+        keep(kept, BETA_SLOPE, sigmoid_slope(beta, VARIANT.SIGMOID_SCALE))
+        beta = VARIANT.SIGMOID_SCALE * sigmoid(beta)
     if inputs.A_log is not None:
         bias, rate = parameters
+        keep(kept, GATE_SLOPE, gl.where(valid, -rate * sigmoid(gate + bias), 0.0))
         gate = gl.where(valid, -rate * softplus(gate + bias), 0.0)
-    gate = finite_log2(gate)
+        keep(kept, GATE_BY_A_LOG, finite_log2(gate) * (1 / LOG2_E))  # a gate that was clamped has no gradient
+    gate, reset = finite_log2(gate), with_resets(gl.zeros_like(beta), inputs.resets, place.first + t, valid)
 
     # Each gate is high + low. The high parts cancel exactly, so a weak gate after a strong one is not lost.
     own_high = (gate + ROUNDING) - ROUNDING
@@ -169,10 +179,8 @@ def write_vectors(
         q_norm, k_norm, p_norm = inverse_lengths(tiles_of(pipeline, chunk), inputs)
         query, read, key, key_to_end = query * q_norm, read * p_norm, key * k_norm, key_to_end * k_norm
     decay = gl.exp2(whole_high + whole_low)
-    if gate_vectors is not None:
-        pointers = gate_vectors + place.tile * (GATE_VECTORS * TILE) + t
-        for number in gl.static_range(GATE_VECTORS):
-            gl.store(pointers + number * TILE, (query, high, read, read_high, key, key_to_end, beta, decay)[number])
+    for number in gl.static_range(BETA_SLOPE):
+        keep(kept, number, (query, high, read, read_high, key, key_to_end, beta, decay)[number])
 
     factors = factors_of(pipeline, chunk)
     factors.decay.store(gl.full((1,), 1.0, gl.float32, TOKENS) * decay)

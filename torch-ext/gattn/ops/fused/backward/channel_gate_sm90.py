@@ -7,6 +7,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...common.copies_sm90 import load_scalar
 from ...common.fragments_sm90 import (
     in_shared,
     in_shared_vector,
@@ -16,7 +17,7 @@ from ...common.fragments_sm90 import (
     transposed,
     widen,
 )
-from ...common.gate import gate_argument, log_gate_backward
+from ...common.gate import gate_argument, log_gate_backward, sigmoid_slope
 from ...common.pairs import DIVISIBLE_BETA
 from ...common.workspace import TILE
 from ...utils.tiles import Strided, token_pointers
@@ -25,18 +26,17 @@ from .layouts_sm90 import in_each_warp, row_sums, start_row_sums, tokens_last, w
 from .pipeline_sm90 import KeyTiles, Pipeline, Place, WorkList, locate, release, vector, wait_until_full
 from .results_sm90 import (
     carried,
-    load_raw,
     plus_earlier_heads,
     row_places,
-    store_beta_gradient,
     store_key_gradient,
+    store_scalars,
 )
 from .sub_chunks_sm90 import (
     PairGradients,
     between_sub_chunks,
     block_layout,
-    in_sub_chunks,
     new_level_tables,
+    parked,
     within_sub_chunks,
 )
 from .values_sm90 import ValueSums, sum_over_values
@@ -48,8 +48,8 @@ LEAST_BETA = gl.constexpr(2.0**-60)
 
 @gluon.jit
 def by_token(x: gl.tensor, numbers: gl.shared_memory_descriptor) -> gl.tuple:
-    """x [KP, 64] times a factor for each token, in sub-chunks."""
-    return in_sub_chunks(narrow(x * numbers.load(gl.SliceLayout(0, tokens_last(gl.num_warps())))[None, :]))
+    """x [KP, 64] times a factor for each token."""
+    return parked(x * numbers.load(gl.SliceLayout(0, tokens_last(gl.num_warps())))[None, :])
 
 
 @gluon.jit
@@ -101,17 +101,22 @@ def load_raw_gate(g: Strided, place: Place, VARIANT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def gate_of(raw: gl.tensor, inputs: TokenInputs, head: gl.tensor, K: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    channels = gl.arange(0, raw.shape[1], gl.SliceLayout(0, raw.type.layout))[None, :]
+    return gate_argument(raw, inputs.A_log, inputs.dt_bias, head, channels, K)
+
+
+@gluon.jit
 def store_gate_gradient(
-    results: Results, dg: gl.tensor, raw: gl.tensor, inputs: TokenInputs, place: Place, VARIANT: gl.constexpr
+    results: Results, dg: gl.tensor, fused: gl.tuple, inputs: TokenInputs, place: Place, VARIANT: gl.constexpr
 ) -> None:
     K: gl.constexpr = VARIANT.K
     ROWS: gl.constexpr = whole_rows(gl.num_warps(), results.dg.dtype.element_ty)
-    if inputs.g is not None:
-        channels = indices(TILE, VARIANT.KP, ROWS)[1]
-        x, rate = gate_argument(raw, inputs.A_log, inputs.dt_bias, place.head, channels, K)
     dg = gl.convert_layout(transposed(dg), ROWS)
     offsets, mask = row_places(place.count, VARIANT.HV * K, ROWS, VARIANT)
     if inputs.g is not None:
+        x, rate = fused
+        channels = indices(TILE, VARIANT.KP, ROWS)[1]
         dg, d_log_rate = log_gate_backward(gl.where(mask, dg, 0.0), x, rate, inputs.lower_bound)
         if inputs.A_log is not None:
             gl.store(results.d_A_log + place.tile, gl.sum(gl.sum(d_log_rate, 1), 0))
@@ -139,16 +144,20 @@ def channel_gate_consumer(
 
         place = locate(work, step, GROUP, VARIANT.HV)
         raw_gate = 0.0 if inputs.g is None else load_raw_gate(inputs.g, place, VARIANT)
-        raw_beta = load_raw(inputs.beta, place)
+        raw_beta = 0.0 if inputs.beta is None else load_scalar(inputs.beta, place, in_each_warp(gl.num_warps()))
         dq, dk, dg, beta_uses = within_sub_chunks(keys, d_pairs, tables, far)
         dq, dk = plus_earlier_heads(dq, earlier_dq, GROUP), plus_earlier_heads(dk, earlier_dk, GROUP)
 
         place = locate(work, step, GROUP, VARIANT.HV)
+        # Before the release: the loads of its parameters would wait behind the next keys' cp.asyncs.
+        fused_gate = () if inputs.g is None else gate_of(raw_gate, inputs, place.head, VARIANT.K)
         d_beta = beta_gradient(keys, dv_dot_v_new, beta_uses, place.count)
         query, key = keys.queries.load(ROWS), keys.keys.load(ROWS)
         release(pipeline.key_ring, step)
-        store_gate_gradient(results, dg, raw_gate, inputs, place, VARIANT)
-        store_beta_gradient(results, d_beta, raw_beta, place, VARIANT)
+        store_gate_gradient(results, dg, fused_gate, inputs, place, VARIANT)
+        if inputs.beta is not None:
+            d_beta *= sigmoid_slope(raw_beta.to(gl.float32), VARIANT.SIGMOID_SCALE)
+        store_scalars(results.d_beta, d_beta, place, VARIANT.HV)
         if step % GROUP == GROUP - 1:
             store_key_gradient(results.dq, transposed(dq), query, place, GROUP, VARIANT)
             store_key_gradient(results.dk, transposed(dk), key, place, GROUP, VARIANT)

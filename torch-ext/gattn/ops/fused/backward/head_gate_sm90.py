@@ -14,18 +14,29 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from ...common.fragments_sm90 import in_shared, in_shared_vector, indices, narrow, transposed, widen
-from ...common.gate import gate_argument, log_gate_backward
 from ...common.pairs import DIVISIBLE_BETA
 from ...common.workspace import TILE
 from ...utils.sharing_sm90 import unhoisted
-from ..arguments import BETA, DECAY, KEY, KEY_TO_END, QUERY, QUERY_SUM, READ, READ_SUM, Results, TokenInputs
+from ..arguments import (
+    BETA,
+    BETA_SLOPE,
+    DECAY,
+    GATE_BY_A_LOG,
+    GATE_SLOPE,
+    KEY,
+    KEY_TO_END,
+    QUERY,
+    QUERY_SUM,
+    READ,
+    READ_SUM,
+    Results,
+    TokenInputs,
+)
 from .layouts_sm90 import in_each_warp, row_sums, start_row_sums, tokens_first, whole_rows
 from .pipeline_sm90 import KeyTiles, Pipeline, Place, WorkList, locate, release, vector, wait_until_full
 from .results_sm90 import (
     carried,
-    load_raw,
     plus_earlier_heads,
-    store_beta_gradient,
     store_key_gradient,
     store_scalars,
 )
@@ -98,16 +109,19 @@ def gate_sums(keys: KeyTiles, of_pairs: gl.tuple, of_state: gl.tuple) -> gl.shar
 
 
 @gluon.jit
-def store_gate_gradient(
-    results: Results, dg: gl.tensor, x: gl.tensor, rate: gl.tensor, inputs: TokenInputs, place: Place, HV: gl.constexpr
+def store_gate_and_beta(
+    results: Results, dg: gl.tensor, d_beta: gl.tensor, keys: KeyTiles, place: Place, VARIANT: gl.constexpr
 ) -> None:
-    if inputs.g is not None:
-        valid = gl.arange(0, TILE, in_each_warp(gl.num_warps())) < place.count
-        dg, d_log_rate = log_gate_backward(gl.where(valid, dg, 0.0), x, rate, None)
-        gl.store(results.d_A_log + place.tile, gl.sum(d_log_rate, 0))
-        if inputs.dt_bias is not None:
+    TOKENS: gl.constexpr = in_each_warp(gl.num_warps())
+    if VARIANT.SIGMOID_SCALE is not None:
+        d_beta *= vector(keys, BETA_SLOPE).load(TOKENS)
+    if results.d_A_log is not None:
+        gl.store(results.d_A_log + place.tile, gl.sum(dg * vector(keys, GATE_BY_A_LOG).load(TOKENS), 0))
+        dg *= vector(keys, GATE_SLOPE).load(TOKENS)
+        if results.d_dt_bias is not None:
             gl.store(results.d_dt_bias + place.tile, gl.sum(dg, 0))
-    store_scalars(results.dg, dg, place, HV)
+    store_scalars(results.dg, dg, place, VARIANT.HV)
+    store_scalars(results.d_beta, d_beta, place, VARIANT.HV)
 
 
 @gluon.jit
@@ -129,9 +143,6 @@ def head_gate_consumer(
         wait_until_full(pipeline.key_ring, step)
         query_pairs = warpgroup_mma(keys.keys, transposed(keys.queries), no_pairs, use_acc=False, is_async=True)
         read_pairs = warpgroup_mma(keys.keys, transposed(keys.read_keys), no_pairs, use_acc=False, is_async=True)
-        place = locate(work, step, GROUP, VARIANT.HV)
-        x, rate = gate_argument(load_raw(inputs.g, place), inputs.A_log, inputs.dt_bias, place.head, 0, 1)
-        raw_beta = load_raw(inputs.beta, place)
         d_decay = in_shared_vector(sums.d_decay)
         gradients, of_state = through_state(keys, sums, inputs)
         dq, dp, dk = gradients
@@ -164,6 +175,7 @@ def head_gate_consumer(
         d_beta, of_writes = row_sums(for_beta, TOKENS), row_sums(of_state[2], TOKENS)
         of_writes *= vector(keys, KEY_TO_END).load(TOKENS)
         d_beta = gl.where(gl.abs(beta) >= DIVISIBLE_BETA, d_beta / beta, d_beta + of_writes)
+        store_gate_and_beta(results, dg, d_beta, keys, place, VARIANT)
         query, key, read_key = keys.queries.load(ROWS), keys.keys.load(ROWS), keys.read_keys.load(ROWS)
         # `deps` keeps the operands' shared memory from being reused. `release` waits for the other warpgroup's wgmmas.
         if inputs.p is None:
@@ -174,8 +186,6 @@ def head_gate_consumer(
             )[:3]
         release(pipeline.key_ring, step)
 
-        store_gate_gradient(results, dg, x, rate, inputs, place, VARIANT.HV)
-        store_beta_gradient(results, d_beta, raw_beta, place, VARIANT)
         if step % GROUP == GROUP - 1:
             store_key_gradient(results.dq, dq, query, place, GROUP, VARIANT)
             store_key_gradient(results.dk, dk, key, place, GROUP, VARIANT)

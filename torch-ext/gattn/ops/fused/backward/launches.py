@@ -76,12 +76,15 @@ class FusedBackward:
         q, g, parameters = inputs.q, inputs.g, (inputs.A_log, inputs.dt_bias)
         of_tokens = [None if x is None else x.new_empty(x.shape) for x in (q, inputs.k, inputs.p, g, inputs.beta)]
         sums = [None if x is None else q.new_zeros(chunks, len(x), dtype=torch.float32) for x in parameters]
-        raw_gate = (with_constant_stride if variant.PER_CHANNEL else strided)(g) if inputs.fuses_gate else None
-        raw_beta = None if inputs.beta_sigmoid_scale is None else strided(inputs.beta)
+        tokens, options = self.tokens._replace(g=None, beta=None, resets=None), {}
+        if variant.PER_CHANNEL:
+            raw_gate = with_constant_stride(g) if inputs.fuses_gate else None
+            tokens = tokens._replace(g=raw_gate, beta=None if variant.SIGMOID_SCALE is None else strided(inputs.beta))
+            options = {"ptx_options": "-O1"}  # at its default level, ptxas reorders this kernel until it spills
         # Up to K = 64, two programs may share an SM. Their number is whole waves, so that each gets as many tiles.
         tiles, wave = chunks * q.shape[2], current_card().multiprocessors * (128 // variant.KP)
         launch(gradients_kernel, min(tiles, wave * -(-tiles // (wave * MOST_TILES.value))))(
-            self.tokens._replace(g=raw_gate, beta=raw_beta, resets=None),
+            tokens,
             self.forward.terms,
             self.scanned,
             Results(*of_tokens, *sums),
@@ -90,6 +93,7 @@ class FusedBackward:
             VARIANT=variant,
             num_warps=variant.KP // 16,
             maxnreg=168 if variant.KP == 128 else 128,
+            **options,
         )
         dq, dk, dp, dg, d_beta = of_tokens
         found = [x for x in (dq, dk, self.scanned.dv, dg, d_beta, dp) if x is not None]

@@ -22,6 +22,7 @@ from ...utils.tiles import Buffer, Strided
 from ..arguments import GATE_VECTORS, MOST_TILES, Scanned, TokenInputs
 from ..pipeline_sm90 import buffer_of, new_tiles
 
+VECTORS_SIZE = gl.constexpr(16 * TILE.value)  # the next power of two
 RUNS = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))  # 16 bytes of fp32 for each of the loader's threads
 
 
@@ -121,7 +122,7 @@ class KeyTiles(NamedTuple):
     keys: Buffer
     read_keys: Buffer  # p, or the same buffer as the keys
     gates: Buffer  # [64, KP] in fp16, with a gate for each channel
-    vectors: Buffer  # [8 · 64] in fp32: the GATE_VECTORS, or the three `CompactTerms.factors`
+    vectors: Buffer  # in fp32: the GATE_VECTORS, or the three `CompactTerms.factors`
 
 
 class Ring(NamedTuple):
@@ -154,7 +155,7 @@ def new_pipeline(inputs: TokenInputs, VARIANT: gl.constexpr) -> Pipeline:
         new_tiles(STAGES, KP),
         new_tiles(STAGES, KP),
     )
-    keys, vectors = new_key_tile(KP), gl.allocate_shared_memory(gl.float32, (GATE_VECTORS * TILE,), PLAIN)
+    keys, vectors = new_key_tile(KP), gl.allocate_shared_memory(gl.float32, (VECTORS_SIZE,), PLAIN)
     read_keys = keys if inputs.p is None else new_key_tile(KP)
     return Pipeline(
         values,
@@ -213,9 +214,13 @@ def copy_values(
 def copy_gate_terms(
     keys: KeyTiles, terms: CompactTerms, scanned: Scanned, place: Place, rows: gl.tensor, KP: gl.constexpr
 ) -> None:
-    offsets = gl.arange(0, GATE_VECTORS * TILE, RUNS)
+    offsets = gl.arange(0, VECTORS_SIZE, RUNS)
     if terms is None:
-        async_load(keys.vectors, scanned.gate_vectors + place.tile * (GATE_VECTORS * TILE) + offsets)
+        async_load(
+            keys.vectors,
+            scanned.gate_vectors + place.tile * (GATE_VECTORS * TILE) + offsets,
+            offsets < GATE_VECTORS * TILE,
+        )
     else:
         copy_in(keys.gates, terms.gates + (place.head * rows + place.token) * KP, KP, place.count, KP)
         async_load(keys.vectors, terms.factors + place.tile * (3 * TILE) + offsets, offsets < 3 * TILE)

@@ -3,13 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...common.copies_sm90 import load_scalar
 from ...common.fragments_sm90 import indices, narrow, widen
-from ...common.gate import NORM_EPS, sigmoid_slope
+from ...common.gate import NORM_EPS
 from ...common.workspace import TILE
 from ...utils.sharing_sm90 import unhoisted
-from ...utils.tiles import Strided
-from ..arguments import Results
 from .layouts_sm90 import in_each_warp, whole_rows
 from .pipeline_sm90 import Place
 
@@ -58,22 +55,6 @@ def store_key_gradient(
 
 
 @gluon.jit
-def load_raw(x: Strided, place: Place) -> gl.tensor:
-    """A fused beta or gate, well ahead of its use. x is None if it is not fused."""
-    TOKENS: gl.constexpr = in_each_warp(gl.num_warps())
-    return gl.zeros((TILE,), gl.float32, TOKENS) if x is None else load_scalar(x, place, TOKENS)
-
-
-@gluon.jit
 def store_scalars(out: gl.tensor, x: gl.tensor, place: Place, HV: gl.constexpr) -> None:
     t = unhoisted(gl.arange(0, TILE, in_each_warp(gl.num_warps())))
     gl.store(out + (place.token * HV + place.head) + t * HV, x, t < place.count)
-
-
-@gluon.jit
-def store_beta_gradient(
-    results: Results, d_beta: gl.tensor, raw: gl.tensor, place: Place, VARIANT: gl.constexpr
-) -> None:
-    if VARIANT.SIGMOID_SCALE is not None:
-        d_beta *= sigmoid_slope(raw.to(gl.float32), VARIANT.SIGMOID_SCALE)
-    store_scalars(results.d_beta, d_beta, place, VARIANT.HV)

@@ -9,6 +9,7 @@ Every factor of a decay is at most 1, and a gate's gradient is the sum over the 
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
@@ -145,13 +146,29 @@ def with_added(sums: gl.tuple, x: gl.tensor, FIRST: gl.constexpr, STOP: gl.const
 
 
 @gluon.jit
+def parked(x: gl.tensor) -> gl.tuple:
+    """x [KP, 64] as bf16 sub-chunks. All but the first wait in shared memory, since the registers can't hold them."""
+    blocks = in_sub_chunks(narrow(x))
+    waiting = (blocks[0],)
+    for number in gl.static_range(1, SUB_CHUNKS):
+        waiting += (gl.allocate_shared_memory(gl.bfloat16, blocks[0].shape, NARROW_SHARED, blocks[number]),)
+    return waiting
+
+
+@gluon.jit
+def take(waiting: gl.tuple, NUMBER: gl.constexpr) -> gl.tensor:
+    return widen(waiting[0] if NUMBER == 0 else waiting[NUMBER].load(block_layout(gl.num_warps())))
+
+
+@gluon.jit
 def between_sub_chunks(
     keys: KeyTiles, d_pairs: PairGradients, d_query: gl.tuple, d_read: gl.tuple, d_write: gl.tuple, d_decay: gl.tensor
 ) -> gl.tuple:
     """The four `Gradients` through the states, and through the pairs of two different sub-chunks.
 
     Such a decay is the earlier token's to the end of its sub-chunk, times those of the whole sub-chunks between, times
-    the later token's from the start of its own. The other arguments are `ValueSums`, times their tokens' factors.
+    the later token's from the start of its own. The other arguments are `ValueSums`, times their tokens' factors,
+    and `parked`.
     """
     blocks = (decay_sub_chunk(keys, 0), decay_sub_chunk(keys, 1), decay_sub_chunk(keys, 2), decay_sub_chunk(keys, 3))
     d_decay = d_decay[:, None] * gl.max(decay_between(blocks, -1, SUB_CHUNKS), 1)[:, None]
@@ -160,9 +177,10 @@ def between_sub_chunks(
     found: gl.tuple = ()
     for number in gl.static_range(SUB_CHUNKS):
         own = blocks[number]
+        tl.debug_barrier()  # or ptxas would start on every sub-chunk at once, and spill
         # Its tokens read the state, and what earlier sub-chunks wrote.
-        dq = widen(d_query[number]) * decay_between(blocks, -1, number)
-        dp = widen(d_read[number]) * decay_between(blocks, -1, number)
+        dq = take(d_query, number) * decay_between(blocks, -1, number)
+        dp = take(d_read, number) * decay_between(blocks, -1, number)
         if number > 0:
             spanning = with_added(spanning, dq * widen(own.query) + dp * widen(own.read_key), 0, number)
         for earlier in gl.static_range(number):
@@ -170,7 +188,7 @@ def between_sub_chunks(
             dq += between * mix(key, load_block(block_of(d_pairs.queries, earlier, number)))
             dp += between * mix(key, load_block(block_of(d_pairs.keys, earlier, number)))
         # They write to the state, and for later sub-chunks: the farthest first.
-        dk = widen(d_write[number]) * decay_between(blocks, number, SUB_CHUNKS)
+        dk = take(d_write, number) * decay_between(blocks, number, SUB_CHUNKS)
         for later in gl.static_range(SUB_CHUNKS - 1, number, -1):
             spanning = with_added(spanning, dk * widen(own.key), later, later + 1)
             term = mix(blocks[later].query, load_block(transposed(block_of(d_pairs.queries, number, later))))
