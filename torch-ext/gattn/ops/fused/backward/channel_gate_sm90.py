@@ -35,8 +35,8 @@ from .sub_chunks_sm90 import (
     PairGradients,
     between_sub_chunks,
     block_layout,
+    in_sub_chunks,
     new_level_tables,
-    parked,
     within_sub_chunks,
 )
 from .values_sm90 import ValueSums, sum_over_values
@@ -48,8 +48,8 @@ LEAST_BETA = gl.constexpr(2.0**-60)
 
 @gluon.jit
 def by_token(x: gl.tensor, numbers: gl.shared_memory_descriptor) -> gl.tuple:
-    """x [KP, 64] times a factor for each token."""
-    return parked(x * numbers.load(gl.SliceLayout(0, tokens_last(gl.num_warps())))[None, :])
+    """x [KP, 64] times a factor for each token, in sub-chunks. In fp32 they would spill."""
+    return in_sub_chunks(narrow(x * numbers.load(gl.SliceLayout(0, tokens_last(gl.num_warps())))[None, :]))
 
 
 @gluon.jit

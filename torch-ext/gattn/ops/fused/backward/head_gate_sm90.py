@@ -32,7 +32,7 @@ from ..arguments import (
     Results,
     TokenInputs,
 )
-from .layouts_sm90 import in_each_warp, row_sums, start_row_sums, tokens_first, whole_rows
+from .layouts_sm90 import in_each_warp, partial_dots, row_sums, start_row_sums, tokens_first, whole_rows
 from .pipeline_sm90 import KeyTiles, Pipeline, Place, WorkList, locate, release, vector, wait_until_full
 from .results_sm90 import (
     carried,
@@ -54,15 +54,25 @@ def by_column(keys: KeyTiles, NUMBER: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
 
 
 @gluon.jit
+def start_pairs(keys: KeyTiles) -> tuple[gl.tensor, gl.tensor]:
+    """The running wgmmas for the raw pairs k_j · q_i and k_j · p_i."""
+    zeros = gl.zeros((TILE, TILE), gl.float32, tokens_first(TILE, gl.num_warps()))
+    return (
+        warpgroup_mma(keys.keys, transposed(keys.queries), zeros, use_acc=False, is_async=True),
+        warpgroup_mma(keys.keys, transposed(keys.read_keys), zeros, use_acc=False, is_async=True),
+    )
+
+
+@gluon.jit
 def through_state(keys: KeyTiles, sums: ValueSums, inputs: TokenInputs) -> tuple[gl.tuple, gl.tuple]:
     """dq, dp and dk, and the row sums that are the gradients of their exponents. The last of those lacks beta."""
     LAYOUT: gl.constexpr = sums.d_query.type.layout
     dq = sums.d_query * (by_row(keys, QUERY, LAYOUT) * gl.exp2(by_row(keys, QUERY_SUM, LAYOUT)))
-    of_queries = start_row_sums(dq * widen(keys.queries.load(LAYOUT)))
+    of_queries = start_row_sums(partial_dots(dq, widen(keys.queries.load(LAYOUT))))
     dp = sums.d_read * (by_row(keys, READ, LAYOUT) * gl.exp2(by_row(keys, READ_SUM, LAYOUT)))
     key = widen(keys.keys.load(LAYOUT))
-    of_reads = start_row_sums(dp * (key if inputs.p is None else widen(keys.read_keys.load(LAYOUT))))
-    of_writes = start_row_sums(sums.d_write * key)
+    of_reads = start_row_sums(partial_dots(dp, key if inputs.p is None else widen(keys.read_keys.load(LAYOUT))))
+    of_writes = start_row_sums(partial_dots(sums.d_write, key))
     dk = sums.d_write * (by_row(keys, KEY_TO_END, LAYOUT) * by_row(keys, BETA, LAYOUT))
     return (dq, dp, dk), (of_queries, of_reads, of_writes)
 
@@ -133,6 +143,7 @@ def head_gate_consumer(
     PAIRS: gl.constexpr = tokens_first(TILE, gl.num_warps())
     TOKENS: gl.constexpr = in_each_warp(gl.num_warps())
     ROWS: gl.constexpr = whole_rows(gl.num_warps())
+    PAIRS_FIRST: gl.constexpr = GROUP == 1 or inputs.p is None  # else their accumulators would spill
     keys, no_pairs = pipeline.key_stage, gl.zeros((TILE, TILE), gl.float32, PAIRS)
     t, j = indices(TILE, TILE, PAIRS)
     before = in_shared(narrow(gl.where(j < t, 1.0, 0.0)))
@@ -141,8 +152,8 @@ def head_gate_consumer(
     for step in tl.range(work.total * GROUP, disable_licm=True):
         sums = sum_over_values(pipeline, step, False, VARIANT)
         wait_until_full(pipeline.key_ring, step)
-        query_pairs = warpgroup_mma(keys.keys, transposed(keys.queries), no_pairs, use_acc=False, is_async=True)
-        read_pairs = warpgroup_mma(keys.keys, transposed(keys.read_keys), no_pairs, use_acc=False, is_async=True)
+        if PAIRS_FIRST:
+            query_pairs, read_pairs = start_pairs(keys)
         d_decay = in_shared_vector(sums.d_decay)
         gradients, of_state = through_state(keys, sums, inputs)
         dq, dp, dk = gradients
@@ -151,6 +162,8 @@ def head_gate_consumer(
             dk += dp
         else:
             dp = plus_earlier_heads(dp, earlier_dp, GROUP)
+        if not PAIRS_FIRST:
+            query_pairs, read_pairs = start_pairs(keys)
         query_pairs, read_pairs = warpgroup_mma_wait(0, deps=[query_pairs, read_pairs])
         d_pairs, d_exponents, for_beta = through_pairs(keys, sums, query_pairs, read_pairs, VARIANT)
 

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from ...common.fragments_sm90 import in_shared_vector
 from ...common.workspace import TILE
+from ...utils.tiles import deinterleave
 
 
 @gluon.constexpr_function
@@ -29,6 +30,28 @@ def whole_rows(warps: int, dtype: gl.dtype = gl.bfloat16) -> gl.BlockedLayout:
 def in_each_warp(warps: int) -> gl.BlockedLayout:
     """A vector that every warp has whole, so that its sum needs no barrier."""
     return gl.BlockedLayout([2], [32], [warps], [0])
+
+
+@gluon.jit
+def run_dots(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    """x ⊙ y summed over each 8 adjacent columns, which one thread holds, as a chain of FMAs (see `deinterleave`)."""
+    xs, ys = deinterleave(x, x.shape[1] // 8), deinterleave(y, x.shape[1] // 8)
+    total = xs[0] * ys[0]
+    for number in gl.static_range(1, 8):
+        total = gl.fma(xs[number], ys[number], total)
+    return total
+
+
+@gluon.jit
+def in_runs(x: gl.tensor) -> gl.tensor:
+    """An accumulator, with a thread's columns that lie 8 apart made adjacent."""
+    return x.reshape(x.shape[0], x.shape[1] // TILE, 8, 8).permute(0, 1, 3, 2).reshape(x.shape)
+
+
+@gluon.jit
+def partial_dots(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    """For accumulators with 64 columns in each warpgroup: a tile with the row sums of x ⊙ y, and 8 columns in each."""
+    return run_dots(in_runs(x), in_runs(y))
 
 
 @gluon.jit

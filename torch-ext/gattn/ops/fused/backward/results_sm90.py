@@ -3,11 +3,11 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...common.fragments_sm90 import indices, narrow, widen
+from ...common.fragments_sm90 import indices, narrow, relabel, widen
 from ...common.gate import NORM_EPS
 from ...common.workspace import TILE
 from ...utils.sharing_sm90 import unhoisted
-from .layouts_sm90 import in_each_warp, whole_rows
+from .layouts_sm90 import in_each_warp, run_dots, whole_rows
 from .pipeline_sm90 import Place
 
 # Between the value heads of a group, dq and dk wait in bf16, for which there are registers. Each head then adds a
@@ -47,7 +47,8 @@ def store_key_gradient(
     HEADS: gl.constexpr = VARIANT.HV // GROUP
     if VARIANT.NORMALIZE:
         dx, x = gl.convert_layout(dx, ROWS), widen(x)
-        dx = narrow(dx - x * (gl.sum(x * dx, 1) / (gl.sum(x * x, 1) + NORM_EPS))[:, None])
+        along_x = gl.sum(run_dots(x, dx), 1) / (gl.sum(run_dots(x, x), 1) + NORM_EPS)
+        dx = narrow(dx - x * relabel(along_x, gl.SliceLayout(1, ROWS))[:, None])
     else:
         dx = gl.convert_layout(narrow(dx), ROWS)
     offsets, mask = row_places(place.count, HEADS * VARIANT.K, ROWS, VARIANT)

@@ -88,6 +88,12 @@ def ones_where(mask: gl.tensor, DTYPE: gl.constexpr = gl.bfloat16) -> gl.tensor:
 
 
 @gluon.jit
+def masked(x: gl.tensor, ones: gl.tensor) -> gl.tensor:
+    """x where `ones` has all its bits set. A multiply would take the bf16 unit, which bounds the levels."""
+    return gl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r", [x, ones], x.dtype, True, 2)
+
+
+@gluon.jit
 def mix(x: gl.tensor, block: gl.tensor, total: gl.tensor = None) -> gl.tensor:
     """total + x block."""
     BLOCK: gl.constexpr = block_layout(gl.num_warps())
@@ -146,29 +152,13 @@ def with_added(sums: gl.tuple, x: gl.tensor, FIRST: gl.constexpr, STOP: gl.const
 
 
 @gluon.jit
-def parked(x: gl.tensor) -> gl.tuple:
-    """x [KP, 64] as bf16 sub-chunks. All but the first wait in shared memory, since the registers can't hold them."""
-    blocks = in_sub_chunks(narrow(x))
-    waiting = (blocks[0],)
-    for number in gl.static_range(1, SUB_CHUNKS):
-        waiting += (gl.allocate_shared_memory(gl.bfloat16, blocks[0].shape, NARROW_SHARED, blocks[number]),)
-    return waiting
-
-
-@gluon.jit
-def take(waiting: gl.tuple, NUMBER: gl.constexpr) -> gl.tensor:
-    return widen(waiting[0] if NUMBER == 0 else waiting[NUMBER].load(block_layout(gl.num_warps())))
-
-
-@gluon.jit
 def between_sub_chunks(
     keys: KeyTiles, d_pairs: PairGradients, d_query: gl.tuple, d_read: gl.tuple, d_write: gl.tuple, d_decay: gl.tensor
 ) -> gl.tuple:
     """The four `Gradients` through the states, and through the pairs of two different sub-chunks.
 
     Such a decay is the earlier token's to the end of its sub-chunk, times those of the whole sub-chunks between, times
-    the later token's from the start of its own. The other arguments are `ValueSums`, times their tokens' factors,
-    and `parked`.
+    the later token's from the start of its own. The other arguments are `ValueSums`, times their tokens' factors.
     """
     blocks = (decay_sub_chunk(keys, 0), decay_sub_chunk(keys, 1), decay_sub_chunk(keys, 2), decay_sub_chunk(keys, 3))
     d_decay = d_decay[:, None] * gl.max(decay_between(blocks, -1, SUB_CHUNKS), 1)[:, None]
@@ -179,8 +169,8 @@ def between_sub_chunks(
         own = blocks[number]
         tl.debug_barrier()  # or ptxas would start on every sub-chunk at once, and spill
         # Its tokens read the state, and what earlier sub-chunks wrote.
-        dq = take(d_query, number) * decay_between(blocks, -1, number)
-        dp = take(d_read, number) * decay_between(blocks, -1, number)
+        dq = widen(d_query[number]) * decay_between(blocks, -1, number)
+        dp = widen(d_read[number]) * decay_between(blocks, -1, number)
         if number > 0:
             spanning = with_added(spanning, dq * widen(own.query) + dp * widen(own.read_key), 0, number)
         for earlier in gl.static_range(number):
@@ -188,7 +178,7 @@ def between_sub_chunks(
             dq += between * mix(key, load_block(block_of(d_pairs.queries, earlier, number)))
             dp += between * mix(key, load_block(block_of(d_pairs.keys, earlier, number)))
         # They write to the state, and for later sub-chunks: the farthest first.
-        dk = take(d_write, number) * decay_between(blocks, number, SUB_CHUNKS)
+        dk = widen(d_write[number]) * decay_between(blocks, number, SUB_CHUNKS)
         for later in gl.static_range(SUB_CHUNKS - 1, number, -1):
             spanning = with_added(spanning, dk * widen(own.key), later, later + 1)
             term = mix(blocks[later].query, load_block(transposed(block_of(d_pairs.queries, number, later))))
@@ -207,25 +197,25 @@ def between_sub_chunks(
 
 
 class LevelTables(NamedTuple):
-    """0/1 matrices [4 levels, 16, 16] in shared memory."""
+    """Matrices [4 levels, 16, 16] in shared memory."""
 
     gate_spans: Buffer  # [token, gate] in fp16
-    spans: Buffer  # the same in bf16, as is the next
-    pairs: Buffer  # [earlier token, later token]: those that the level separates
+    spans: Buffer  # the same in bf16
+    pairs: Buffer  # [earlier token, later token] in int16: −1 for those that the level separates
 
 
 @gluon.jit
-def new_table(mask: gl.tensor, DTYPE: gl.constexpr = gl.bfloat16) -> gl.shared_memory_descriptor:
-    table = gl.allocate_shared_memory(DTYPE, mask.shape, NARROW_SHARED, ones_where(mask, DTYPE))
-    return reinterpret(table, DTYPE, (NEAR_LEVELS, SUB_CHUNK, SUB_CHUNK), NARROW_SHARED)
+def new_table(x: gl.tensor) -> gl.shared_memory_descriptor:
+    table = gl.allocate_shared_memory(x.dtype, x.shape, NARROW_SHARED, x)
+    return reinterpret(table, x.dtype, (NEAR_LEVELS, SUB_CHUNK, SUB_CHUNK), NARROW_SHARED)
 
 
 @gluon.jit
 def new_level_tables() -> LevelTables:
     i, j = indices(TILE, SUB_CHUNK, gl.BlockedLayout([1, 4], [8, 4], [gl.num_warps(), 1], [1, 0]))
     level, i = i // SUB_CHUNK, i % SUB_CHUNK
-    spans = level_span(i, j, level)
-    return LevelTables(new_table(spans, gl.float16), new_table(spans), new_table(separated_at(i, j, level)))
+    spans, pairs = level_span(i, j, level), gl.where(separated_at(i, j, level), -1, 0).to(gl.int16)
+    return LevelTables(new_table(ones_where(spans, gl.float16)), new_table(ones_where(spans)), new_table(pairs))
 
 
 @gluon.jit
@@ -252,11 +242,9 @@ def with_level(
     query = multiply(load_sub_chunk(keys.queries, NUMBER), narrow(decay))
     key = multiply(load_sub_chunk(keys.keys, NUMBER), narrow(decay))
     of_queries, of_keys = block_of(d_pairs.queries, NUMBER, NUMBER), block_of(d_pairs.keys, NUMBER, NUMBER)
-    d_queries = mix(key, multiply(load_block(of_queries), to_later))
-    d_keys = mix(
-        key, multiply_add(load_block(of_keys), to_later, multiply(load_block(transposed(of_keys)), to_earlier))
-    )
-    d_keys = mix(query, multiply(load_block(transposed(of_queries)), to_earlier), d_keys)
+    d_queries = mix(key, masked(load_block(of_queries), to_later))
+    d_keys = mix(key, masked(load_block(of_keys), to_later) + masked(load_block(transposed(of_keys)), to_earlier))
+    d_keys = mix(query, masked(load_block(transposed(of_queries)), to_earlier), d_keys)
     d_exponent = multiply_add(query, narrow(d_queries), multiply(key, narrow(d_keys)))
     return Gradients(
         found.dq + decay * d_queries,

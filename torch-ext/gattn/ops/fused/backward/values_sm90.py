@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ...common.fragments_sm90 import relabel, transposed, widen
 from ...common.workspace import TILE
-from .layouts_sm90 import tokens_first, tokens_last
+from .layouts_sm90 import partial_dots, tokens_first, tokens_last
 from .pipeline_sm90 import Pipeline, release, value_tiles, wait_until_full
 
 
@@ -35,7 +35,7 @@ def sum_over_values(pipeline: Pipeline, step: gl.tensor, TOKENS_LAST: gl.constex
     else:
         d_query = gl.zeros((TILE, KP), gl.float32, tokens_first(KP, gl.num_warps()))
     d_system, d_read, d_write = d_scores, d_query, d_query
-    d_decay = gl.zeros((KP,), gl.float32, gl.SliceLayout(1, BY_CHANNEL))
+    d_decay = 0.0
     for value_tile in gl.static_range(VALUE_TILES):
         use = step * VALUE_TILES + value_tile
         tiles = value_tiles(pipeline, use)
@@ -52,9 +52,9 @@ def sum_over_values(pipeline: Pipeline, step: gl.tensor, TOKENS_LAST: gl.constex
             d_query = warpgroup_mma(tiles.d_out, tiles.state, d_query, use_acc=value_tile > 0, is_async=True)
             d_read = warpgroup_mma(tiles.dv, tiles.state, d_read, use_acc=value_tile > 0, is_async=True)
             d_write = warpgroup_mma(tiles.v_new, tiles.d_state, d_write, use_acc=value_tile > 0, is_async=True)
-        d_decay += gl.sum(widen(state) * widen(d_state), 1)
+        d_decay += partial_dots(widen(state), widen(d_state))
         d_scores, d_system, d_query, d_read, d_write, _, _ = warpgroup_mma_wait(
             0, deps=[d_scores, d_system, d_query, d_read, d_write, state, d_state]
         )
         release(pipeline.value_ring, use)
-    return ValueSums(d_scores, d_system, d_query, d_read, d_write, d_decay)
+    return ValueSums(d_scores, d_system, d_query, d_read, d_write, gl.sum(d_decay, 1))
