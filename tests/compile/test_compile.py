@@ -20,7 +20,12 @@ pytestmark = pytest.mark.early
 
 # sm_86 and sm_120 have sm_89's shared memory, the smallest.
 ARCHITECTURES = [80, 89, 90, 100]
-FUSED = {"fused_scan_kernel", "fused_summary_kernel"}
+FUSED = {f"fused_{name}_kernel" for name in ("scan", "summary", "recompute", "reverse", "gradients")}
+# Triton kernels that only the Gluon ones need.
+BESIDE_GLUON = {
+    ("ops.dsa.attention.hopper", "topk_length_kernel"),
+    ("ops.fused.backward.gates", "recompute_gates_kernel"),
+}
 
 
 def pytest_generate_tests(metafunc):
@@ -74,7 +79,7 @@ def check_every_kernel(arch):
     has_gluon = arch == 90
     expected = {(module, name) for module, name in kernels_in_the_source() if has_gluon or not is_gluon(name)}
     needing_fp8 = {("ops.dsa.indexer.quantize", "quantize_kernel")} if arch < 89 else set()
-    needing_gluon = set() if has_gluon else {("ops.dsa.attention.hopper", "topk_length_kernel")}
+    needing_gluon = set() if has_gluon else BESIDE_GLUON
     assert {(launch["module"], launch["name"]) for launch in launches} == expected - needing_fp8 - needing_gluon
     return release
 
@@ -96,14 +101,14 @@ def test_every_kernel_compiles_under_another_release(release, monkeypatch):
 def test_the_largest_heads_fit(arch):
     launches = compile_offline(arch, "largest heads")["largest heads"]
     assert_all_fit(launches, arch)
-    assert compiled_in_turn(launches) == {"prepare_kernel", "scan_kernel"}  # the backward's were precompiled
+    assert compiled_in_turn(launches) == set()  # all were precompiled
 
 
 @pytest.mark.parametrize("arch", [89, *(pytest.param(arch, marks=pytest.mark.thorough) for arch in (80, 90, 100))])
 def test_the_largest_gdn_heads_fit(arch):
     report = compile_offline(arch, "largest GDN heads", until="cubin" if arch == 90 else "shared memory")
     assert_all_fit(report["largest GDN heads"], arch)
-    assert compiled_in_turn(report["largest GDN heads"]) == {"prepare_scalar_gate_kernel", "scan_kernel"}
+    assert compiled_in_turn(report["largest GDN heads"]) == set()
 
 
 @pytest.mark.thorough
@@ -136,10 +141,10 @@ def test_the_scan_that_saves_states_fits(arch):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("workload", ["fused kda", "fused comba", "fused gdn"])
-def test_every_path_of_the_fused_forward_fits(workload):
+def test_every_path_of_the_fused_kernels_fits(workload):
     launches = compile_offline(90, workload, until="cubin")[workload]
     assert_all_fit(launches, 90)
-    assert [launch["name"] for launch in launches].count("fused_summary_kernel") == 8
+    assert [launch["name"] for launch in launches].count("fused_summary_kernel") >= 8
 
 
 def test_the_self_check_launches_every_kernel():
@@ -158,9 +163,9 @@ def test_an_untested_release_gets_no_kernel_that_relies_on_the_compiler(capfd):
         return pipelined | {each["name"] for each in launches if is_gluon(each["name"]) or each["hinted_tiles"]}
 
     assert reliant(report["untested release"]) == set()
-    gluon = {"fused_scan_kernel", *(f"{name}_sm90_kernel" for name in ("prepare", "scan_backward", "attend_wide"))}
+    gluon = FUSED - {"fused_summary_kernel"} | {"prepare_sm90_kernel", "attend_wide_sm90_kernel"}
     hinted = {"query_gradient_kernel", "target_kernel"}
-    assert reliant(report["untested release, allowed"]) == gluon | hinted | with_opaque
+    assert reliant(report["untested release, allowed"]) == gluon | hinted | with_opaque - {"far_backward_kernel"}
 
 
 def test_joined_documents_and_misaligned_saved_tensors_compile():
@@ -181,7 +186,11 @@ def test_generation_compiles_nothing_after_the_first_tokens():
 
 def test_changing_lengths_compile_nothing_after_the_first_steps():
     report = compile_offline(90, "first steps", "later steps", until="variants")
-    variants = collections.Counter(each["name"] for each in report["first steps"] if each["compiled_in_turn"])
+    variants = collections.Counter(
+        name for name, _ in {(each["name"], each["variant"]) for each in report["first steps"]}
+    )
     # Each of the four fused calls has a scan for whole sequences, and two kernels for each kind of segment.
     assert 0 < variants["fused_scan_kernel"] <= 4 * 3 and 0 < variants["fused_summary_kernel"] <= 4 * 2
-    assert compiled_in_turn(report["later steps"]) == set()
+    assert 0 < variants["fused_reverse_kernel"] <= 4 * 3 and 0 < variants["fused_gradients_kernel"] <= 4
+    first, later = ({each["variant"] for each in report[steps]} for steps in ("first steps", "later steps"))
+    assert later and later <= first

@@ -88,22 +88,22 @@ def served_prefills():
 
 
 def fused_paths(op, case):
-    """Whole, leading and ordinary segments, each in inference, with the record for training, and saving states."""
+    """Whole, leading and ordinary segments, each in inference, in training, and saving states."""
     sequences = len(case["initial_state"])
     whole = mock.patch.object(gattn.ops.common.segments, "BREAK_EVEN", 10**4)
     for path in (whole, segmenting_only_the_fused_forward(), segmenting_every_sequence()):
         with path:
             op(**case)
-            op(**case | {"v": case["v"].detach().requires_grad_()})
+            results(op, case)
             op(**case | served(sequences))
 
 
-def fused_forwards(op, make):
+def fused_calls(op, make):
     """Keys as given take another solve. Up to K = 64 there is one consumer, and other budgets of registers."""
     fused_paths(op, make(lengths=[3, 1021], K=128, V=128))
     with segmenting_only_the_fused_forward():
-        op(**make(length=1024, K=96, V=192, use_qk_l2norm_in_kernel=False))
-        op(**make(length=1024, K=64, V=80, group=2))
+        results(op, make(length=1024, K=96, V=192, use_qk_l2norm_in_kernel=False))
+        results(op, make(length=1024, K=64, V=80, group=2))
 
 
 def fused_leads():
@@ -112,7 +112,7 @@ def fused_leads():
     kda, comba = kda_case(**sizes), comba_case(**sizes)
     with segmenting_only_the_fused_forward():
         gattn.chunk_kda(**kda | served(2))
-        gattn.chunk_comba(**comba | {"v": comba["v"].requires_grad_()})
+        results(gattn.chunk_comba, comba)
 
 
 def merges():
@@ -380,9 +380,9 @@ WORKLOADS = {
     "later tokens": functools.partial(generate, 258),
     "rare calls": rare_calls,
     "served prefills": served_prefills,
-    "fused kda": functools.partial(fused_forwards, gattn.chunk_kda, kda_case),
-    "fused comba": functools.partial(fused_forwards, gattn.chunk_comba, comba_case),
-    "fused gdn": functools.partial(fused_forwards, gattn.chunk_gated_delta_rule, gdn_case),
+    "fused kda": functools.partial(fused_calls, gattn.chunk_kda, kda_case),
+    "fused comba": functools.partial(fused_calls, gattn.chunk_comba, comba_case),
+    "fused gdn": functools.partial(fused_calls, gattn.chunk_gated_delta_rule, gdn_case),
 }
 
 
@@ -461,6 +461,7 @@ def main():
         if not warmup:  # a precompiled launch comes again
             new = len(function.device_caches[-1][0]) > known
             facts = {"name": function.__name__, "shared": kernel.metadata.shared, "compiled_in_turn": new}
+            facts["variant"] = id(kernel)
             facts["module"] = function.__module__.removeprefix(f"{gattn.__name__}.")
             facts["hinted_tiles"] = count_hinted_tiles(arguments, options)
             facts["names_fp_fusion"] = "enable_fp_fusion" in options

@@ -58,7 +58,7 @@ def test_every_op_passes_and_is_printed(capsys):
     assert f"torch {torch.__version__}, Triton {triton.__version__}" in printed
     for outcome in report.outcomes:
         assert outcome.name in printed and f"outputs {outcome.output_error:.1e}" in printed
-    assert "The reverse scan runs " in printed and "Sparse attention's forward runs " in printed
+    assert "The backward runs " in printed and "Sparse attention's forward runs " in printed
 
     ops = {name for name in gattn.__all__ if ".ops." in getattr(getattr(gattn, name), "__module__", "")}
     ops = {name for name in ops if inspect.isfunction(getattr(gattn, name))} - {"build_cp_context"}

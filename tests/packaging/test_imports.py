@@ -95,7 +95,7 @@ def ties_a_reference_to_kernels(each):
         (goes_up_or_sideways, "ops/comba/chunk.py", "from ..kda.levels import decayed"),
         (goes_up_or_sideways, "ops/conv/__init__.py", "def f():\n    from ... import layers"),
         (goes_up_or_sideways, "layers/delta/kda.py", "from ... import chunk_kda"),
-        (loads_gluon_unasked, "ops/common/scan.py", "from . import scan_bwd_sm90"),
+        (loads_gluon_unasked, "ops/common/scan.py", "from . import solve_sm90"),
         (loads_gluon_unasked, "ops/common/scan.py", "from triton.experimental import gluon"),
         (ties_an_op_to_models, "ops/hc/pre.py", "def f():\n    import transformers"),
         (communicates_outside_cp, "ops/delta/chunk.py", "from torch import distributed"),

@@ -1,6 +1,6 @@
-"""The fused forward's paths, on Hopper or with `--emulate-gluon`, which is how test_hopper.py runs them with no GPU.
+"""The fused kernels' paths, on Hopper or with `--emulate-gluon`, which is how test_hopper.py runs them with no GPU.
 
-Each variant of its kernels takes ten seconds to compile, so most tests share `packed_case`'s sizes.
+Each variant of them takes some seconds to compile, so most tests share `packed_case`'s sizes.
 """
 
 import itertools
@@ -235,6 +235,26 @@ def test_the_merge_over_more_steps_than_it_has_stages(K, V, block, has_offsets, 
         expected = transitions[step].double() @ expected + offsets[step]
         assert_close(states[step + 1], expected, 1e-3)
     assert torch.equal(states[0], first[0])
+
+
+@pytest.mark.parametrize("reverse", [False, True], ids=["forward", "reverse"])
+@pytest.mark.parametrize(("K", "block"), [(128, 16), (128, 32), (64, 16), (96, 32)])
+def test_the_portable_merge_in_tf32(K, block, reverse, monkeypatch):
+    monkeypatch.setattr(gattn.ops.cp.merge, "tf32_block", lambda passed, blocks: block)
+    steps, draw = 7, sampler(K)
+    transitions = 0.9 * torch.eye(K, device=DEVICE) + 0.03 * draw(steps, 2, K, K)
+    offsets, first = draw(steps, 2, K, 48), draw(1, 2, K, 48)
+    passed, last = torch.full_like(offsets, torch.nan), torch.full_like(first, torch.nan)
+    sequence, plan = gattn.ops.utils.sequences.Sequences(1, 64 * steps, None), segments.Segments(64, 64, 0)
+    with without_gluon():
+        gattn.ops.delta.segmented.Chains(transitions, offsets, passed, sequence, plan, False, reverse).run(
+            range(1), first, last
+        )
+    expected = first[0].double()
+    for step in reversed(range(steps)) if reverse else range(steps):
+        assert_close(passed[step], expected, 1e-3)
+        expected = (transitions[step].mT if reverse else transitions[step]).double() @ expected + offsets[step]
+    assert_close(last[0], expected, 1e-3)
 
 
 def keys_as_given(rule, length, key_length):

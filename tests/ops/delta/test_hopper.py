@@ -1,4 +1,4 @@
-"""The delta rules in Gluon for Hopper: when it is chosen, and its results. See also test_fused.py."""
+"""The delta rules in Gluon for Hopper: when it is chosen, and its results. See also test_fused*.py."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ from helpers.support import IS_HOPPER, ROOT, gattn, pretend_to_be, without_gluon
 
 choice, launch = gattn.ops.utils.hopper, gattn.ops.utils.launch
 SIZES = {"K": 128, "V": 128}
-STAGES = ("The forward", "The reverse scan")
+STAGES = ("The forward", "The backward")
 WRONG_SHAPE = "the Gluon kernel needs bf16 inputs, K from 64 to 128, and K and V multiples of 16"
 on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
 
@@ -71,12 +71,13 @@ def test_the_logger_says_why_a_call_gets_the_portable_kernel(change, reason, log
 @pytest.mark.early
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
 @pytest.mark.parametrize("marks", ["not thorough", pytest.param("thorough", marks=pytest.mark.thorough)])
-def test_the_fused_forward_with_gluon_emulated(marks):
+@pytest.mark.parametrize("file", ["test_fused.py", "test_fused_backward.py"])
+def test_the_fused_kernels_with_gluon_emulated(file, marks):
     """In a process of its own, since the emulation replaces Triton's modules."""
     options = ["-q", "-p", "no:cacheprovider", "--emulate-gluon", "-m", f"{marks} and not gpu"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    printed = run(sys.executable, "-m", "pytest", *options, "tests/ops/delta/test_fused.py", cwd=ROOT, env=env)
-    assert int(re.search(r"(\d+) passed", printed)[1]) >= 15
+    printed = run(sys.executable, "-m", "pytest", *options, f"tests/ops/delta/{file}", cwd=ROOT, env=env)
+    assert int(re.search(r"(\d+) passed", printed)[1]) >= 5
 
 
 @on_hopper

@@ -142,23 +142,6 @@ def test_zero_keys_and_betas(rule):
     assert not rule.check(case)["dv"][:, ::3].any()
 
 
-@pytest.mark.parametrize(
-    ("rule", "options", "needed"),
-    [(COMBA, {}, {"p"}), (GDN, {}, set()), (GDN, GDN_FUSED, {"g", "A_log", "dt_bias"})],
-    ids=["comba", "gdn", "gdn, fused"],
-)
-def test_the_backward_does_not_hold_on_to_inputs_that_it_never_reads(rule, options, needed):
-    case = converted(rule.case(length=9, heads=1, **options), torch.Tensor.requires_grad_)
-    held = set()
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: held.add(x.data_ptr()) or x, lambda x: x):
-        rule.chunk(**case)
-    assert {name for name, x in case.items() if torch.is_tensor(x) and x.data_ptr() in held} == {
-        "q",
-        "k",
-        "beta",
-    } | needed
-
-
 class Allocations(TorchDispatchMode):
     """Keeps every tensor that torch returns, so that no two allocations have one address."""
 

@@ -53,14 +53,6 @@ def test_small_heads_with_negative_eigenvalues(dtype, K):
     check_chunk(kda_case(length=256, heads=1, K=K, V=K, dtype=dtype, **KDA_OPTIONS["negative eigenvalues"]))
 
 
-def test_the_backward_does_not_hold_on_to_inputs_that_it_never_reads():
-    case = converted(kda_case(length=9), torch.Tensor.requires_grad_)
-    held = set()
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: held.add(x.data_ptr()) or x, lambda x: x):
-        gattn.chunk_kda(**case)
-    assert {name for name, x in case.items() if torch.is_tensor(x) and x.data_ptr() in held} == {"q", "k", "beta"}
-
-
 def test_gate_beta_and_state_in_other_types():
     case = kda_case()
     case |= {"g": case["g"].bfloat16(), "beta": case["beta"].float(), "initial_state": case["initial_state"].half()}

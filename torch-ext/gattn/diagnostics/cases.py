@@ -77,6 +77,9 @@ def kda_cases(draw: Inputs) -> Iterator[Case]:
     served = {"ssm_state_indices": torch.tensor([-1, 0, 2]), "state_positions": torch.tensor([134, 70, 134, -1])}
     yield Case(kda.chunk_kda, "pool, state positions", packed | served)
     yield Case(kda.chunk_kda, "fp16, heads of 64", kda_arguments(draw, "qk", 2, 100, 64, torch.float16), tokens)
+    if not draw.interpreted:
+        long = kda_arguments(draw, "qk", 1, length, 64, torch.float16)
+        yield Case(kda.chunk_kda, "fp16, segments", long, tokens)
     gate = {"g": draw.normal(1, 100, 1, 128), "A_log": draw.normal_fp32(1), "dt_bias": draw.normal_fp32(128) - 3}
     fused = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
     yield Case(kda.chunk_kda, "fused gate", kda_arguments(draw, "qk", 1, 100) | gate | fused, (*tokens, "dt_bias"))
@@ -127,9 +130,9 @@ def gdn_cases(draw: Inputs) -> Iterator[Case]:
     ops, tokens = gated_delta_rule, ("q", "k", "v", "g", "beta")
     packed = scalar_gate_arguments(draw, "qk", 1, 140, group=2) | states(draw, 3, 2) | documents(0, 70, 70, 135)
     yield Case(ops.chunk_gated_delta_rule, "grouped, packed", packed, (*tokens, "initial_state"))
-    if not draw.interpreted:  # long enough for leading segments, which only Hopper's fused forward has
+    if not draw.interpreted:  # long enough for leading segments, which only Hopper's fused scans have
         long = scalar_gate_arguments(draw, "qk", 1, 1600) | states(draw, 1)
-        yield Case(ops.chunk_gated_delta_rule, "leading segments", long)
+        yield Case(ops.chunk_gated_delta_rule, "leading segments", long, (*tokens, "initial_state"))
     small = scalar_gate_arguments(draw, "qk", 2, 100, size=64, dtype=torch.float16)
     yield Case(ops.chunk_gated_delta_rule, "fp16, heads of 64", small, tokens)
     # Each parameter's gradient is one sum of both signs for a head, and has relative accuracy only over several.

@@ -90,7 +90,8 @@ def run_kernels(
     keeping = plan_keeping(family, inputs, link) if training else NOTHING
     forward = start_forward(family, made_fusable(inputs) if keeping.needs_fused_kernels else inputs, resets)
     o, final_state, merged = run_forward(family, forward, initial_state, output_final_state, link)
-    return [o, final_state, *flatten(keeping, merged, forward.terms if isinstance(forward, FusedForward) else None)]
+    terms = forward.terms if isinstance(forward, FusedForward) else None
+    return [o, final_state, *(flatten(keeping, initial_state, merged, terms) if training else ())]
 
 
 def run_reference(
@@ -121,8 +122,9 @@ def new_results(
     if is_stateless(initial_state, link, output_final_state):
         inputs = joined_shapes(inputs)
     if training and runs_kernels(inputs.q):
-        with torch.cuda.device_of(inputs.q if torch.cuda.is_available() else None):
-            kept = new_kept(plan_keeping(family, inputs, link, torch.cuda.is_available()), inputs, link)
+        has_card = torch.cuda.is_available()  # fake CUDA tensors need none
+        with torch.cuda.device(inputs.q.get_device() if has_card else -1):
+            kept = new_kept(plan_keeping(family, inputs, link, has_card), inputs, initial_state, link)
     elif training and link.group is not None:
         kept = [inputs.new_final_state(True), inputs.new_transitions(link.ranks_crossed)]
     return [inputs.v.new_empty(inputs.v.shape), inputs.new_final_state(output_final_state), *kept]
@@ -142,6 +144,8 @@ def run_backward_kernels(
     if is_stateless(initial_state, link, output_final_state):
         inputs, resets = join_documents(inputs)
     keeping = plan_keeping(family, inputs, link) if kept else NOTHING
+    if kept and initial_state is not None:
+        initial_state, *kept = kept
     inputs = made_fusable(inputs) if keeping.needs_fused_kernels else inputs
     return run_backward(family, inputs, resets, unflatten(keeping, kept), initial_state, do, d_final_state, link)
 
@@ -200,6 +204,8 @@ def prepare_backward(
     _, _, *kept = results
     if replaces_g(kept):
         inputs = inputs._replace(g=shape_only(inputs.g))
+    if initial_state is not None and runs_kernels(inputs.q):  # see `kept.py`
+        initial_state = shape_only(initial_state) if training else initial_state.clone()
     save(ctx, kept, inputs, initial_state, link, output_final_state)
     ctx.mark_non_differentiable(*kept)
     ctx.set_materialize_grads(False)

@@ -1,5 +1,6 @@
 """What training keeps from the forward for the backward, beside the inputs. The backward recomputes the rest.
 
+- A copy of the initial state, which a cache may overwrite with the final one before the backward runs.
 - The segments' transitions and start states, unless they are large for so few tokens.
 - For KDA on Hopper, its `CompactTerms`, which take longer to make than a scan. Their gates replace g. A fused gate's
   gradient needs the raw g, so there the gates are made again.
@@ -55,16 +56,20 @@ def plan_keeping(family: Family, inputs: DeltaInputs, link: Link, has_card: bool
     return Keeping(segments, len(CompactTerms._fields) - inputs.fuses_gate if has_terms else 0)
 
 
-def flatten(keeping: Keeping, merged: Merged | None, terms: CompactTerms | None) -> list[Tensor]:
-    return [*(merged[1:] if merged and keeping.segments else ()), *(terms or ())[: keeping.terms]]
+def flatten(
+    keeping: Keeping, initial_state: Tensor | None, merged: Merged | None, terms: CompactTerms | None
+) -> list[Tensor]:
+    copy = () if initial_state is None else (initial_state.clone(memory_format=torch.contiguous_format),)
+    return [*copy, *(merged[1:] if merged and keeping.segments else ()), *(terms or ())[: keeping.terms]]
 
 
-def new_kept(keeping: Keeping, inputs: DeltaInputs, link: Link) -> list[Tensor]:
+def new_kept(keeping: Keeping, inputs: DeltaInputs, initial_state: Tensor | None, link: Link) -> list[Tensor]:
     merged = None if keeping.segments is None else new_merged(inputs, keeping.segments, link)
-    return flatten(keeping, merged, new_compact_terms(inputs) if keeping.terms else None)
+    return flatten(keeping, initial_state, merged, new_compact_terms(inputs) if keeping.terms else None)
 
 
 def unflatten(keeping: Keeping, tensors: list[Tensor]) -> Kept:
+    """`tensors` are those after the initial state."""
     count = 0 if keeping.segments is None else len(Merged._fields) - 1
     if len(tensors) != count + keeping.terms:
         raise RuntimeError("the forward ran with the Hopper kernels on and the backward with them off, or the reverse")
@@ -74,5 +79,5 @@ def unflatten(keeping: Keeping, tensors: list[Tensor]) -> Kept:
 
 
 def replaces_g(tensors: list[Tensor]) -> bool:
-    """Whether the gates are among them. Nothing else is in fp16."""
-    return bool(tensors) and tensors[-1].dtype == torch.float16
+    """Whether the gates are among them. Nothing else is in fp16 with three dimensions."""
+    return bool(tensors) and tensors[-1].dtype == torch.float16 and tensors[-1].ndim == 3

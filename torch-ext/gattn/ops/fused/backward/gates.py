@@ -16,14 +16,14 @@ TOKENS = tl.constexpr(32)  # for one program
 def recompute_gates(inputs: DeltaInputs, resets: Tensor | None) -> Tensor:
     """`CompactTerms.gates`."""
     gates, (batch, length, heads, key_size) = new_channel_gates(inputs), inputs.g.shape
-    launch(gates_kernel, triton.cdiv(batch * length, TOKENS.value) * heads)(
+    launch(recompute_gates_kernel, triton.cdiv(batch * length, TOKENS.value) * heads)(
         strided(inputs.g), *inputs.gate_arguments, resets, gates, batch, length, HV=heads, K=key_size, KP=gates.shape[2]
     )
     return gates
 
 
 @triton.jit(do_not_specialize=["batches", "length"])
-def gates_kernel(
+def recompute_gates_kernel(
     g: Strided,
     A_log: tl.tensor,
     dt_bias: tl.tensor,

@@ -28,7 +28,7 @@ def consumer(pipeline: Pipeline, work: WorkList, inputs: TokenInputs, results: R
 
 
 @gluon.jit(do_not_specialize=["chunks", "sequences", "length"])
-def gradients_kernel(
+def fused_gradients_kernel(
     inputs: TokenInputs,  # with do as v, and with g and beta only if they are KDA's, and fused
     terms: CompactTerms,
     scanned: Scanned,

@@ -33,10 +33,10 @@ class FusedBackward:
         return count_segments(self.inputs.sequences, segments) * fused_programs(self.inputs)
 
     def recompute(self, states: ScanStates, segments: Segments | None) -> None:
-        from .scans_sm90 import recompute_kernel
+        from .scans_sm90 import fused_recompute_kernel
 
         forward = self.forward
-        launch(recompute_kernel, self.scan_programs(segments))(
+        launch(fused_recompute_kernel, self.scan_programs(segments))(
             forward.tokens._replace(q=None),
             forward.terms,
             with_constant_stride(self.scanned.v_new),
@@ -53,9 +53,9 @@ class FusedBackward:
         self, states: ScanStates, segments: Segments | None, offsets: Tensor | None = None, is_first_pass: bool = False
     ) -> None:
         """With segments, the first pass writes `offsets`, and the second reads `states.merged`."""
-        from .scans_sm90 import reverse_scan_kernel
+        from .scans_sm90 import fused_reverse_kernel
 
-        launch(reverse_scan_kernel, self.scan_programs(segments))(
+        launch(fused_reverse_kernel, self.scan_programs(segments))(
             self.tokens,
             self.forward.terms,
             with_constant_stride(self.scanned.dv),
@@ -73,7 +73,7 @@ class FusedBackward:
 
     def gradients(self) -> list[Tensor]:
         """Those of the inputs' `leaves`, once both scans have run."""
-        from .gradients_sm90 import gradients_kernel
+        from .gradients_sm90 import fused_gradients_kernel
 
         inputs, variant, chunks = self.inputs, self.forward.variant, len(self.scanned.states)
         q, g, parameters = inputs.q, inputs.g, (inputs.A_log, inputs.dt_bias)
@@ -86,7 +86,7 @@ class FusedBackward:
             options = {"ptx_options": "-O1"}  # at its default level, ptxas reorders this kernel until it spills
         # Up to K = 64, two programs may share an SM. Their number is whole waves, so that each gets as many tiles.
         tiles, wave = chunks * q.shape[2], current_card().multiprocessors * (128 // variant.KP)
-        launch(gradients_kernel, min(tiles, wave * -(-tiles // (wave * MOST_TILES.value))))(
+        launch(fused_gradients_kernel, min(tiles, wave * -(-tiles // (wave * MOST_TILES.value))))(
             tokens,
             self.forward.terms,
             self.scanned,

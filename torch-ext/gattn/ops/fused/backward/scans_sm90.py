@@ -87,7 +87,7 @@ def recompute_consumer(
 
 
 @gluon.jit(do_not_specialize=["sequences", "length"])
-def recompute_kernel(
+def fused_recompute_kernel(
     inputs: TokenInputs,  # without queries
     terms: CompactTerms,
     v_new: Strided,
@@ -157,7 +157,7 @@ def reverse_consumer(
 
 
 @gluon.jit(do_not_specialize=["is_first_pass", "sequences", "length"])
-def reverse_scan_kernel(
+def fused_reverse_kernel(
     inputs: TokenInputs,  # with do as v
     terms: CompactTerms,
     dv: Strided,
