@@ -72,9 +72,9 @@ def recompute_consumer(
 
         entering = relabel(entering, LEFT)
         prediction = start_matmul(entering, transposed(tiles.read_keys))
-        value, read = value_tile.load(ACC), as_columns(factors.read)
+        read = as_columns(factors.read)
         prediction, _ = warpgroup_mma_wait(0, deps=[prediction, entering])
-        v_new, residual = start_v_new(tiles, narrow(widen(value) + prediction * read))
+        v_new, residual = start_v_new(tiles, narrow(widen(value_tile.load(ACC)) + prediction * read))
         state *= factors.decay.load(gl.SliceLayout(0, accumulator_layout(VARIANT.KP)))[None, :]
         write = as_columns(factors.write)
         v_new, _ = warpgroup_mma_wait(0, deps=[v_new, residual])
