@@ -63,6 +63,9 @@ class OfflineDriver:
     def get_current_stream(self, device=None):
         return 0
 
+    def launcher_cls(self, source, metadata):
+        return None
+
 
 def segmenting_every_sequence():
     return mock.patch.object(gattn.ops.common.segments, "BREAK_EVEN", 0)
@@ -388,7 +391,7 @@ WORKLOADS = {
 
 def skip_code_generation(source, **options):
     """In place of `triton.compile`. Whether a launch needs a new variant is decided before this is called."""
-    return SimpleNamespace(metadata=SimpleNamespace(shared=None), asm={"ttgir": "", "cubin": b""})
+    return SimpleNamespace(src=source, metadata=SimpleNamespace(shared=None), asm={"ttgir": "", "cubin": b""})
 
 
 def stop_once_shared_memory_is_allocated():

@@ -12,7 +12,7 @@ from ..cp.context import Shard
 from ..cp.exchange import ALONE, Link
 from ..fused.forward import FusedForward, has_fused_shape, made_fusable, unmet_fused_need
 from ..utils.autograd import by_name, new_gradients, save, saved
-from ..utils.launch import runs_kernels
+from ..utils.launch import PRECOMPILING, runs_kernels
 from ..utils.op import BackwardOp, Gradients, Op, is_traced, needs_gradients
 from ..utils.private import is_exporting
 from ..utils.replay import replayed
@@ -84,14 +84,18 @@ def run_kernels(
     output_final_state: bool,
     training: bool,
 ) -> list[Tensor]:
-    resets = None
+    given, resets = inputs, None
     if is_stateless(initial_state, link, output_final_state):
         inputs, resets = join_documents(inputs)
     keeping = plan_keeping(family, inputs, link) if training else NOTHING
     forward = start_forward(family, made_fusable(inputs) if keeping.needs_fused_kernels else inputs, resets)
     o, final_state, merged = run_forward(family, forward, initial_state, output_final_state, link)
     terms = forward.terms if isinstance(forward, FusedForward) else None
-    return [o, final_state, *(flatten(keeping, initial_state, merged, terms) if training else ())]
+    kept = flatten(keeping, initial_state, merged, terms) if training else []
+    # Both directions then compile at once. With a final state, the backward's kernels depend on its having a gradient.
+    if PRECOMPILING.get() and training and not output_final_state:
+        run_backward_kernels(family, o, None, kept, given, initial_state, link, output_final_state)
+    return [o, final_state, *kept]
 
 
 def run_reference(
@@ -173,7 +177,7 @@ def forward_variant(
     types = [getattr(x, "dtype", None) for x in (*inputs, initial_state)]
     options = (inputs.lower_bound is None, inputs.beta_sigmoid_scale, inputs.normalize, inputs.values_first)
     is_whole = (segments_for(inputs, link) is None, leading_segments(inputs) is None)
-    return inputs.q.shape[2:], inputs.v.shape[2:], *types, *options, *is_whole, output_final_state
+    return inputs.q.shape[2:], inputs.v.shape[2:], *types, *options, *is_whole, output_final_state, training
 
 
 def backward_variant(

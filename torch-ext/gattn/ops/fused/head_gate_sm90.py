@@ -24,7 +24,7 @@ from ..common.fragments_sm90 import (
 from ..common.gate import NORM_EPS, finite_log2, gate_argument, sigmoid_slope, softplus, with_resets
 from ..common.solve_sm90 import solve, solve_type
 from ..common.workspace import TILE
-from ..utils.sharing_sm90 import arrive_together
+from ..utils.sharing_sm90 import arrive_together, unhoisted
 from ..utils.tiles import LOG2_E, Buffer, sigmoid
 from .arguments import BETA_SLOPE, GATE_BY_A_LOG, GATE_SLOPE, GATE_VECTORS, TokenInputs
 from .pipeline_sm90 import (
@@ -134,6 +134,13 @@ def add_both(a: gl.tensor, b: gl.tensor, other_a: gl.tensor, other_b: gl.tensor)
 
 
 @gluon.jit
+def token_places(first: gl.tensor) -> gl.tensor:
+    """first + t, worked out anew in each chunk. A thread's two places stay adjacent, so they take one store."""
+    t = gl.arange(0, TILE, TOKENS)
+    return first + (unhoisted(t) & (TILE - 2) | t & 1)
+
+
+@gluon.jit
 def keep(pointers: gl.tensor, NUMBER: gl.constexpr, x: gl.tensor) -> None:
     """One of the GATE_VECTORS, if this is the reverse scan."""
     if pointers is not None:
@@ -156,7 +163,7 @@ def write_vectors(
     beta, gate = scalars[0].to(gl.float32), scalars[1].to(gl.float32)
     place, t = locate(work, chunk, VARIANT), gl.arange(0, TILE, TOKENS)
     valid = t < place.count
-    kept = None if gate_vectors is None else gate_vectors + place.tile * (GATE_VECTORS * TILE) + t
+    kept = None if gate_vectors is None else token_places(gate_vectors + place.tile * (GATE_VECTORS * TILE))
     if VARIANT.SIGMOID_SCALE is not None:
         keep(kept, BETA_SLOPE, sigmoid_slope(beta, VARIANT.SIGMOID_SCALE))
         beta = VARIANT.SIGMOID_SCALE * sigmoid(beta)
@@ -205,6 +212,14 @@ def pair_decays(row_sums: gl.shared_memory_descriptor, vectors: PairVectors, chu
 
 
 @gluon.jit
+def store_scores(pipeline: Pipeline, tiles: Tiles, scores: gl.tensor, chunk: gl.tensor) -> None:
+    """Also with no scores, it waits until the chunk's T may be written."""
+    wait_for(pipeline.empty, chunk - 2)  # orders the consumers' reads of T and the scores before the writes here
+    if scores is not None:
+        tiles.scores.store(lower_triangle(scores))
+
+
+@gluon.jit
 def pairs_producer(
     pipeline: Pipeline, vectors: PairVectors, inputs: TokenInputs, work: WorkTile, VARIANT: gl.constexpr
 ) -> None:
@@ -218,13 +233,14 @@ def pairs_producer(
             decays = pair_decays(vectors.query_sum if VARIANT.READS_BEFORE_DECAY else vectors.read_sum, vectors, chunk)
             query = as_rows(buffer_of(vectors.query, chunk))
             scores = narrow(warpgroup_mma_wait(0, deps=[query_pairs]) * decays * query)
+        if VARIANT.REVERSE:  # beside the next wgmma, the scores would spill under Triton 3.9
+            store_scores(pipeline, tiles, scores, chunk)
         read_pairs = start_matmul(tiles.read_keys, transposed(tiles.keys))
         if inputs.q is None or VARIANT.READS_BEFORE_DECAY:
             decays = pair_decays(vectors.read_sum, vectors, chunk)
         decays *= as_rows(buffer_of(vectors.read, chunk))
-        wait_for(pipeline.empty, chunk - 2)  # orders the consumers' reads of T and the scores before the writes here
-        if inputs.q is not None:
-            tiles.scores.store(lower_triangle(scores))
+        if not VARIANT.REVERSE:
+            store_scores(pipeline, tiles, None if inputs.q is None else scores, chunk)
         solve(warpgroup_mma_wait(0, deps=[read_pairs]) * decays, tiles.ut_transform, SOLVE_TYPE)
         fence_async_shared()  # orders the stores of T and the scores before the consumers' wgmmas
         arrive_together(buffer_of(pipeline.full, chunk))

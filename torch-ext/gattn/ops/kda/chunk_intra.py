@@ -27,7 +27,6 @@ from ..common.workspace import (
     padded_keys,
 )
 from ..utils.launch import launch
-from ..utils.releases import FEWER_SPILLS
 from ..utils.sequences import head_major_row, locate_chunk
 from ..utils.tiles import Strided, ones_where, strided, to_operand, token_pointers, with_constant_stride
 from .levels import decayed
@@ -71,9 +70,7 @@ def prepare_fused(inputs: DeltaInputs, chunk: int, resets: Tensor | None) -> Com
 
     terms = new_compact_terms(inputs, chunk)
     # With 128 registers, four programs share an SM.
-    launch_prepare(
-        prepare_sm90_kernel, with_constant_stride, inputs, (terms,), chunk, resets, maxnreg=128, **FEWER_SPILLS
-    )
+    launch_prepare(prepare_sm90_kernel, with_constant_stride, inputs, (terms,), chunk, resets, maxnreg=128)
     return terms
 
 

@@ -4,8 +4,9 @@ Before a chain of kernels first runs, the same Python runs once with each `launc
 """
 
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from contextvars import copy_context
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import triton
 
@@ -18,6 +19,18 @@ Result = TypeVar("Result")
 PRECOMPILED: set[Hashable] = set()
 
 
+class Compilers(NewThreads):
+    """After its kernel, each thread builds that kernel's launcher, for which Triton 3.6 runs the C compiler."""
+
+    def submit(self, compile_kernel: Callable[..., Any], /, *_: Any, **__: Any) -> Future[Any]:
+        def compile_both() -> Any:
+            kernel = compile_kernel()
+            triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)  # into the disk cache
+            return kernel
+
+        return super().submit(compile_both)
+
+
 def run_precompiled(key: Hashable, chain: Callable[[], Result]) -> Result:
     """Run `chain`, which must write only to tensors that it makes, and precompile it first if `key` is new.
 
@@ -26,7 +39,7 @@ def run_precompiled(key: Hashable, chain: Callable[[], Result]) -> Result:
 
     def precompile() -> None:
         PRECOMPILING.set(True)
-        with NewThreads() as threads, triton.AsyncCompileMode(threads):
+        with Compilers() as threads, triton.AsyncCompileMode(threads):
             chain()
 
     if not INTERPRETED and key not in PRECOMPILED:

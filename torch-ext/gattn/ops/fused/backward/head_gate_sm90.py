@@ -143,7 +143,7 @@ def head_gate_consumer(
     PAIRS: gl.constexpr = tokens_first(TILE, gl.num_warps())
     TOKENS: gl.constexpr = in_each_warp(gl.num_warps())
     ROWS: gl.constexpr = whole_rows(gl.num_warps())
-    PAIRS_FIRST: gl.constexpr = GROUP == 1 or inputs.p is None  # else their accumulators would spill
+    PAIRS_FIRST: gl.constexpr = KP > TILE and (GROUP == 1 or inputs.p is None)  # else their accumulators would spill
     keys, no_pairs = pipeline.key_stage, gl.zeros((TILE, TILE), gl.float32, PAIRS)
     t, j = indices(TILE, TILE, PAIRS)
     before = in_shared(narrow(gl.where(j < t, 1.0, 0.0)))

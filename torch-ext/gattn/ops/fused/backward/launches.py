@@ -46,7 +46,6 @@ class FusedBackward:
             *self.inputs.sequences.kernel_arguments,
             VARIANT=forward.variant,
             maxnreg=forward.registers,
-            **FEWER_SPILLS,
         )
 
     def reverse_scan(
@@ -68,7 +67,6 @@ class FusedBackward:
             *self.inputs.sequences.kernel_arguments,
             VARIANT=dataclasses.replace(self.forward.variant, REVERSE=True),
             maxnreg=self.forward.registers,
-            **FEWER_SPILLS,
         )
 
     def gradients(self) -> list[Tensor]:
@@ -79,7 +77,8 @@ class FusedBackward:
         q, g, parameters = inputs.q, inputs.g, (inputs.A_log, inputs.dt_bias)
         of_tokens = [None if x is None else x.new_empty(x.shape) for x in (q, inputs.k, inputs.p, g, inputs.beta)]
         sums = [None if x is None else q.new_zeros(chunks, len(x), dtype=torch.float32) for x in parameters]
-        tokens, options = self.tokens._replace(g=None, beta=None, resets=None), FEWER_SPILLS
+        tokens = self.tokens._replace(g=None, beta=None, resets=None)
+        options = {} if inputs.p is None else FEWER_SPILLS
         if variant.PER_CHANNEL:
             raw_gate = with_constant_stride(g) if inputs.fuses_gate else None
             tokens = tokens._replace(g=raw_gate, beta=None if variant.SIGMOID_SCALE is None else strided(inputs.beta))

@@ -237,7 +237,7 @@ def loader(
 ) -> None:
     VALUE_TILES: gl.constexpr = VARIANT.VP // TILE
     for step in tl.range(work.total * inputs.GROUP, disable_licm=True):
-        for value_tile in range(VALUE_TILES):
+        for value_tile in tl.range(VALUE_TILES, disable_licm=True):
             use = step * VALUE_TILES + value_tile
             place = locate(work, step, inputs.GROUP, VARIANT.HV)
             wait_until_empty(pipeline.value_ring, use)
