@@ -52,6 +52,9 @@ HEADLINES = [
         row="B8 T2048 H32, normalised in the op",
         **GDN_CASE,
     ),
+    Headline(
+        "Its forward + backward, without the norm", table="Forward + backward, ms", row="B8 T2048 H32", **GDN_CASE
+    ),
     Headline("KDA forward, 8,192 tokens †", "KDA", "Forward, ms", "B1 T8192 H32, mixed", KDA_PEERS),
     Headline("The same, on 8 × 2,048", "KDA", "Forward, ms", "B8 T2048 H32, mixed", KDA_PEERS),
     Headline("KDA forward + backward, 8,192 tokens", "KDA", "Forward + backward, ms", "B1 T8192 H32, mixed", KDA_PEERS),

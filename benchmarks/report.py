@@ -62,7 +62,8 @@ def with_earlier_tables(mark: str, markdown: str) -> str:
     """Some of a family's tables, and then its others as the document has them, under the machine of their own run."""
 
     def title(paragraph: str) -> str:
-        return paragraph.removeprefix("|").partition("|")[0].strip()
+        """A table's first cell, or a sentence up to its figure."""
+        return re.split(r"[|:]", paragraph.removeprefix("|"))[0].strip()
 
     (section,) = between_marks(mark).findall(DOCUMENT.read_text())
     if EARLIER in section:

@@ -72,6 +72,21 @@ def peak_memory(call: Call) -> tuple[float, float]:
     return peak / 2**20, (peak - before) / 2**20
 
 
+def kept_memory(forward: Callable[[], torch.Tensor], inputs: Sequence[torch.Tensor]) -> float:
+    """MiB that a layer holds until its backward: what the forward leaves beside its output, and the inputs it saves."""
+    saved = set()
+
+    def note(x: torch.Tensor) -> torch.Tensor:
+        saved.add(x.data_ptr())
+        return x.detach()
+
+    before = torch.cuda.memory_allocated()
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        output = forward()
+    left = torch.cuda.memory_allocated() - before - output.nbytes
+    return (left + sum(x.nbytes for x in inputs if x.data_ptr() in saved)) / 2**20
+
+
 def time_and_peak(call: Call, repeats: int = 1) -> dict[str, float | str]:
     """A model's wall time, and its peak in GiB with the weights."""
     try:

@@ -1,6 +1,6 @@
 """The results as Markdown tables."""
 
-from kda.tables import against_fla, figures
+from kda.tables import against_fla, decode_table, figures
 from kda.workloads import COMBA_CASES, COMBA_DECODE_CASES
 from report import Results, table
 
@@ -27,9 +27,4 @@ def op_tables(results: Results) -> list[str]:
 
 
 def markdown(results: Results) -> str:
-    rows = [
-        [f"{case.name}, {way}", *against_fla(results, case.name, measure, ("fla",))]
-        for way, measure in [("graph replay", "replay_ms"), ("whole eager call", "eager_ms")]
-        for case in COMBA_DECODE_CASES
-    ]
-    return "\n\n".join([results["machine"], *op_tables(results), table(["Decode, ms", *HEADER], rows)])
+    return "\n\n".join([results["machine"], *op_tables(results), decode_table(results, COMBA_DECODE_CASES)])

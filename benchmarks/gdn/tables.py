@@ -3,7 +3,7 @@
 from kda.tables import (
     BEST_HEADER,
     against_best,
-    against_fla,
+    decode_table,
     figures,
     kernel_table,
     lead,
@@ -11,6 +11,7 @@ from kda.tables import (
     memory_table,
     other_shapes_table,
     ratio,
+    training_memory_table,
 )
 from report import Results, figure, measured, table
 
@@ -42,15 +43,12 @@ def forward_table(results: Results, title: str, cases: list[str]) -> str:
 
 
 def training_table(results: Results, cases: list[str]) -> str:
-    names = ("gattn", *TRAINING_PEERS, COMBA)
     rows = [
-        [case, *against_best(results, case, "training_ms", TRAINING_PEERS)]
-        + figures(results, case, "training_ms", [COMBA])
-        + figures(results, case, "training_mib", names)
-        for case in cases
+        [c, *against_best(results, c, "training_ms", TRAINING_PEERS), *figures(results, c, "training_ms", [COMBA])]
+        for c in cases
     ]
-    mean = [MEAN, *mean_ratios(results, cases, "training_ms", TRAINING_PEERS), "", *[""] * len(names)]
-    return table(["Forward + backward, ms", *BEST_HEADER, *names[1:], "MiB: gattn", *names[1:]], [*rows, mean])
+    mean = [MEAN, *mean_ratios(results, cases, "training_ms", TRAINING_PEERS), ""]
+    return table(["Forward + backward, ms", *BEST_HEADER, *TRAINING_PEERS, COMBA], [*rows, mean])
 
 
 def error_table(results: Results, cases: list[str]) -> str:
@@ -70,6 +68,7 @@ def op_tables(results: Results) -> list[str]:
         forward_table(results, "Forward, ms", chunk),
         forward_table(results, "Forward with the norm of q and k, ms", normalizing),
         training_table(results, chunk),
+        training_memory_table(results, chunk, ("gattn", *TRAINING_PEERS, COMBA)),
         memory_table(results, chunk + normalizing, ("gattn", *PEERS, COMBA)),
         error_table(results, chunk + normalizing),
         other_shapes_table(results, others),
@@ -94,18 +93,10 @@ def model_table(results: Results, case: str, steps: dict[str, str]) -> str:
 
 
 def markdown(results: Results) -> str:
-    calls = [("graph replay", "replay_ms"), ("whole eager call", "eager_ms")]
     steps = {"prefill": f"Prefill of {TOKENS:,}", "training": f"Training on {TOKENS:,}"}
     tables = [
         *op_tables(results),
-        table(
-            ["Decode, ms", "gattn", "Against fla", "fla"],
-            [
-                [f"{case.name}, {way}", *against_fla(results, case.name, measure, ("fla",))]
-                for way, measure in calls
-                for case in DECODE_CASES
-            ],
-        ),
+        decode_table(results, DECODE_CASES),
         model_table(results, BLOCK, steps | {f"{part}_gpu": f"{label}, GPU time" for part, label in steps.items()}),
         model_table(results, MODEL, steps | {"decode": f"Eager decode step at {CONTEXT:,}"}),
     ]

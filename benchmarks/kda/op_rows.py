@@ -13,7 +13,7 @@ from torch import Tensor
 
 from package import ROOT
 from report import GRADIENT_BOUND, OUTPUT_BOUND, Row, checked_error
-from timing import Call, before_profiling, kernel_times, peak_memory, replay_time, wall_time
+from timing import Call, before_profiling, kept_memory, kernel_times, peak_memory, replay_time, wall_time
 
 from .contenders import Contender, Prepared, delta_op
 from .exact import exact_scan
@@ -79,12 +79,17 @@ def times_and_peaks(prepared: Prepared, do: Tensor | None) -> Row:
 
     with torch.no_grad():
         row = measures("forward", prepared.call)
-    return row if do is None else row | measures("training", partial(gradients, prepared, do))
+    if do is None:
+        return row
+    row |= measures("training", partial(gradients, prepared, do))
+    return row | {"kept_mib": kept_memory(prepared.call, prepared.leaves)}
 
 
 @before_profiling
-def eager_row(contender: Contender, case: Case) -> Row:
-    """`chunk_row` checks the same calls."""
+def eager_row(contender: Contender, case: Case, compile_only: bool = False) -> Row:
+    """`chunk_row` checks and compiles the same calls."""
+    if compile_only:
+        return {}
     leaves, forward, *_ = contender.prepare(delta_inputs(case))
     with torch.no_grad():
         row, do = {"forward_eager_ms": wall_time(forward, repeats=30)}, torch.ones_like(forward())
@@ -109,8 +114,10 @@ def decode_row(name: str, case: Case) -> Row:
     return {"output_error": error, "replay_ms": replay_time(call), "eager_ms": wall_time(call)}
 
 
-def first_call_row() -> Row:
+def first_call_row(compile_only: bool = False) -> Row:
     """gattn's first forward and backward, in a new process with an empty compile cache."""
+    if compile_only:
+        return {}
     with tempfile.TemporaryDirectory() as cache_folder:
         environment = os.environ | {"TRITON_CACHE_DIR": cache_folder}
         printed = subprocess.check_output([sys.executable, "-m", __name__], cwd=ROOT / "benchmarks", env=environment)

@@ -6,7 +6,7 @@ from functools import partial
 
 from report import Results, figure, measured, table
 
-from .workloads import CHUNK_CASES, DECODE_CASES, FP16_CASE, GATES, LAYER_CASES, OTHER_SHAPES, SMALL_CASE
+from .workloads import CHUNK_CASES, DECODE_CASES, FP16_CASE, GATES, LAYER_CASES, OTHER_SHAPES, SMALL_CASE, Case
 
 PEERS = ("fla", "cuDNN", "FlashKDA")
 BEST_HEADER = ["gattn", "Against the best peer", "Against fla"]
@@ -51,6 +51,21 @@ def memory_table(results: Results, cases: Sequence[str], names: Sequence[str]) -
     return table(["Forward without gradients, MiB", *names], rows)
 
 
+def training_memory_table(results: Results, cases: Sequence[str], names: Sequence[str]) -> str:
+    rows = [[c, *figures(results, c, "kept_mib", names), *figures(results, c, "training_mib", names)] for c in cases]
+    first, *others = names
+    return table(["Training, MiB", f"Kept: {first}", *others, f"Peak: {first}", *others], rows)
+
+
+def small_calls_table(results: Results) -> str:
+    rows = [
+        [f"{label}, {way}", *against_best(results, f"{SMALL_CASE.name}, {case}", f"{part}{measure}", PEERS[:2])]
+        for part, label in (("forward", "Forward"), ("training", "Forward + backward"))
+        for way, case, measure in (("GPU", "mixed", "_ms"), ("whole eager call", "eager", "_eager_ms"))
+    ]
+    return table([f"{SMALL_CASE.name}, ms", *BEST_HEADER, *PEERS[:2]], rows)
+
+
 def other_shapes_table(results: Results, cases: Sequence[str]) -> str:
     pair = ("gattn", "fla")
     rows = [
@@ -69,6 +84,15 @@ def kernel_table(results: Results, case: str) -> str:
         [f"gattn's kernels at {case}, ms", "Forward", "Forward + backward"],
         [[f"`{name}`", *(figure(part.get(name), ".3f") for part in parts)] for name in parts[0] | parts[1]],
     )
+
+
+def decode_table(results: Results, cases: Sequence[Case]) -> str:
+    rows = [
+        [f"{case.name}, {way}", *against_fla(results, case.name, measure, ("fla",))]
+        for way, measure in [("graph replay", "replay_ms"), ("whole eager call", "eager_ms")]
+        for case in cases
+    ]
+    return table(["Decode, ms", "gattn", "Against fla", "fla"], rows)
 
 
 def layer_table(results: Results) -> str:
@@ -90,16 +114,17 @@ def op_tables(results: Results) -> list[str]:
     by_gates = {gates: [f"{case.name}, {gates}" for case in CHUNK_CASES] for gates in GATES}
     fp16 = f"{FP16_CASE.name}, mixed"
     chunk = [*by_gates["mixed"], *by_gates["strong"], fp16]
-    means = [[f"Geometric mean in bf16, {g}", *mean_ratios(results, by_gates[g], "forward_ms", PEERS)] for g in GATES]
+
+    def times(title: str, measure: str, peers: Sequence[str]) -> str:
+        rows = [[case, *against_best(results, case, measure, peers)] for case in chunk]
+        means = [[f"Geometric mean in bf16, {g}", *mean_ratios(results, by_gates[g], measure, peers)] for g in GATES]
+        return table([title, *BEST_HEADER, *peers], rows + means)
+
+    first_call = figure(measured(results, "First call", "gattn", "seconds"))
     return [
-        table(
-            ["Forward, ms", *BEST_HEADER, *PEERS],
-            [[c, *against_best(results, c, "forward_ms", PEERS)] for c in chunk] + means,
-        ),
-        table(
-            ["Forward + backward, ms", "gattn", "Against fla", *PEERS[:2], "MiB: gattn", *PEERS[:2]],
-            [[c, *against_fla(results, c, "training_ms", PEERS[:2]), *each(c, "training_mib")] for c in chunk],
-        ),
+        times("Forward, ms", "forward_ms", PEERS),
+        times("Forward + backward, ms", "training_ms", PEERS[:2]),
+        training_memory_table(results, [*by_gates["mixed"], fp16], ("gattn", *PEERS[:2])),
         memory_table(results, [*by_gates["mixed"], fp16], ("gattn", *PEERS)),
         table(
             ["Relative error", "Output: gattn", *PEERS[:2], "Worst gradient: gattn", *PEERS[:2]],
@@ -107,27 +132,17 @@ def op_tables(results: Results) -> list[str]:
         ),
         other_shapes_table(results, [f"{case.name}, mixed" for case in OTHER_SHAPES]),
         kernel_table(results, chunk[0]),
+        small_calls_table(results),
+        f"The first forward + backward, from an empty compile cache: {first_call} s.",
     ]
 
 
 def markdown(results: Results) -> str:
     value = partial(measured, results)
-    small, (single, batched) = f"{SMALL_CASE.name}, mixed", (case.name for case in DECODE_CASES)
-    calls = [
-        (f"{SMALL_CASE.name} forward, GPU", small, "forward_ms"),
-        (f"{SMALL_CASE.name} forward, whole eager call", small, "forward_eager_ms"),
-        (f"{SMALL_CASE.name} forward + backward, GPU", small, "training_ms"),
-        (f"{SMALL_CASE.name} forward + backward, whole eager call", small, "training_eager_ms"),
-        *((f"{case}, graph replay", case, "replay_ms") for case in (single, batched)),
-        *((f"{case}, whole eager call", case, "eager_ms") for case in (single, batched)),
-    ]
     model = ("short_prefill_ms", "prefill_ms", "prefill_gib", "training_ms", "training_gib", "decode_ms")
     tables = [
         *op_tables(results),
-        table(
-            ["Small calls, ms", "gattn", "Against fla", *PEERS[:2]],
-            [[label, *against_fla(results, case, measure, PEERS[:2])] for label, case, measure in calls],
-        ),
+        decode_table(results, DECODE_CASES),
         layer_table(results),
         table(
             [
@@ -142,7 +157,4 @@ def markdown(results: Results) -> str:
             [[name, *(figure(value("Model", name, part)) for part in model)] for name in ("stock", "fla", "gattn")],
         ),
     ]
-    first_call = figure(value("First call", "gattn", "seconds"))
-    return "\n\n".join(
-        [results["machine"], *tables, f"The first forward + backward, from an empty compile cache: {first_call} s."]
-    )
+    return "\n\n".join([results["machine"], *tables])

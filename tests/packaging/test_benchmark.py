@@ -85,6 +85,7 @@ def untimed(monkeypatch):
         monkeypatch.setattr(module, "delta_op", oracle_of)
     monkeypatch.setattr(kda.op_rows, "kernel_times", lambda call: (call(), {"a kernel": 1.0})[1])
     monkeypatch.setattr(kda.op_rows, "peak_memory", lambda call: (9.0, 2.0))
+    monkeypatch.setattr(kda.op_rows, "kept_memory", lambda forward, inputs: 1.0)
     with OnTheCPU():
         yield
 
@@ -112,6 +113,14 @@ def test_kda_is_checked_on_each_kind_of_case(shape, untimed):
     case = workloads.Case("Small", 1, (9, 20), 2, head_size=24, **shape)
     row = op_rows.chunk_row(contenders.CONTENDERS[0], case, "mixed")
     assert row["output_error"] < 1e-10 and ("training_ms" in row) != case.forward_only
+
+
+@pytest.mark.gpu
+def test_kept_memory_counts_saved_inputs_and_intermediates_once():
+    from timing import kept_memory
+
+    x, y, unsaved = (torch.ones(2**18, device="cuda", requires_grad=True) for _ in range(3))  # 1 MiB each
+    assert kept_memory(lambda: (x * y) * x + unsaved, [x, y, unsaved]) == 3
 
 
 def test_fla_keeps_its_calls_to_itself():

@@ -17,7 +17,7 @@ class Variant:
     K: int
     V: int
     KP: int  # K padded to 64 or 128. A program takes as many value channels, with a consumer for each 64
-    VP: int  # V as the record pads it
+    VP: int  # V padded to a multiple of 64, as in the chunks' states
     PER_CHANNEL: bool
     READS_BEFORE_DECAY: bool
     NORMALIZE: bool

@@ -1,5 +1,7 @@
 """Which calls the fused forward takes, and its launches."""
 
+from typing import Any
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -42,11 +44,11 @@ def made_fusable(inputs: DeltaInputs) -> DeltaInputs:
     """Inputs of a fused shape, with copies of those whose layout `unmet_fused_need` refuses."""
     if unmet_fused_need(inputs) is None:
         return inputs
-    tiles = {name: readable(x) for name in "qkvp" if (x := getattr(inputs, name)) is not None}
-    far_apart = {name: x for name in ("g", "beta") if (x := getattr(inputs, name)).stride(1) > LONGEST_TOKEN_STRIDE}
-    return inputs._replace(
-        **tiles, **{name: x.clone(memory_format=torch.contiguous_format) for name, x in far_apart.items()}
-    )
+    copies: dict[str, Any] = {name: readable(x) for name in "qkvp" if (x := getattr(inputs, name)) is not None}
+    for name in ("g", "beta"):
+        if (x := getattr(inputs, name)).stride(1) > LONGEST_TOKEN_STRIDE:
+            copies[name] = x.clone(memory_format=torch.contiguous_format)
+    return inputs._replace(**copies)
 
 
 def fused_programs(inputs: DeltaInputs) -> int:

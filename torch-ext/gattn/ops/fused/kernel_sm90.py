@@ -116,7 +116,7 @@ def run_warpgroups(
     CONSUMER: gl.constexpr,
     arguments: gl.tuple,  # the consumers' own
     VARIANT: gl.constexpr,
-    o: Strided = None,  # these three are the loader's
+    o: Strided | None = None,  # these three are the loader's
     first_stored: gl.tensor = 0,
     gate_vectors: gl.tensor = None,
 ) -> None:

@@ -8,9 +8,8 @@ There are three kernels, each with one head for a program. `levels.py` explains 
 
 Until the last step, dq and dk are those of the raw q and k with their norms held fixed.
 
-These kernels are the same on every card, and take two thirds of a training step's time on Hopper. They are bound by
-latency, not bandwidth: they use all 255 registers, so an SM holds only eight warps. Fusing them would spill, and `far`
-already spills a little.
+These are the portable kernels; `fused/backward/` has Hopper's. They are bound by latency, not bandwidth: they use all
+255 registers, so an SM holds only eight warps. Fusing them would spill, and `far` already spills a little.
 """
 
 from typing import Any, NamedTuple

@@ -142,7 +142,7 @@ def replayed(body: Body, variant: Callable[..., Hashable]) -> Body:
         inputs = [x for x in flat if isinstance(x, Tensor)]
         key = call_key(inputs, (body, *[Tensor if isinstance(x, Tensor) else x for x in flat]))
         if INTERPRETED or key is None or PATHS_TAKEN.get() is not None:
-            known = NOT_REPLAYABLE
+            known: Any = NOT_REPLAYABLE
         elif isinstance(known := PLANS.get(key), Replay):
             return known.run(inputs)
         if known is SEEN_ONCE:

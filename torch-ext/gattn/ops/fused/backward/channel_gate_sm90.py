@@ -132,6 +132,7 @@ def channel_gate_consumer(
     GROUP: gl.constexpr = inputs.GROUP
     KP: gl.constexpr = VARIANT.KP
     ROWS: gl.constexpr = whole_rows(gl.num_warps())
+    TOKENS: gl.constexpr = in_each_warp(gl.num_warps())
     keys, nothing = pipeline.key_stage, carried(gl.zeros((KP, TILE), gl.float32, tokens_last(gl.num_warps())), GROUP)
     earlier_dq, earlier_dk, tables = nothing, nothing, new_level_tables()
     for step in tl.range(work.total * GROUP, disable_licm=True):
@@ -144,7 +145,7 @@ def channel_gate_consumer(
 
         place = locate(work, step, GROUP, VARIANT.HV)
         raw_gate = 0.0 if inputs.g is None else load_raw_gate(inputs.g, place, VARIANT)
-        raw_beta = 0.0 if inputs.beta is None else load_scalar(inputs.beta, place, in_each_warp(gl.num_warps()))
+        raw_beta: gl.tensor = 0.0 if inputs.beta is None else load_scalar(inputs.beta, place, TOKENS)
         dq, dk, dg, beta_uses = within_sub_chunks(keys, d_pairs, tables, far)
         dq, dk = plus_earlier_heads(dq, earlier_dq, GROUP), plus_earlier_heads(dk, earlier_dk, GROUP)
 

@@ -96,7 +96,10 @@ def through_pairs(
     uses = of_queries + of_reads
     for_beta = start_row_sums(gl.where(gl.abs(beta) >= DIVISIBLE_BETA, gl.where(i == j, sums.d_system, 0.0), uses))
     if VARIANT.READS_BEFORE_DECAY:
-        d_exponents = (in_shared(transposed(narrow(of_queries * beta))), in_shared(transposed(narrow(of_reads * beta))))
+        d_exponents: gl.tuple = (
+            in_shared(transposed(narrow(of_queries * beta))),
+            in_shared(transposed(narrow(of_reads * beta))),
+        )
     else:
         d_exponents = (in_shared(transposed(narrow(uses * beta))),)
     return (in_shared(narrow(d_query_pairs * beta)), in_shared(narrow(d_read_pairs * beta))), d_exponents, for_beta

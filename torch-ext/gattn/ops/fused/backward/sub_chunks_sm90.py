@@ -145,7 +145,8 @@ def decay_between(blocks: gl.tuple, AFTER: gl.constexpr, BEFORE: gl.constexpr) -
 @gluon.jit
 def with_added(sums: gl.tuple, x: gl.tensor, FIRST: gl.constexpr, STOP: gl.constexpr) -> gl.tuple:
     """x's sum over its tokens, added to those of the sub-chunks from FIRST up to STOP."""
-    total, result = gl.sum(x, 1)[:, None], ()
+    total = gl.sum(x, 1)[:, None]
+    result: gl.tuple = ()
     for number in gl.static_range(SUB_CHUNKS):
         result += (sums[number] + total if number >= FIRST and number < STOP else sums[number],)
     return result
