@@ -4,7 +4,7 @@ A persistent program takes one chunk and key head after the other, and sums dq a
 heads on chip. A loader warpgroup copies their operands in (`pipeline_sm90.py`). The consumer has a warpgroup for each
 64 key channels: `head_gate_sm90.py` with a gate for each head, and `channel_gate_sm90.py` for KDA.
 
-cuDNN's KDA and FlashQLA also recompute the states, and make all of a chunk's gradients in one kernel.
+FlashQLA also recomputes the states, and it and cuDNN's KDA make all of a chunk's gradients in one kernel.
 """
 
 from triton.experimental import gluon
