@@ -1,9 +1,13 @@
 """What a delta rule keeps between its forward and its backward."""
 
+import itertools
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
-from helpers.cases import assert_same_bits, converted, misaligned, results
+from helpers.cases import assert_same_bits, converted, misaligned, results, with_tensors
 from helpers.delta_calls import FUSED, GDN_FUSED
 from helpers.delta_rules import COMBA, GDN, KDA, each_rule
 from helpers.support import DEVICE, IS_HOPPER, gattn
@@ -51,7 +55,7 @@ def test_no_shape_keeps_more_than_fla(name, fuses_gate, in_gluon, monkeypatch):
             cu_seqlens = q.new_empty(documents + 1, dtype=torch.int32) if documents else None
             options = (cu_seqlens, 1.0, -5.0 if fuses_gate else None, None, True, False)
             inputs = gattn.ops.common.inputs.DeltaInputs(q, q, q, g, q[..., 0], None, None, None, *options)
-            keeping = kept.plan_keeping(family, inputs, alone)
+            keeping = kept.plan_keeping(family, inputs, alone, kept.Training(True, True, True))
             tensors = kept.new_kept(keeping, inputs, None, alone)
             size = sum(x.nbytes for x in tensors) - (g.nbytes if kept.replaces_g(tensors) else 0)
             assert size <= FLA_BYTES[name] * q[..., 0].numel(), (length, batch, heads, documents)
@@ -87,3 +91,29 @@ def test_segments_give_the_same_bits_whether_kept_or_found_again(rule, short_seg
     gattn.ops.utils.plans.PLANS.clear()
     assert len(saved_by(rule.chunk, case)) == count + 3
     assert_same_bits(results(rule.chunk, case), found_again)
+
+
+def test_changing_sizes_compile_no_graph_for_their_segments():
+    """Only the first sizes, a batch of one and Dynamo's own steps to dynamic sizes get graphs. Nothing runs."""
+    graphs = []
+    torch.compiler.reset()
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or (lambda *inputs: inputs[-1:]), fullgraph=True)
+    def forward(q, g, beta):
+        return gattn.chunk_kda(q, q, q, g, beta)[0]
+
+    for batch, length in itertools.product((1, 2, 4), (128, 700, 1500, 2500, 4000, 9000, 30000)):
+        q, g = (torch.empty(batch, length, 8, 128, dtype=torch.bfloat16, device=DEVICE) for _ in range(2))
+        forward(q.requires_grad_(), g, q.new_empty(q.shape[:3]))
+    assert len(graphs) == 3
+
+
+@each_rule
+def test_a_checkpoint_of_odd_slices_may_be_recomputed_outside_the_forwards_mode(rule):
+    case = with_tensors(rule.case(length=9, heads=1), misaligned, {"q", "k", "v"})
+
+    def counted(**arguments):
+        with FlopCounterMode(display=False):
+            return checkpoint(rule.chunk, **arguments, use_reentrant=False)
+
+    assert_same_bits(results(counted, case), results(rule.chunk, case))

@@ -1,6 +1,7 @@
 """Repeated calls of the chunked ops, which are replayed. With no GPU, a stand-in kernel shows what is recorded."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -74,7 +75,7 @@ def test_an_op_that_does_more_than_allocate_and_launch_is_not_replayed(prepare, 
 def test_one_tensor_as_two_inputs_does_not_confuse_them(replayed):
     op, same = replayed(lambda x: x), number(7)
     assert [op(same, same) for _ in range(3)] == [[0, 0]] * 3
-    assert op(number(5), number(1)) == [0, 4]
+    assert len(replays()) == 1 and op(number(5), number(1)) == [0, 4]
 
 
 def test_a_large_call_is_not_replayed(replayed, monkeypatch):
@@ -82,6 +83,16 @@ def test_a_large_call_is_not_replayed(replayed, monkeypatch):
     op = replayed(lambda x: x)
     assert [op(number(n), number(1)) for n in range(4)] == [[0, n - 1] for n in range(4)]
     assert replays() == []
+
+
+def test_precompiling_works_inside_the_callers_own_async_compile_mode(monkeypatch):
+    import triton
+
+    precompile, calls = gattn.ops.utils.precompile, []
+    monkeypatch.setattr(precompile, "INTERPRETED", False)
+    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
+        precompile.run_precompiled(object(), lambda: calls.append(precompile.PRECOMPILING.get()))
+    assert calls == [True, False]
 
 
 NO_STATES = {"initial_state": None, "output_final_state": False}

@@ -47,7 +47,7 @@ class ChunkTerms(NamedTuple):
 
 
 class ChunkRecord(NamedTuple):
-    """What only the portable backward reads.
+    """What the portable kernels record for their backward, or to return the states.
 
     A chunk's *pairs* are one 64 × 64 tile. Entry [i, j] is q_i · k_j for j ≤ i and k_i · (read key)_j for j > i, each
     decayed from the earlier token to the later. The lower triangle gives the scores, and the upper one Mᵀ.

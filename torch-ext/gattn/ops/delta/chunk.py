@@ -10,18 +10,17 @@ from torch import Tensor
 from ..common.inputs import DeltaInputs
 from ..cp.context import Shard
 from ..cp.exchange import ALONE, Link
-from ..fused.forward import FusedForward, has_fused_shape, made_fusable, unmet_fused_need
+from ..fused.forward import FusedForward, made_fusable
 from ..utils.autograd import by_name, new_gradients, save, saved
 from ..utils.launch import PRECOMPILING, runs_kernels
-from ..utils.op import BackwardOp, Gradients, Op, is_traced, needs_gradients
-from ..utils.private import is_exporting
+from ..utils.op import BackwardOp, Gradients, Op, needs_gradients
 from ..utils.replay import replayed
 from . import reference
 from .arguments import check_initial_state
 from .family import Family
 from .forwards import start_forward
 from .joining import join_documents, joined_shapes
-from .kept import NOTHING, flatten, new_kept, plan_keeping, replaces_g, unflatten
+from .kept import NOT_TRAINING, Training, describe_training, flatten, new_kept, plan_keeping, replaces_g, unflatten
 from .segmented import leading_segments, segments_for
 from .stages import run_backward, run_forward
 
@@ -56,20 +55,13 @@ def call_chunk_op(
         inputs = inputs._replace(cu_seqlens=shard.cu_seqlens)
         initial_state = None if initial_state is None else shard.local_initial(initial_state)
     if setting is None:
-        setting = needs_gradients(*inputs.leaves(initial_state).values()) and may_keep(inputs, shard)
+        trains = needs_gradients(*inputs.leaves(initial_state).values())
+        setting = describe_training(inputs) if trains else NOT_TRAINING
     link = ALONE if shard is None else shard.link
     o, final_state, *others = op(inputs, initial_state, link, bool(output_final_state), setting)
     if not output_final_state:
         return o, None, *others
     return o, final_state if shard is None else shard.global_final(final_state), *others
-
-
-def may_keep(inputs: DeltaInputs, shard: Shard | None) -> bool:
-    """Whether to keep anything for the backward (see `kept.py`), which otherwise makes it again."""
-    if is_exporting():  # it has sizes that an export would have to guard
-        return False
-    # To keep the fused kernels' terms, misaligned inputs are copied. Where the choice is free, they are not.
-    return is_traced() or shard is not None or not has_fused_shape(inputs) or unmet_fused_need(inputs) is None
 
 
 def is_stateless(initial_state: Tensor | None, link: Link, output_final_state: bool) -> bool:
@@ -82,19 +74,19 @@ def run_kernels(
     initial_state: Tensor | None,
     link: Link,
     output_final_state: bool,
-    training: bool,
+    training: Training,
 ) -> list[Tensor]:
     given, resets = inputs, None
     if is_stateless(initial_state, link, output_final_state):
         inputs, resets = join_documents(inputs)
-    keeping = plan_keeping(family, inputs, link) if training else NOTHING
+    keeping = plan_keeping(family, inputs, link, training)
     forward = start_forward(family, made_fusable(inputs) if keeping.needs_fused_kernels else inputs, resets)
     o, final_state, merged = run_forward(family, forward, initial_state, output_final_state, link)
     terms = forward.terms if isinstance(forward, FusedForward) else None
-    kept = flatten(keeping, initial_state, merged, terms) if training else []
+    kept = flatten(keeping, initial_state, merged, terms) if training.keeps else []
     # Both directions then compile at once. With a final state, the backward's kernels depend on its having a gradient.
-    if PRECOMPILING.get() and training and not output_final_state:
-        run_backward_kernels(family, o, None, kept, given, initial_state, link, output_final_state)
+    if PRECOMPILING.get() and training.keeps and not output_final_state:
+        run_backward_kernels(family, o, None, kept, given, initial_state, link, output_final_state, training)
     return [o, final_state, *kept]
 
 
@@ -104,14 +96,14 @@ def run_reference(
     initial_state: Tensor | None,
     link: Link,
     output_final_state: bool,
-    training: bool,
+    training: Training,
 ) -> list[Tensor]:
     kept: tuple[Tensor, ...] = ()
     if link.group is not None:
         initial_state, _ = kept = reference.receive_state(family.step, inputs, initial_state, link)
     o, final_state, _ = inputs.reference(family.step, initial_state, output_final_state)
     o = o if inputs.sequences.is_in_order() else o * torch.nan
-    return [o, final_state, *(kept if training else ())]
+    return [o, final_state, *(kept if training.keeps else ())]
 
 
 def new_results(
@@ -120,16 +112,17 @@ def new_results(
     initial_state: Tensor | None,
     link: Link,
     output_final_state: bool,
-    training: bool,
+    training: Training,
 ) -> list[Tensor]:
     kept = []
     if is_stateless(initial_state, link, output_final_state):
         inputs = joined_shapes(inputs)
-    if training and runs_kernels(inputs.q):
-        has_card = torch.cuda.is_available()  # fake CUDA tensors need none
+    if training.keeps and runs_kernels(inputs.q):
+        has_card = inputs.q.get_device() < torch.cuda.device_count()  # fake CUDA tensors need none
+        training = training._replace(looks_aligned=training.looks_aligned and has_card)
         with torch.cuda.device(inputs.q.get_device() if has_card else -1):
-            kept = new_kept(plan_keeping(family, inputs, link, has_card), inputs, initial_state, link)
-    elif training and link.group is not None:
+            kept = new_kept(plan_keeping(family, inputs, link, training), inputs, initial_state, link)
+    elif training.keeps and link.group is not None:
         kept = [inputs.new_final_state(True), inputs.new_transitions(link.ranks_crossed)]
     return [inputs.v.new_empty(inputs.v.shape), inputs.new_final_state(output_final_state), *kept]
 
@@ -143,11 +136,12 @@ def run_backward_kernels(
     initial_state: Tensor | None,
     link: Link,
     output_final_state: bool,
+    training: Training,
 ) -> list[Tensor]:
     resets = None
     if is_stateless(initial_state, link, output_final_state):
         inputs, resets = join_documents(inputs)
-    keeping = plan_keeping(family, inputs, link) if kept else NOTHING
+    keeping = plan_keeping(family, inputs, link, training)
     if kept and initial_state is not None:
         initial_state, *kept = kept
     inputs = made_fusable(inputs) if keeping.needs_fused_kernels else inputs
@@ -163,6 +157,7 @@ def run_backward_reference(
     initial_state: Tensor | None,
     link: Link,
     output_final_state: bool,
+    training: Training,
 ) -> list[Tensor]:
     if link.group is None:
         return reference.gradients(family.step, inputs, initial_state, do, d_final_state)
@@ -172,7 +167,7 @@ def run_backward_reference(
 
 
 def forward_variant(
-    inputs: DeltaInputs, initial_state: Tensor | None, link: Link, output_final_state: bool, training: bool
+    inputs: DeltaInputs, initial_state: Tensor | None, link: Link, output_final_state: bool, training: Training
 ) -> Hashable:
     types = [getattr(x, "dtype", None) for x in (*inputs, initial_state)]
     options = (inputs.lower_bound is None, inputs.beta_sigmoid_scale, inputs.normalize, inputs.values_first)
@@ -188,8 +183,9 @@ def backward_variant(
     initial_state: Tensor | None,
     link: Link,
     output_final_state: bool,
+    training: Training,
 ) -> Hashable:
-    return forward_variant(inputs, initial_state, link, d_final_state is not None, True)
+    return forward_variant(inputs, initial_state, link, d_final_state is not None, training)
 
 
 def shape_only(x: Tensor) -> Tensor:
@@ -203,21 +199,21 @@ def prepare_backward(
     initial_state: Tensor | None,
     link: Link,
     output_final_state: bool,
-    training: bool,
+    training: Training,
 ) -> None:
     _, _, *kept = results
     if replaces_g(kept):
         inputs = inputs._replace(g=shape_only(inputs.g))
     if initial_state is not None and runs_kernels(inputs.q):  # see `kept.py`
-        initial_state = shape_only(initial_state) if training else initial_state.clone()
-    save(ctx, kept, inputs, initial_state, link, output_final_state)
+        initial_state = shape_only(initial_state) if training.keeps else initial_state.clone()
+    save(ctx, kept, inputs, initial_state, link, output_final_state, training)
     ctx.mark_non_differentiable(*kept)
     ctx.set_materialize_grads(False)
 
 
 def backward(backward_op: Op, ctx: Any, d_results: list[Tensor | None]) -> Gradients:
-    (kept, inputs, initial_state, link, output_final_state), (do, d_final_state, *_) = saved(ctx), d_results
+    (kept, inputs, initial_state, link, output_final_state, training), (do, d_final_state, *_) = saved(ctx), d_results
     do = torch.zeros_like(inputs.v) if do is None else do
     d_final_state = d_final_state if output_final_state else None
-    found = backward_op(do, d_final_state, kept, inputs, initial_state, link, output_final_state)
+    found = backward_op(do, d_final_state, kept, inputs, initial_state, link, output_final_state, training)
     return by_name(inputs.leaves(initial_state), found)

@@ -20,14 +20,40 @@ from ..cp.exchange import Link
 from ..fused.forward import has_fused_shape
 from ..utils.autograd import as_allocated
 from ..utils.hopper import has_gluon
+from ..utils.op import PLAIN_TENSORS, is_traced
+from ..utils.private import is_exporting
+from ..utils.tiles import has_aligned_strides, is_aligned
 from .family import Family
 from .segmented import Merged, leading_segments, new_merged, segments_for
 
 MOST_SEGMENT_BYTES = 92  # for each token and head. With KDA's terms, 256
 
 
+class Training(NamedTuple):
+    """What decides a call's `Keeping`, beside its shapes and the card. An op and its fake can't both find it out."""
+
+    keeps: bool  # anything at all. Otherwise the backward makes everything again
+    looks_aligned: bool  # for the fused kernels. Inputs that only look so are copied
+    has_static_sizes: bool  # or else segments aren't kept: each choice of them would be another compiled graph
+
+
+NOT_TRAINING = Training(False, False, False)
+
+
+def describe_training(inputs: DeltaInputs) -> Training:
+    if is_exporting():  # it would have to guard the kept tensors' sizes
+        return NOT_TRAINING
+    tiles = [x for x in (inputs.q, inputs.k, inputs.v, inputs.p) if x is not None]
+    has_addresses = not is_traced() and PLAIN_TENSORS.issuperset(map(type, tiles))
+    aligned = all(is_aligned(x) if has_addresses else has_aligned_strides(x) for x in tiles)
+    if not torch.compiler.is_compiling():
+        return Training(True, aligned, True)
+    sizes = (*inputs.q.shape[:2], inputs.sequences.total)
+    return Training(True, aligned, all(torch.fx.experimental.symbolic_shapes.has_static_value(size) for size in sizes))
+
+
 class Keeping(NamedTuple):
-    """What a call keeps. The compiler must know it, so it depends on the card and the shapes, but not the layouts."""
+    """What a call keeps."""
 
     segments: Segments | None
     terms: int  # this many of the first fields of `CompactTerms`
@@ -37,18 +63,21 @@ class Keeping(NamedTuple):
         return self.terms > 0 or (self.segments is not None and self.segments.leads > 0)
 
 
-NOTHING = Keeping(None, 0)
-
-
 class Kept(NamedTuple):
     merged: Merged | None = None
     terms: tuple[Tensor, ...] = ()
 
 
-def plan_keeping(family: Family, inputs: DeltaInputs, link: Link, has_card: bool = True) -> Keeping:
-    is_fused = has_card and has_fused_shape(inputs) and has_gluon()
-    segments = segments_for(inputs, link) or (leading_segments(inputs) if is_fused else None)
-    if segments is not None and link.group is None:  # between ranks, finding them again would take an exchange
+def plan_keeping(family: Family, inputs: DeltaInputs, link: Link, training: Training) -> Keeping:
+    if not training.keeps:
+        return Keeping(None, 0)
+    is_fused = training.looks_aligned and has_fused_shape(inputs) and has_gluon()
+    segments = None
+    if link.group is not None:  # between ranks, finding them again would take an exchange
+        segments = segments_for(inputs, link)
+    elif training.has_static_sizes:
+        segments = segments_for(inputs, link) or (leading_segments(inputs) if is_fused else None)
+    if segments is not None and link.group is None:
         rows, key_size, value_size = segments.rows(inputs.sequences), inputs.q.shape[3], inputs.v.shape[3]
         size = 4 * key_size * ((rows - segments.leads) * key_size + rows * value_size)
         segments = segments if size <= MOST_SEGMENT_BYTES * inputs.sequences.tokens else None

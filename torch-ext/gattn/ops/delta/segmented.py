@@ -63,7 +63,7 @@ def identities(like: Tensor) -> Tensor:
 
 
 def segments_for(inputs: DeltaInputs, link: Link) -> Segments | None:
-    """They depend on the shapes alone, whatever the card and kernel."""
+    """They depend on the shapes and types alone, whatever the card and kernel."""
     sequences, ends = inputs.sequences, 0 if link.group is None else 1
     segments = plan_segments(sequences, scan_programs(inputs), ends)
     if segments is None or not has_fused_shape(inputs):

@@ -1,4 +1,4 @@
-"""Which calls the fused forward takes, and its launches."""
+"""Which calls the fused kernels take, and the forward's launches."""
 
 from typing import Any
 

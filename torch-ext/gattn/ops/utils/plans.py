@@ -19,7 +19,7 @@ from .op import PLAIN_TENSORS, is_traced
 Tensors = Sequence[Tensor | None]
 Planned = TypeVar("Planned")
 
-PLANS: dict[Hashable, Any] = {}
+PLANS: dict[Hashable, Any] = {}  # `replay.py` keeps its records here too
 MOST_PLANS = 4096
 
 

@@ -5,7 +5,7 @@ Before a chain of kernels first runs, the same Python runs once with each `launc
 
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from contextvars import copy_context
+from contextvars import Context
 from typing import Any, TypeVar
 
 import triton
@@ -43,6 +43,6 @@ def run_precompiled(key: Hashable, chain: Callable[[], Result]) -> Result:
             chain()
 
     if not INTERPRETED and key not in PRECOMPILED:
-        copy_context().run(precompile)
+        Context().run(precompile)  # which has no `AsyncCompileMode` of the caller's
         PRECOMPILED.add(key)
     return chain()

@@ -52,9 +52,9 @@ class Replay(NamedTuple):
     launches: list[tuple[Callable[..., None], Template]]
     results: list[int]  # among the allocations
 
-    def run(self, inputs: list[Tensor]) -> list[Tensor]:
-        made = [allocate(inputs[0], shape, dtype=dtype) for allocate, shape, dtype in self.allocations]
-        addresses = [x.data_ptr() for x in inputs + made]
+    def run(self, first_input: Tensor, input_addresses: list[int]) -> list[Tensor]:
+        made = [allocate(first_input, shape, dtype=dtype) for allocate, shape, dtype in self.allocations]
+        addresses = input_addresses + [x.data_ptr() for x in made]
         for start, template in self.launches:
             start(*template.fill(addresses))
         return [made[number] for number in self.results]
@@ -101,12 +101,12 @@ class Recorder(TorchFunctionMode):
         return template
 
     def locate(self, x: Tensor) -> tuple[int, int]:
-        """x's number and offset. If one tensor was passed as two inputs, there is no telling which of them x is."""
+        """x's number and offset. Inputs that share an address here also do so in each call with the same key."""
         found = [(number, 0) for number, given in enumerate(self.inputs) if given.data_ptr() == x.data_ptr()]
         for number, (_, made) in enumerate(self.made, len(self.inputs)):
             if storage_of(made) == storage_of(x):
                 found.append((number, x.data_ptr() - made.data_ptr()))
-        self.is_complete &= len(found) == 1
+        self.is_complete &= bool(found)
         return found[0] if found else (0, 0)
 
     def finish(self, results: list[Tensor]) -> Replay | None:
@@ -141,10 +141,12 @@ def replayed(body: Body, variant: Callable[..., Hashable]) -> Body:
         flat = [x for argument in arguments for x in (argument if isinstance(argument, list | tuple) else (argument,))]
         inputs = [x for x in flat if isinstance(x, Tensor)]
         key = call_key(inputs, (body, *[Tensor if isinstance(x, Tensor) else x for x in flat]))
-        if INTERPRETED or key is None or PATHS_TAKEN.get() is not None:
-            known: Any = NOT_REPLAYABLE
-        elif isinstance(known := PLANS.get(key), Replay):
-            return known.run(inputs)
+        known: Any = NOT_REPLAYABLE
+        if not INTERPRETED and key is not None and PATHS_TAKEN.get() is None:
+            addresses = [x.data_ptr() for x in inputs]
+            key += tuple(map(addresses.index, addresses))  # which inputs are one tensor
+            if isinstance(known := PLANS.get(key), Replay):
+                return known.run(inputs[0], addresses)
         if known is SEEN_ONCE:
             results, replay = record(body, arguments, inputs)
             remember(key, replay or NOT_REPLAYABLE)

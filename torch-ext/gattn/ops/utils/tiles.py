@@ -58,11 +58,15 @@ def strided(x: torch.Tensor) -> Strided:
     return Strided(x, strides[0] if x.shape[0] > 1 else 0, strides[1], strides[2])
 
 
+def has_aligned_strides(x: torch.Tensor) -> bool:
+    """The part of `is_aligned` that a compiler can trace."""
+    batch, token, head, channel = x.stride()
+    return channel != 1 or (token % 16 == 0 and head % 16 == 0 and (x.shape[0] <= 1 or batch % 16 == 0))
+
+
 def is_aligned(x: torch.Tensor) -> bool:
     """Whether cp.async can load x [B, T, H, D] as `strided` passes it on."""
-    batch_stride, token_stride, head_stride, channel_stride = x.stride()
-    offsets = x.data_ptr() | token_stride | head_stride | (batch_stride if len(x) > 1 else 0)
-    return channel_stride != 1 or offsets % 16 == 0
+    return has_aligned_strides(x) and (x.data_ptr() % 16 == 0 or x.stride(3) != 1)
 
 
 def with_constant_stride(x: torch.Tensor) -> Strided:
