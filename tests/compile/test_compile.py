@@ -190,7 +190,8 @@ def test_changing_lengths_compile_nothing_after_the_first_steps():
         name for name, _ in {(each["name"], each["variant"]) for each in report["first steps"]}
     )
     # Each of the four fused calls has a scan for whole sequences, and two kernels for each kind of segment.
-    assert 0 < variants["fused_scan_kernel"] <= 4 * 3 and 0 < variants["fused_summary_kernel"] <= 4 * 2
+    # Where the backward runs the leading segments again, it wants no final state: that is a third summary.
+    assert 0 < variants["fused_scan_kernel"] <= 4 * 3 and 0 < variants["fused_summary_kernel"] <= 4 * 3
     assert 0 < variants["fused_reverse_kernel"] <= 4 * 3 and 0 < variants["fused_gradients_kernel"] <= 4
     first, later = ({each["variant"] for each in report[steps]} for steps in ("first steps", "later steps"))
     assert later and later <= first
