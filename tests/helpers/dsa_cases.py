@@ -159,10 +159,11 @@ def loss_case(
     dtype=torch.bfloat16,
     group=None,
     lse=False,
+    window=None,
     seed=0,
     **options,
 ):
-    """With `group`, each of the indexer's N keys pools that many rows of kv."""
+    """With `group`, each of the indexer's N keys pools that many rows of kv. A `window` replaces the indices."""
     randn = draws(seed, Q + N, H, D)
     case = {
         "index_q": randn(Q, index_heads, index_width).to(dtype),
@@ -174,6 +175,8 @@ def loss_case(
         case["kv_indices"] = case["indices"][:, :, None] * group + integers(range(group))
     if lse:
         case["lse"] = 2 * randn(Q, H) + math.log(1 + topk) + 4  # the heads give their keys very unequal total weights
+    if window:
+        case |= {"indices": None} | windows(randn, Q, N, window)
     return case | options
 
 
@@ -211,6 +214,7 @@ EVERY_OPTION = {
     "paged indexer_topk": Form("indexer_topk", indexer_case, dtype=FP8, page=16, topk=48),
     "paged attention": Form("sparse_attention", attention_case, R=16, value_dim=32, sink=True, window=20, page=16),
     "pooled loss": Form("indexer_kl_loss", loss_case, R=16, group=2, lse=True),
+    "ranged loss": Form("indexer_kl_loss", loss_case, R=16, window=70, lse=True),
 }
 FORMS = OPS | EVERY_OPTION
 LOGITS, QUANTIZE, TOPK, INDEXER_TOPK, ATTENTION, LOSS = OPS.values()

@@ -288,7 +288,23 @@ def sparse_attention(
     return (out, logits.detach().logsumexp(2)) if return_lse else out
 
 
-def indexer_kl_loss(index_q, index_k, weights, indices, q, kv, scale=None, lse=None, k_rope=None, kv_indices=None):
+def indexer_kl_loss(
+    index_q,
+    index_k,
+    weights,
+    indices,
+    q,
+    kv,
+    scale=None,
+    lse=None,
+    k_rope=None,
+    kv_indices=None,
+    starts=None,
+    ends=None,
+):
+    if indices is None:
+        keys = torch.arange(len(index_k), device=q.device)
+        indices = keys.where((starts[:, None] <= keys) & (keys < ends[:, None]), -1)
     picks = or_spare(indices, len(index_k))
     picked = picks < len(index_k)
     with torch.no_grad():

@@ -285,7 +285,7 @@ def attention_on_fp8_cache(draw):
 def loss(draw):
     options = attention_sizes(draw) | {"topk": draw.size(16, 300), "lse": draw.chance(0.5)}
     options |= {"index_heads": draw.size(4, 130), "index_width": draw.choice([128, draw.size(8, 256)])}
-    options["group"] = draw.choice([None, None, 1, 2])
+    options |= draw.choice([{}, {}, {"group": 1}, {"group": 2}, {"window": options["topk"]}])
     deterministic, form = draw.chance(0.25), WithPlacedGradients(dsa.LOSS, draw)
     for case in growing_cases(draw, form, **options):
         yield dsa.check_dsa(form, draw.placed(case), deterministic=deterministic)

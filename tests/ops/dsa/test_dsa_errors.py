@@ -141,6 +141,12 @@ LOSS_FAULTS = [
     ({"kv_indices": ints(3, 24, 2)}, ValueError, r"kv_indices must have shape .*\[3, 48, 2\], got \[3, 24, 2\]"),
     ({"kv_indices": zeros(3, 48, 2)}, TypeError, "kv_indices must have dtype"),
 ]
+RANGED_LOSS_FAULTS = [
+    ({"indices": ints(3, 48)}, ValueError, "indices must be None with starts and ends"),
+    ({"kv_indices": ints(3, 48, 2)}, ValueError, "kv_indices must be None with starts and ends"),
+    ({"starts": None}, ValueError, "starts and ends must be given together, got only ends"),
+    ({"starts": None, "ends": None}, ValueError, "indices must be a tensor unless starts and ends are given"),
+]
 FAULTS = {
     "logits": indexer_faults() + SCALE_FAULTS + RANGE_FAULTS,
     "paged logits": TABLE_FAULTS + PAGED_INDEXER_FAULTS,
@@ -151,6 +157,7 @@ FAULTS = {
     "attention": ATTENTION_FAULTS + OUTPUT_FAULTS,
     "paged attention": TABLE_FAULTS + PAGED_ATTENTION_FAULTS + RANGE_FAULTS,
     "loss": indexer_faults("index_q", "index_k") + ATTENTION_FAULTS + LOSS_FAULTS,
+    "ranged loss": RANGE_FAULTS + RANGED_LOSS_FAULTS,
 }
 
 

@@ -29,7 +29,16 @@ from helpers.promises import (
 from helpers.support import DEVICE
 
 
-@each("logits", "quantize", "topk", "indexer_topk", "paged attention", "pooled loss", gpu=["attention", "loss"])
+@each(
+    "logits",
+    "quantize",
+    "topk",
+    "indexer_topk",
+    "paged attention",
+    "pooled loss",
+    "ranged loss",
+    gpu=["attention", "loss"],
+)
 def test_opcheck(form, deterministic):
     check_registration(form, form.case(2), form.trains)
 

@@ -37,7 +37,7 @@ pytestmark = pytest.mark.usefixtures("each_path")
 WITH_KEYS = [name for name in FORMS if name != "quantize"]
 WITH_RANGES = ["logits", "topk", "paged indexer_topk", "paged attention"]
 PAGED = ["paged logits", "paged indexer_topk", "paged attention"]
-each_trained_form = each("paged attention", "pooled loss")
+each_trained_form = each("paged attention", "pooled loss", "ranged loss")
 
 
 @each_form
@@ -100,7 +100,7 @@ def test_indices_and_pages_out_of_bounds_are_missing_keys(form, dtype):
 
 
 @few_and_many
-@each("logits", *PAGED, "attention", "loss", "pooled loss")
+@each("logits", *PAGED, "attention", "loss", "pooled loss", "ranged loss")
 def test_nan_in_keys_that_nobody_names_changes_no_bits(form, Q, deterministic):
     """A cache is allocated and not cleared."""
     clean, poisoned = with_nan_in_unused_keys(form.case(Q))

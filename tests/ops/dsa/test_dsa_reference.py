@@ -51,7 +51,7 @@ def test_indices_ranges_and_pages_out_of_bounds(form):
     check_any(form, with_index_tensors(on_cpu(form.case(9)), spoiled))
 
 
-@each("logits", "paged logits", "attention", "paged attention", "loss", "pooled loss")
+@each("logits", "paged logits", "attention", "paged attention", "loss", "pooled loss", "ranged loss")
 def test_nan_in_keys_that_nobody_names_changes_no_bits(form):
     clean, poisoned = with_nan_in_unused_keys(form.case())
     assert_same_bits(results(form, on_cpu(poisoned), form.trains), results(form, on_cpu(clean), form.trains))

@@ -13,8 +13,7 @@ from .. import naive
 from ..common.arguments import (
     Attention,
     check_attention,
-    check_indices,
-    check_per_query,
+    check_indices_and_ranges,
     checked_fp8_cache,
     checked_scale,
 )
@@ -61,17 +60,7 @@ def sparse_attention(
         kv = checked_fp8_cache(q, kv, k_rope, block_table)
     else:
         check_attention(q, kv, k_rope, block_table, None)
-    if indices is not None:
-        check_indices(indices, q)
-    if starts is not None or ends is not None:
-        if starts is None or ends is None:
-            raise ValueError(
-                f"starts and ends must be given together, got only {'ends' if starts is None else 'starts'}"
-            )
-        check_per_query("starts", starts, q, "[Q]", 1)
-        check_per_query("ends", ends, q, "[Q]", 1)
-    elif indices is None:
-        raise ValueError("indices must be a tensor unless starts and ends are given, got None")
+    check_indices_and_ranges(indices, starts, ends, q)
     if sink is not None:
         check_tensor("sink", sink, q.device)
         check_shape("sink", sink, "[H]", q.shape[1:2])

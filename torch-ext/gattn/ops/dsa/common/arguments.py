@@ -52,6 +52,19 @@ class Loss(NamedTuple):
     scale: float
 
 
+class RangeLoss(NamedTuple):
+    index_q: Tensor
+    index_k: Tensor
+    weights: Tensor
+    starts: Tensor
+    ends: Tensor
+    q: Tensor
+    kv: Tensor
+    k_rope: Tensor | None
+    lse: Tensor | None
+    scale: float
+
+
 def count_positions(keys: Tensor, block_table: Tensor | None) -> int:
     """N: the logical positions that a query can name."""
     return math.prod(keys.shape[:-1]) if block_table is None else block_table.shape[1] * keys.shape[1]
@@ -74,6 +87,21 @@ def check_per_query(name: str, x: Any, q: Tensor, layout: str, rank: int) -> Non
 def check_indices(indices: Any, q: Tensor) -> None:
     check_per_query("indices", indices, q, "[Q, topk]", 2)
     check_range("indices' length topk", indices.shape[1], 0, MAX_KEYS)
+
+
+def check_indices_and_ranges(indices: Any, starts: Any, ends: Any, q: Tensor) -> None:
+    """Either may be missing, but not both."""
+    if indices is not None:
+        check_indices(indices, q)
+    if starts is not None or ends is not None:
+        if starts is None or ends is None:
+            raise ValueError(
+                f"starts and ends must be given together, got only {'ends' if starts is None else 'starts'}"
+            )
+        check_per_query("starts", starts, q, "[Q]", 1)
+        check_per_query("ends", ends, q, "[Q]", 1)
+    elif indices is None:
+        raise ValueError("indices must be a tensor unless starts and ends are given, got None")
 
 
 def check_keys(name: str, keys: Any, q: Tensor, block_table: Any, width: int, *dtypes: torch.dtype) -> None:

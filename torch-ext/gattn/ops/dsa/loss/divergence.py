@@ -70,6 +70,7 @@ def divergence(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, mass: Ten
 def divergence_backward(
     d_loss: Tensor, d_logits: Tensor, q: Tensor, k: Tensor, weights: Tensor, indices: Tensor
 ) -> list[Tensor]:
+    """dq, dk in fp32, and d_weights."""
     config = choose_config(q, k)
     dq, d_weights, dk = q.new_empty(q.shape), weights.new_empty(weights.shape), d_logits.new_zeros(k.shape)
     inputs = heads_of(q), cache_of(k), heads_of(weights), selection_of(k, indices), d_logits.contiguous()
@@ -90,7 +91,7 @@ def divergence_backward(
         )
 
     accumulate(dk, add_gradients)
-    return [dq, dk.to(k.dtype), d_weights]
+    return [dq, dk, d_weights]
 
 
 @triton.jit
