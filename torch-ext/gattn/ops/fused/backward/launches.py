@@ -13,8 +13,18 @@ from ...utils.launch import launch
 from ...utils.releases import FEWER_SPILLS
 from ...utils.sums import add_up
 from ...utils.tiles import strided, with_constant_stride
-from ..arguments import GATE_VECTORS, MOST_TILES, Results, Scanned
+from ..arguments import GATE_VECTORS, MOST_TILES, Results, Scanned, Variant
 from ..forward import FusedForward, fused_programs, readable
+
+
+def gradient_registers(variant: Variant) -> int:
+    """Up to K = 64, 128 leave room for a second program on the SM. Past V = 64 its shared memory would not fit.
+
+    144 then give the consumer the most that a thread can have. With fewer, ptxas may wait after each wgmma.
+    """
+    if variant.KP == 128:
+        return 168
+    return 128 if variant.V <= 64 else 144
 
 
 class FusedBackward:
@@ -94,7 +104,7 @@ class FusedBackward:
             *inputs.sequences.kernel_arguments,
             VARIANT=variant,
             num_warps=variant.KP // 16,
-            maxnreg=168 if variant.KP == 128 else 128,
+            maxnreg=gradient_registers(variant),
             **options,
         )
         dq, dk, dp, dg, d_beta = of_tokens
