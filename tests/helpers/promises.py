@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from helpers.cases import assert_same_bits, converted, named_outputs, results, with_tensors
 from helpers.support import DEVICE, forget_plans
@@ -21,6 +22,16 @@ class RecordOps(TorchDispatchMode):
         if "gattn" in op.namespace:
             self.calls.append((op, args))
         return op(*args, **kwargs or {})
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        sizes = [x.untyped_storage().nbytes() // x.itemsize for x in tree_leaves(result) if torch.is_tensor(x)]
+        self.elements = max([self.elements, *sizes])
+        return result
 
 
 def check_registration(function, case, backward, backward_ops=1):

@@ -6,8 +6,6 @@ import pickle
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, StaticCache
 
 from helpers.dsa_models import (
@@ -26,6 +24,7 @@ from helpers.dsa_models import (
     stock_and_kernelized,
     train_step,
 )
+from helpers.promises import LargestTensor
 from helpers.support import DEVICE, gattn
 from helpers.tiny_models import CONFIGS, TOLERANCE, compiled, error, offsets_of, positions_of, tiny_model, tokens
 
@@ -184,16 +183,6 @@ def test_a_decode_step_replays_from_a_cuda_graph(name):
         token.copy_(step)
         graph.replay()
         assert error(logits, model(step, cache=eager_cache).logits) < 1e-5
-
-
-class LargestTensor(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        sizes = [x.untyped_storage().nbytes() // x.itemsize for x in tree_leaves(result) if torch.is_tensor(x)]
-        self.elements = max([self.elements, *sizes])
-        return result
 
 
 @pytest.mark.parametrize("way", ["training", "static cache"])

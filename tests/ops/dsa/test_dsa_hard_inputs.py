@@ -35,7 +35,7 @@ from helpers.promises import check_another_gpu, check_device_guards, check_nothi
 pytestmark = pytest.mark.usefixtures("each_path")
 
 WITH_KEYS = [name for name in FORMS if name != "quantize"]
-WITH_RANGES = ["logits", "topk", "paged indexer_topk", "paged attention"]
+WITH_RANGES = ["logits", "topk", "paged indexer_topk", "paged attention", "ranged loss"]
 PAGED = ["paged logits", "paged indexer_topk", "paged attention"]
 each_trained_form = each("paged attention", "pooled loss", "ranged loss")
 

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from helpers.cases import DTYPES, assert_same_bits, converted, guarded_results, results
 from helpers.dsa_cases import FORMS, LOSSES, MANY, check_dsa, integers
+from helpers.promises import LargestTensor
 from helpers.support import gattn
 
 pytestmark = pytest.mark.usefixtures("each_path")
@@ -64,19 +63,12 @@ def test_the_backward_keeps_only_the_inputs():
 def test_no_tensor_has_an_entry_for_each_query_and_key(monkeypatch):
     """The ops' bodies are called directly, since a mode does not see into an op."""
     case = RANGED.case(16, N=160, index_heads=1, index_width=1, H=1, D=2, R=1)
-    inputs, sizes = ranges.RangeLoss(**{name: case.get(name, 1.0) for name in ranges.RangeLoss._fields}), []
-
-    class NoteSizes(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, arguments, options=None):
-            made = function(*arguments, **options or {})
-            sizes.extend(x.numel() for x in tree_leaves(made) if torch.is_tensor(x))
-            return made
-
+    inputs = ranges.RangeLoss(**{name: case.get(name, 1.0) for name in ranges.RangeLoss._fields})
     monkeypatch.setattr(ranges, "SLAB_BYTES", 1)
-    with NoteSizes():
+    with LargestTensor() as largest:
         loss = ranges.range_loss_op.run([inputs], [inputs.q])
         ranges.range_loss_backward_op.run([loss, inputs], [inputs.q])
-    assert 160 <= max(sizes) < 16 * 160
+    assert 160 <= largest.elements < 16 * 160
 
 
 @pytest.mark.parametrize(("Q", "N"), [(0, 160), (3, 0)])

@@ -84,15 +84,11 @@ def check_per_query(name: str, x: Any, q: Tensor, layout: str, rank: int) -> Non
     check_shape(name, x, layout, (q.shape[0], *x.shape[1:]))
 
 
-def check_indices(indices: Any, q: Tensor) -> None:
-    check_per_query("indices", indices, q, "[Q, topk]", 2)
-    check_range("indices' length topk", indices.shape[1], 0, MAX_KEYS)
-
-
 def check_indices_and_ranges(indices: Any, starts: Any, ends: Any, q: Tensor) -> None:
     """Either may be missing, but not both."""
     if indices is not None:
-        check_indices(indices, q)
+        check_per_query("indices", indices, q, "[Q, topk]", 2)
+        check_range("indices' length topk", indices.shape[1], 0, MAX_KEYS)
     if starts is not None or ends is not None:
         if starts is None or ends is None:
             raise ValueError(

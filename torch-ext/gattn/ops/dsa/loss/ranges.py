@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...utils.autograd import by_name, new_gradients, save, saved
+from ...utils.autograd import by_name, save, saved
 from ...utils.op import BackwardOp, Gradients, Op
 from ..common.arguments import Loss, RangeLoss
 from ..common.slabs import even_slabs
@@ -64,7 +64,7 @@ def gradients_by_slabs(
         trained = selected.trained_of(inputs)
         dq[slab], slab_dk, d_weights[slab] = backward(d_loss[slab], forward(inputs)[1], trained, inputs.indices)
         dk += slab_dk
-    return [dq, dk.to(x.index_k.dtype), d_weights]
+    return [dq, dk, d_weights]
 
 
 def run_kernels(x: RangeLoss) -> Tensor:
@@ -76,12 +76,12 @@ def run_reference(x: RangeLoss) -> Tensor:
 
 
 def run_backward_kernels(d_loss: Tensor, x: RangeLoss) -> list[Tensor]:
-    return gradients_by_slabs(d_loss, x, KERNEL_PAIR_BYTES, selected.run_kernels, selected.kernel_gradients)
+    return gradients_by_slabs(d_loss, x, KERNEL_PAIR_BYTES, selected.run_kernels, selected.run_backward_kernels)
 
 
 def run_backward_reference(d_loss: Tensor, x: RangeLoss) -> list[Tensor]:
     pair_bytes = pair_bytes_of_reference(x)
-    return gradients_by_slabs(d_loss, x, pair_bytes, selected.run_reference, selected.autograd_gradients)
+    return gradients_by_slabs(d_loss, x, pair_bytes, selected.run_reference, selected.run_backward_reference)
 
 
 def backward(ctx: Any, d_loss: Tensor) -> Gradients:
@@ -101,7 +101,7 @@ range_loss_backward_op = BackwardOp(
     "indexer_range_loss_backward",
     kernels=run_backward_kernels,
     reference=run_backward_reference,
-    fake=lambda d_loss, x: new_gradients(selected.trained_of(x)._asdict()),
+    fake=lambda d_loss, x: selected.new_trained_gradients(selected.trained_of(x)),
     eager=True,
 )
 range_loss_op.define_backward(lambda ctx, loss, x: save(ctx, x), backward)

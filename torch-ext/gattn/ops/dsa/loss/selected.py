@@ -50,25 +50,22 @@ def trained_of(x: Loss | RangeLoss) -> Trained:
     return Trained(x.index_q, x.index_k, x.weights)
 
 
-def kernel_gradients(d_loss: Tensor, d_logits: Tensor, trained: Trained, indices: Tensor) -> list[Tensor]:
-    """index_k's is in fp32, so that slabs of queries can add theirs up."""
-    return divergence_backward(d_loss, d_logits, *trained, indices)
+def with_wide_keys(trained: Trained) -> Trained:
+    """index_k's gradient is fp32, so that slabs of queries can add theirs up. Autograd rounds it to index_k's type."""
+    return trained._replace(index_k=trained.index_k.float())
 
 
-def autograd_gradients(d_loss: Tensor, d_logits: Tensor, trained: Trained, indices: Tensor) -> list[Tensor]:
-    """`kernel_gradients` by the reference."""
-    logits, leaves = partial(naive.selected_logits, indices=indices), trained._replace(index_k=trained.index_k.float())
-    return reference_gradients(logits, leaves._asdict(), [d_loss[:, None] * d_logits, None])
+def new_trained_gradients(trained: Trained) -> list[Tensor]:
+    return new_gradients(with_wide_keys(trained)._asdict())
 
 
 def run_backward_kernels(d_loss: Tensor, d_logits: Tensor, trained: Trained, indices: Tensor) -> list[Tensor]:
-    dq, dk, d_weights = kernel_gradients(d_loss, d_logits, trained, indices)
-    return [dq, dk.to(trained.index_k.dtype), d_weights]
+    return divergence_backward(d_loss, d_logits, *trained, indices)
 
 
 def run_backward_reference(d_loss: Tensor, d_logits: Tensor, trained: Trained, indices: Tensor) -> list[Tensor]:
-    dq, dk, d_weights = autograd_gradients(d_loss, d_logits, trained, indices)
-    return [dq, dk.to(trained.index_k.dtype), d_weights]
+    logits = partial(naive.selected_logits, indices=indices)
+    return reference_gradients(logits, with_wide_keys(trained)._asdict(), [d_loss[:, None] * d_logits, None])
 
 
 def prepare_backward(ctx: Any, results: tuple[Tensor, Tensor], x: Loss) -> None:
@@ -88,7 +85,7 @@ loss_backward_op = BackwardOp(
     "indexer_kl_loss_backward",
     kernels=run_backward_kernels,
     reference=run_backward_reference,
-    fake=lambda d_loss, d_logits, trained, indices: new_gradients(trained._asdict()),
+    fake=lambda d_loss, d_logits, trained, indices: new_trained_gradients(trained),
     eager=True,
 )
 loss_op.define_backward(prepare_backward, backward)

@@ -18,9 +18,9 @@ from ..forward import FusedForward, fused_programs, readable
 
 
 def gradient_registers(variant: Variant) -> int:
-    """Up to K = 64, 128 leave room for a second program on the SM. Past V = 64 its shared memory would not fit.
+    """The kernel's `maxnreg`. With K and V up to 64, two programs fit an SM if each thread has 128 registers.
 
-    144 then give the consumer the most that a thread can have. With fewer, ptxas may wait after each wgmma.
+    With wider values shared memory fits only one. 144 then lets the consumer have 256, the most that a thread can.
     """
     if variant.KP == 128:
         return 168
