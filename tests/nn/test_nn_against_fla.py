@@ -40,7 +40,8 @@ STATE_DICTS = [
 
 @pytest.fixture
 def fla_layers(monkeypatch):
-    monkeypatch.setenv("FLA_FLASH_KDA", "0")
+    for peer in ("FLA_FLASH_KDA", "FLA_FLASH_QLA", "FLA_TILELANG"):  # fla's own kernels, whatever else is installed
+        monkeypatch.setenv(peer, "0")
     return pytest.importorskip("fla.layers")
 
 

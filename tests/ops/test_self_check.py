@@ -1,6 +1,7 @@
 """`gattn.self_check` and `python -m gattn` pass on the real kernels, and fail on planted ones."""
 
 import contextvars
+import importlib
 import inspect
 import math
 import os
@@ -12,7 +13,7 @@ import pytest
 import torch
 import triton
 
-from helpers.support import DEVICE, forget_plans, gattn, untested_triton
+from helpers.support import DEVICE, IS_HOPPER, forget_plans, gattn, untested_triton, without_gluon
 
 cases, compare = gattn.diagnostics.cases, gattn.diagnostics.compare
 
@@ -94,6 +95,14 @@ def test_a_wrong_backward_kernel_fails(plant):
 def test_a_wrong_gradient_of_gdns_fused_gate_fails_that_case_alone(plant):
     kernels = gattn.ops.common.scalar_gate.chunk_intra_bwd
     plant(kernels, "keys_backward_kernel", "d_A_log", lambda x: x is None or x.mul_(1.03))
+    with without_gluon():
+        assert list(failures(gattn.self_check(["gdn"]))) == ["chunk_gated_delta_rule, fused gate"]
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="needs Hopper")
+def test_a_wrong_gradient_of_the_fused_backward_fails(plant):
+    kernels = importlib.import_module(".gradients_sm90", gattn.ops.fused.backward.__name__)
+    plant(kernels, "fused_gradients_kernel", "results", lambda x: x.d_A_log is None or x.d_A_log.mul_(1.03))
     assert list(failures(gattn.self_check(["gdn"]))) == ["chunk_gated_delta_rule, fused gate"]
 
 

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def fla(monkeypatch):
-    monkeypatch.setenv("FLA_FLASH_KDA", "0")
+    for peer in ("FLA_FLASH_KDA", "FLA_FLASH_QLA", "FLA_TILELANG"):  # fla's own kernels, whatever else is installed
+        monkeypatch.setenv(peer, "0")
     return pytest.importorskip("fla.ops.kda")
 
 

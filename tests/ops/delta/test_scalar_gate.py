@@ -19,7 +19,7 @@ from helpers.cases import (
 from helpers.delta_calls import COMBA_OPTIONS, GDN_FUSED, POOL_CALLS
 from helpers.delta_checks import check_pool_call
 from helpers.delta_rules import COMBA, GDN, RULES, each_scalar_gate_rule
-from helpers.support import DEVICE, gattn
+from helpers.support import DEVICE, gattn, with_plans_of_its_own
 
 BF16, FP16, FP32 = DTYPES
 
@@ -168,6 +168,7 @@ def bytes_allocated_by_the_backward(rule, case):
             return run_backward(*arguments)
 
     with (
+        with_plans_of_its_own(),  # or the second call would be recorded for replay
         mock.patch.object(gattn.ops.delta.chunk, "run_backward", recorded),
         mock.patch.object(triton.runtime.jit.KernelInterface, "__getitem__", lambda *_: mock.Mock()),
     ):
