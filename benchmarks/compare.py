@@ -27,7 +27,8 @@ FAMILIES = {
     "cp": (),
     "hc": ("liger-kernel", "flag-gems"),
     "models": ("transformers",),
-    "dsa": ("sgl-deep-gemm", "flash-mla"),  # last: the inputs that it keeps would count in a model's peak memory
+    # Last: the inputs that it keeps would count in a model's peak memory.
+    "dsa": ("sgl-deep-gemm", "flash-mla", "nvidia-cudnn-frontend"),
 }
 OP_FAMILIES = ("kda", "gdn", "comba")  # these also have op_jobs.py and `tables.op_tables`: the part that --ops runs
 

@@ -25,7 +25,7 @@ def pytest_addoption(parser):
     group.addoption(
         "--emulate-gluon",
         action="store_true",
-        help="with no GPU, run the delta rules' fused kernels in the interpreter. For test_fused*.py",
+        help="with no GPU, run Gluon kernels in the interpreter. For test_fused*.py and test_dsa_hopper_backward.py",
     )
     group.addoption(
         "--seeds",

@@ -41,19 +41,49 @@ def deep_gemm_topk(case: Case, inputs: Inputs) -> Forward:
     return lambda: plain.topk_indices(logits(), case.topk)
 
 
+def with_window(case: Case, inputs: Inputs) -> Tensor:
+    """For a peer that takes a window as more indices. Making those is not charged to it."""
+    indices = inputs["indices"]
+    if not case.window:
+        return indices
+    return torch.cat([indices, inputs["starts"][:, None] + torch.arange(case.window).to(indices)], 1)
+
+
 def flash_mla(case: Case, inputs: Inputs) -> Forward:
-    """It takes heads in multiples of 64, and a window as more indices. Making those is not charged to it."""
+    """It takes heads in multiples of 64."""
     from flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 
-    q, picks = torch.nn.functional.pad(inputs["q"], (0, 0, 0, -case.heads % 64)), inputs["indices"]
-    if case.window:
-        picks = torch.cat([picks, inputs["starts"][:, None] + torch.arange(case.window).to(picks)], 1)
+    q, picks = torch.nn.functional.pad(inputs["q"], (0, 0, 0, -case.heads % 64)), with_window(case, inputs)
     if case.fp8:  # its first call makes a schedule, which the timed ones reuse
         cache = inputs["kv"].unflatten(0, (-1, PAGE, 1))
         decode = partial(flash_mla_with_kvcache, q[:, None], cache, None, None, case.value_dim, *get_mla_metadata())
         return lambda: decode(is_fp8_kvcache=True, indices=picks[:, None])[0][:, 0, : case.heads]
     arguments = (q, inputs["kv"][:, None], picks[:, None], case.width**-0.5, case.value_dim, inputs.get("sink"))
     return lambda: flash_mla_sparse_fwd(*arguments)[0][:, : case.heads]
+
+
+def cudnn_backward(case: Case, inputs: Inputs) -> Forward:
+    """Only its backward is timed, so gattn gives it the output, and the lse that it wants: one without the sink."""
+    from cudnn import DSA
+
+    indices, sink = with_window(case, inputs), inputs.get("sink")
+    logits_of_sink = torch.full((case.heads,), -torch.inf, device=indices.device) if sink is None else sink.detach()
+    with torch.no_grad():
+        out = load_gattn().sparse_attention(**inputs)
+        _, lse = load_gattn().sparse_attention(**inputs | {"sink": None}, return_lse=True)
+
+    class Attention(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *leaves: Tensor | None) -> Tensor:
+            return out.clone()
+
+        @staticmethod
+        def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+            tensors = inputs["q"].detach(), inputs["kv"].detach(), out, d_out, lse, logits_of_sink, indices
+            found = DSA.sparse_attention_backward_wrapper(*tensors, softmax_scale=case.width**-0.5)
+            return found["dq"], found["dkv"], None if sink is None else found["d_sink"]
+
+    return partial(Attention.apply, inputs["q"], inputs["kv"], sink)
 
 
 # Each one's package, and its call.
@@ -64,6 +94,7 @@ CONTENDERS: dict[str, tuple[str, Callable[[Case, Inputs], Forward]]] = {
     "DeepGEMM": ("deep_gemm", deep_gemm),
     "DeepGEMM + torch.topk": ("deep_gemm", deep_gemm_topk),
     "FlashMLA": ("flash_mla", flash_mla),
+    "cuDNN": ("cudnn", cudnn_backward),
 }
 
 

@@ -21,9 +21,12 @@ pytestmark = pytest.mark.early
 # sm_86 and sm_120 have sm_89's shared memory, the smallest.
 ARCHITECTURES = [80, 89, 90, 100]
 FUSED = {f"fused_{name}_kernel" for name in ("scan", "summary", "recompute", "reverse", "gradients")}
+NEAR_SPILLING = FUSED | {"backward_sm90_kernel"}
 # Triton kernels that only the Gluon ones need.
 BESIDE_GLUON = {
     ("ops.dsa.attention.hopper", "topk_length_kernel"),
+    ("ops.dsa.attention.hopper_backward", "sort_indices_kernel"),
+    ("ops.dsa.attention.hopper_backward", "round_sums_kernel"),
     ("ops.fused.backward.gates", "recompute_gates_kernel"),
 }
 
@@ -59,7 +62,7 @@ def assert_all_fit(launches, arch):
     # A wgmma that runs on into a loop's next step can race with that step's loads: see `opaque`.
     assert [launch for launch in launches if launch["overlaps_steps"]] == []
     assert [launch for launch in launches if launch["unsound_wgmmas"]] == []
-    assert [launch for launch in launches if launch["name"] in FUSED and launch["serialized_wgmmas"]] == []
+    assert [launch for launch in launches if launch["name"] in NEAR_SPILLING and launch["serialized_wgmmas"]] == []
     assert [launch for launch in launches if not launch["names_fp_fusion"]] == []
     for launch in launches:
         assert len(launch["buffers_in_branches"]) >= launch["hinted_tiles"], launch

@@ -1,4 +1,4 @@
-"""As much of Gluon as the delta rules' kernels use, on top of Triton's interpreter. `install()` swaps it in.
+"""As much of Gluon as the delta rules and DSA's backward use, on Triton's interpreter. `install()` swaps it in.
 
 It runs a kernel's arithmetic, its indexing and the protocol of its barriers. Layouts mean nothing here, and each
 warpgroup is one thread, so it sees no race between warps and no miscompile. Shared memory starts as NaN, and the target
@@ -54,12 +54,13 @@ def plain(x):
 
 
 def positions(shape, layout):
-    """Of each element in memory. Swizzled tiles are stored 64 columns at a time."""
+    """Of each element in memory. Swizzled tiles are stored a swizzle's width at a time."""
     shape = [plain(size) for size in shape]
     flat = np.arange(math.prod(shape))
     if plain(layout).kind not in SWIZZLED:
         return flat.reshape(shape)
-    return flat.reshape(*shape[:-2], -1, shape[-2], 64).swapaxes(-2, -3).reshape(shape)
+    columns = plain(plain(layout).arguments[0]) // 2 if plain(layout).kind == "NVMMASharedLayout" else 64
+    return flat.reshape(*shape[:-2], -1, shape[-2], columns).swapaxes(-2, -3).reshape(shape)
 
 
 class SharedMemory:
@@ -102,6 +103,7 @@ class SharedMemory:
 def allocate_shared_memory(dtype, shape, layout, value=None):
     places = positions(shape, layout)
     tile = SharedMemory(np.full(places.size * dtype.primitive_bitwidth // 8, 255, np.uint8), dtype, places)
+    tile.layout = layout
     if value is not None:
         tile.store(value)
     return tile
@@ -223,9 +225,13 @@ def jit(function=None, **options):
     return triton.jit(function, **options)
 
 
+def constexpr_function(function):
+    return lambda *arguments: function(*map(plain, arguments))
+
+
 def layout_or_builtin(name):
     if name.endswith("Layout"):
-        return type(name, (), {"kind": name, "__init__": lambda self, *_, **__: None})
+        return type(name, (), {"kind": name, "__init__": lambda self, *given, **_: setattr(self, "arguments", given)})
     return getattr(tl, name)
 
 
@@ -263,9 +269,7 @@ def modules():
         inline_asm_elementwise=inline_asm_elementwise,
         warp_specialize=warp_specialize,
     )
-    gluon = module(
-        "triton.experimental.gluon", jit=jit, constexpr_function=lambda function: function, language=language
-    )
+    gluon = module("triton.experimental.gluon", jit=jit, constexpr_function=constexpr_function, language=language)
     return [gluon, language, hopper]
 
 

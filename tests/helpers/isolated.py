@@ -1,6 +1,7 @@
 """Copies of the project and fresh Python processes, for tests of what happens outside this checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -39,3 +40,11 @@ def run_as_user(script, *, cwd, packages=None, **variables):
     if DEVICE == "cpu":
         prelude += "from helpers import interpreter; interpreter.apply()\n"
     return run(sys.executable, "-c", prelude + textwrap.dedent(script), cwd=cwd, env=env)
+
+
+def passed_with_gluon_emulated(file, marks="not thorough"):
+    """How many of a file's tests pass, in a process of their own, since the emulation replaces Triton's modules."""
+    options = ["-q", "-p", "no:cacheprovider", "--emulate-gluon", "-m", f"{marks} and not gpu"]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    printed = run(sys.executable, "-m", "pytest", *options, file, cwd=ROOT, env=env)
+    return int(re.search(r"(\d+) passed", printed)[1])

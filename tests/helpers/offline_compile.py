@@ -185,8 +185,9 @@ def dsa_kernels():
     dsa_step(dsa.INDEXER_TOPK, dsa.MANY, N=4096, **indexer)
     dsa_step(dsa.INDEXER_TOPK, 1, N=65536, page=64, dtype=dsa.FP8 if has_fp8 else torch.bfloat16, **indexer)
     attention = {"N": 64, "topk": 2048} | dsa.ATTENTIONS["deepseek_v32, k_rope"]
-    dsa_step(dsa.ATTENTION, dsa.MANY, window=128, sink=True, **attention)
+    dsa_step(dsa.ATTENTION, dsa.MANY, window=128, sink=True, **attention | {"N": 16384})  # so many keys are sorted
     with without_gluon():
+        dsa_step(dsa.ATTENTION, dsa.MANY, window=128, sink=True, **attention)
         dsa_step(dsa.ATTENTION, 1, backward=False, page=64, **attention)
     if has_fp8:
         dsa_step(dsa.FP8_ATTENTION, 2, backward=False, H=16, D=512, paged=True)
@@ -198,7 +199,7 @@ def dsa_models():
     for model in ("glm_moe_dsa", "hy_v4", "16 heads, k_rope", "deepseek_v4"):
         dsa_step(dsa.ATTENTION, dsa.MANY, page=64, **{"N": 64, "topk": 2048} | dsa.ATTENTIONS[model])
         with without_gluon():
-            dsa_step(dsa.ATTENTION, dsa.MANY, backward=False, page=64, **{"N": 64} | dsa.ATTENTIONS[model])
+            dsa_step(dsa.ATTENTION, dsa.MANY, page=64, **{"N": 64, "topk": 2048} | dsa.ATTENTIONS[model])
     dsa_step(dsa.LOSS, 2, **{"N": 64, "topk": 2048, "index_width": 128} | dsa.LOSSES["hy_v4"])
     if gattn.ops.utils.card.current_card().capability >= 89:
         for H in (16, 64):

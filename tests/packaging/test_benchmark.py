@@ -370,7 +370,7 @@ def test_dsa_tables_show_the_lead_and_the_rates():
     cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
     assert ["Indexer fp8 H64", "2.00", "1.06×", "DeepGEMM", "2.13", "1,031", "968"] in cells
     assert ["Attention H128", "8.04", "0.50×", "FlashMLA", "4.02", "291", "581"] in cells
-    assert ["Backward H128", "50.0", "", "", "", "118", ""] in cells
+    assert ["Backward H128", "50.0", "", "cuDNN", "", "118", ""] in cells
     assert ["Decode Q1, attention", "10.0", "", "torch.compile", "failed"] in cells
 
 

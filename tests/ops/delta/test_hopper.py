@@ -2,10 +2,7 @@
 
 import contextlib
 import logging
-import os
 import random
-import re
-import sys
 
 import pytest
 import torch
@@ -15,8 +12,8 @@ from helpers import oracle
 from helpers.cases import assert_all_close, assert_close, between_nans, check, kda_case, misaligned, results
 from helpers.delta_calls import GDN_FUSED
 from helpers.delta_rules import COMBA, GDN, KDA
-from helpers.isolated import run
-from helpers.support import IS_HOPPER, ROOT, gattn, pretend_to_be, without_gluon
+from helpers.isolated import passed_with_gluon_emulated
+from helpers.support import IS_HOPPER, gattn, pretend_to_be, without_gluon
 
 choice, launch = gattn.ops.utils.hopper, gattn.ops.utils.launch
 SIZES = {"K": 128, "V": 128}
@@ -73,11 +70,7 @@ def test_the_logger_says_why_a_call_gets_the_portable_kernel(change, reason, log
 @pytest.mark.parametrize("marks", ["not thorough", pytest.param("thorough", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("file", ["test_fused.py", "test_fused_backward.py"])
 def test_the_fused_kernels_with_gluon_emulated(file, marks):
-    """In a process of its own, since the emulation replaces Triton's modules."""
-    options = ["-q", "-p", "no:cacheprovider", "--emulate-gluon", "-m", f"{marks} and not gpu"]
-    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    printed = run(sys.executable, "-m", "pytest", *options, f"tests/ops/delta/{file}", cwd=ROOT, env=env)
-    assert int(re.search(r"(\d+) passed", printed)[1]) >= 5
+    assert passed_with_gluon_emulated(f"tests/ops/delta/{file}", marks) >= 5
 
 
 @on_hopper

@@ -6,6 +6,7 @@ import torch
 from helpers.cases import assert_same_bits, converted, results, sampler, with_tensors
 from helpers.dsa_cases import (
     ATTENTION,
+    ATTENTIONS,
     FEW,
     FORMS,
     LOSS,
@@ -131,18 +132,21 @@ def test_a_captured_decode_step_replays_as_the_cache_fills(form):
     check_replay(form, make, backward=False)
 
 
-def with_keys_of_their_own(form, seed=0):
+def with_keys_of_their_own(form, seed=0, **sizes):
     """No two queries select the same key, so the order of the atomics can't change a sum."""
     randn = sampler(seed)
-    return form.case(
-        MANY, N=MANY * 48, seed=seed, indices=random_indices(randn, 1, MANY * 48, MANY * 48).view(MANY, 48)
-    )
+    indices = random_indices(randn, 1, MANY * 96, MANY * 48).view(MANY, 48)
+    return form.case(MANY, N=MANY * 96, seed=seed, indices=indices, **sizes)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", [ATTENTION, LOSS], ids=["attention", "loss"])
-def test_float_atomics_keep_the_promises_too(form):
-    case = with_keys_of_their_own(form)
+@pytest.mark.parametrize(
+    ("form", "sizes"),
+    [(ATTENTION, {}), (ATTENTION, ATTENTIONS["glm_moe_dsa"]), (LOSS, {})],
+    ids=["attention", "a model's attention", "loss"],
+)
+def test_float_atomics_keep_the_promises_too(form, sizes):
+    case = with_keys_of_their_own(form, **sizes)
     check_no_host_sync(form, case, True)
     check_current_stream(form, case, True)
-    check_replay(form, lambda seed: with_keys_of_their_own(form, seed), True)
+    check_replay(form, lambda seed: with_keys_of_their_own(form, seed, **sizes), True)

@@ -8,6 +8,7 @@ import torch
 
 from helpers.cases import assert_same_bits, between_nans, converted, misaligned, results
 from helpers.dsa_cases import ATTENTION, FEW, FP8_ATTENTION, LATENT, MANY, check_dsa, integers, with_nan_in_unused_keys
+from helpers.isolated import passed_with_gluon_emulated
 from helpers.support import DEVICE, IS_HOPPER, gattn, without_gluon
 
 dsa, launch = gattn.ops.dsa, gattn.ops.utils.launch
@@ -56,6 +57,11 @@ def test_which_calls_they_take(make, reason):
     q, keys = dsa.common.heads.heads_of(case["q"]), dsa.common.keys.keys_of(case["kv"], case.get("k_rope"))
     found = dsa.attention.hopper.unmet_need(q, keys, case.get("scale", 0.1), case["value_dim"])
     assert found is None if reason is None else reason in found
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="needs the interpreter")
+def test_the_backward_with_gluon_emulated():
+    assert passed_with_gluon_emulated("tests/ops/dsa/test_dsa_hopper_backward.py") >= 19
 
 
 @on_hopper

@@ -7,6 +7,7 @@ from helpers import oracle
 from helpers.cases import assert_same_bits, converted, exact_in_every_type, sampler, with_tensors
 from helpers.dsa_cases import (
     ATTENTION,
+    ATTENTIONS,
     FORMS,
     FP8,
     INDEXER_TOPK,
@@ -127,6 +128,17 @@ def test_keys_past_32_bit_offsets(form):
     if form is INDEXER_TOPK:
         found["indices"] -= count
     check_queries(form, case, slice(None), found)
+
+
+@pytest.mark.large
+def test_a_models_attention_past_32_bit_offsets():
+    """At the sizes of Hopper's kernels: first the queries, then the keys and their sums."""
+    sizes, count = ATTENTIONS["glm_moe_dsa"], PAST_32_BITS // 576
+    check_repeated_queries(ATTENTION, PAST_32_BITS // (64 * 512), **sizes)
+    case = ATTENTION.case(**sizes)
+    found = lean_results(ATTENTION, ATTENTION, after_unused_keys(case, count))
+    assert not found["dkv"][:count].any()
+    check_queries(ATTENTION, case, slice(None), found | {"dkv": found["dkv"][count:]})
 
 
 @pytest.mark.large

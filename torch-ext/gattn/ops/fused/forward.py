@@ -12,6 +12,7 @@ from ..common.states import ScanStates
 from ..common.summary import new_offsets
 from ..common.workspace import CHUNK, CompactTerms, padded_keys, padded_values
 from ..utils.launch import launch
+from ..utils.releases import FEWER_SPILLS
 from ..utils.tiles import is_aligned, strided, with_constant_stride
 from .arguments import TokenInputs, Variant
 
@@ -109,4 +110,5 @@ class FusedForward:
             *sequences.kernel_arguments,
             VARIANT=self.variant,
             maxnreg=self.registers,
+            **FEWER_SPILLS if self.variant.K < self.variant.KP else {},  # the loader also keeps the columns' masks
         )

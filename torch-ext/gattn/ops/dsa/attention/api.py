@@ -96,14 +96,8 @@ def leaves_of(x: Attention, with_keys: bool) -> Leaves:
 
 def run_backward_kernels(d_out: Tensor, out: Tensor, lse: Tensor, x: Attention, with_keys: bool) -> list[Tensor]:
     out, lse = as_allocated(out), as_allocated(lse)
-    d_keys = lse.new_zeros(*x.kv.shape[:-1], x.q.shape[2]) if with_keys else None
-    dq, delta = attend_backward(x, out, lse, d_out, None if d_keys is None else d_keys.flatten(0, -2))
-    gradients = [dq]
-    if d_keys is not None and x.k_rope is None:
-        gradients.append(d_keys.to(x.kv.dtype))
-    elif d_keys is not None and x.k_rope is not None:
-        pairs = zip((x.kv, x.k_rope), d_keys.split([x.kv.shape[-1], x.k_rope.shape[-1]], -1), strict=True)
-        gradients += [keys.new_empty(keys.shape).copy_(gradient) for keys, gradient in pairs]
+    gradients = [y.new_empty(y.shape) for name, y in leaves_of(x, with_keys).items() if name != "sink"]
+    delta = attend_backward(x, out, lse, d_out, gradients[0], gradients[1:])
     if x.sink is not None:
         # The sink has no value, so its dS is −P · delta. If the lse is infinite, so is the sink, and that is zero.
         probability = (x.sink - lse).exp().masked_fill(lse.isinf(), 0)
