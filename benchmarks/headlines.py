@@ -44,7 +44,7 @@ HEADLINES = [
     Headline("DSA's fp8 indexer", "DSA", "ms", "Indexer fp8 H64", {"Its time": "DeepGEMM"}),
     Headline("Exact top-k †", "Top-k", "Rows × keys, ms", "4,096 × 32,768", {"SGLang": "SGLang", "cuDNN": "cuDNN"}),
     Headline("Sparse attention, 128 heads", "DSA", "ms", "Attention H128", {"Its time": "FlashMLA"}),
-    Headline("Its backward †", "cuDNN's DSA", "ms", "Backward H128", {"cuDNN": "cuDNN"}),
+    Headline("Its backward", "DSA", "ms", "Backward H128", {"Its time": "cuDNN"}),
     Headline("Gated delta rule forward, 8 × 2,048 tokens", table="Forward, ms", row="B8 T2048 H32", **GDN_CASE),
     Headline(
         "The same, with the norm of q and k",
@@ -53,7 +53,7 @@ HEADLINES = [
         **GDN_CASE,
     ),
     Headline(
-        "Its forward + backward, without the norm", table="Forward + backward, ms", row="B8 T2048 H32", **GDN_CASE
+        "Its forward + backward, without the norm †", table="Forward + backward, ms", row="B8 T2048 H32", **GDN_CASE
     ),
     Headline("KDA forward, 8,192 tokens †", "KDA", "Forward, ms", "B1 T8192 H32, mixed", KDA_PEERS),
     Headline("The same, on 8 × 2,048", "KDA", "Forward, ms", "B8 T2048 H32, mixed", KDA_PEERS),
