@@ -15,12 +15,14 @@ from torch.utils._pytree import tree_map_only
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from helpers.dsa_models import (
+    SETTINGS,
     batch,
     dsa_model,
     every_model,
     every_model_but_on_the_cpu_only,
     first_attention,
     indexers,
+    real_logits,
     same_topk_indices,
     stock_and_kernelized,
 )
@@ -85,10 +87,26 @@ def test_the_losses_and_their_gradients(name, padding, monkeypatch):
     assert_same_gradients(gradients(model), gradients(stock))
 
 
-def step(model, inputs=None, wrapper=None):
+@pytest.mark.skipif(DEVICE == "cuda", reason="the kernels' tf32 could flip an indexer's ReLU against stock's")
+@pytest.mark.parametrize("padding", [None, "holes"])
+@every_model
+def test_the_dense_warm_up_is_the_stock_model_keeping_every_key(name, padding, monkeypatch, no_interpreter):
+    stock, model, inputs = dsa_model(name, index_topk=32), stock_and_kernelized(name)[1], batch(padding)
+    monkeypatch.setattr(gattn.layers.dsa.selection, "indexer_topk", lambda **_: pytest.fail("keys were selected"))
+    with gattn.indexer_losses(model, dense=True) as losses:
+        logits = real_logits(model(**inputs), inputs)
+    expected, expected_logits = dense_losses(stock, inputs, monkeypatch), real_logits(stock(**inputs), inputs)
+    assert error(torch.stack(losses), torch.stack(expected)) < TOLERANCE
+    assert error(logits, expected_logits) < TOLERANCE
+    for each, scores in ((losses, logits), (expected, expected_logits)):
+        (sum(each) + scores.square().mean()).backward()
+    assert_same_gradients(*({k: x for k, x in gradients(m).items() if "rotary_emb" not in k} for m in (model, stock)))
+
+
+def step(model, inputs=None, wrapper=None, dense=False):
     """The backward comes after the block."""
     inputs = inputs or batch(length=6)
-    with gattn.indexer_losses(model.train()) as losses:
+    with gattn.indexer_losses(model.train(), dense=dense) as losses:
         loss = (model if wrapper is None else wrapper)(**inputs, labels=inputs["input_ids"], use_cache=False).loss
     (loss + sum(losses)).backward()
     found = {key: getattr(grad, "full_tensor", grad.clone)() for key, grad in gradients(model).items()}
@@ -112,13 +130,35 @@ def test_they_change_no_logit_and_no_other_gradient(deterministic):
     assert all(torch.equal(found[key], expected[key]) for key in expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*((name, {}) for name in SETTINGS), ("glm5_next", {"index_kpool_always_select_tail": False})],
+    ids=[*SETTINGS, "glm5_next, no tail"],
+)
+def test_the_dense_warm_up_equals_a_top_k_of_every_key(name, options):
+    every_key, few = (stock_and_kernelized(name, index_topk=topk, **options)[1] for topk in (32, 2))
+    assert_same_losses(step(few, batch("left"), dense=True), step(every_key, batch("left")))
+
+
+@torch.no_grad()
+@every_model_but_on_the_cpu_only("deepseek_v32", "glm5_next", "deepseek_v4")
+def test_the_dense_warm_up_continues_a_cache(name):
+    (_, model), ids = stock_and_kernelized(name), batch()["input_ids"]
+    with gattn.indexer_losses(model, dense=True, num_items_in_batch=1) as whole:
+        expected = model(ids).logits[:, 5:]
+    with gattn.indexer_losses(model, dense=True, num_items_in_batch=1) as parts:
+        found = model(ids[:, 5:], past_key_values=model(ids[:, :5], use_cache=True).past_key_values).logits
+    assert error(found, expected) < TOLERANCE and error(sum(parts), sum(whole)) < TOLERANCE
+
+
+@pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("long_row", [0, 10**6], ids=["row by row", "paged"])
-def test_queries_in_slabs(long_row, monkeypatch):
+def test_queries_in_slabs(long_row, dense, monkeypatch):
     (_, model), inputs = stock_and_kernelized("glm5_next"), batch("right", 7)
-    expected = step(model, inputs)
+    expected = step(model, inputs, dense=dense)
     for constant, value in {"MOST_QUERIES": 4, "MOST_CPU_QUERIES": 4, "LONG_ROW": long_row, "MANY_PAIRS": 0}.items():
         monkeypatch.setattr(gattn.layers.dsa.slabs, constant, value)
-    assert_same_losses(step(model, inputs), expected)
+    assert_same_losses(step(model, inputs, dense=dense), expected)
 
 
 @every_model_but_on_the_cpu_only(thorough=["hy_v4"])
@@ -128,6 +168,14 @@ def test_gradient_checkpointing(name):
     expected = step(model)
     model.activation_checkpointing_enable({"use_reentrant": False})
     assert_same_losses(step(model), expected)
+
+
+def test_a_checkpointed_warm_up_stays_dense_after_its_block():
+    _, model = stock_and_kernelized("glm_moe_dsa")
+    expected = step(model, dense=True)
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    assert_same_losses(step(model, dense=True), expected)
+    assert error(step(model)[0], expected[0]) > 10 * TOLERANCE
 
 
 @torch.no_grad()
@@ -191,6 +239,7 @@ def test_a_model_compiled_outside_the_block_gives_them_and_then_compiles_no_more
     assert_same_losses(step(model, wrapper=graph), expected)
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert_same_losses(step(model, wrapper=graph), expected)
+    assert_same_losses(step(model, wrapper=graph, dense=True), step(model, dense=True))
     with pytest.warns(UserWarning, match="the model got num_items_in_batch"), gattn.indexer_losses(model):
         graph(**inputs, use_cache=False, num_items_in_batch=5)
 

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, StaticCache, modeling_flash_attenti
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from helpers.dsa_models import SETTINGS
+from helpers.dsa_models import SETTINGS as DSA_MODELS
 from helpers.packing import FORMS, MODELS, Packed, every_design, gives_losses, kernelized_model, mixed_model
 from helpers.support import DEVICE, gattn
 from helpers.tiny_models import (
@@ -67,12 +68,14 @@ def test_every_form_gives_what_the_stock_model_gives_each_document(name, subtest
                 assert_apart(model, batch, expected, **form(batch))
 
 
-def training_step(model, calls):
+def training_step(model, calls, dense=False):
     """Each call is its inputs and its real tokens. The indexers' losses are sums."""
     model.train().zero_grad()
     has_indexer, logits, losses = gives_losses(model), [], []
     for inputs, real in calls:
-        with gattn.indexer_losses(model, num_items_in_batch=1) if has_indexer else mock.MagicMock() as found:
+        with (
+            gattn.indexer_losses(model, dense=dense, num_items_in_batch=1) if has_indexer else mock.MagicMock() as found
+        ):
             logits.append(model(**inputs).logits[real])
         losses.append(torch.stack(found) if has_indexer else logits[0].new_ones(1) * real.sum())
     logits, losses = torch.cat(logits), sum(losses)
@@ -80,9 +83,9 @@ def training_step(model, calls):
     return logits, losses, {key: x.clone() for key, x in gradients(model).items() if "rotary_emb" not in key}
 
 
-def check_training(model, batch, **inputs):
-    found = training_step(model, [({"input_ids": batch.ids} | inputs, batch.real)])
-    expected = training_step(model, [({"input_ids": ids}, ids > 0) for ids in batch.documents])
+def check_training(model, batch, dense=False, **inputs):
+    found = training_step(model, [({"input_ids": batch.ids} | inputs, batch.real)], dense)
+    expected = training_step(model, [({"input_ids": ids}, ids > 0) for ids in batch.documents], dense)
     assert error(found[0], expected[0]) < TOLERANCE and error(found[1], expected[1]) < TOLERANCE
     assert_same_gradients(found[2], expected[2])
 
@@ -92,6 +95,13 @@ def check_training(model, batch, **inputs):
 @every_model
 def test_gradients_and_the_indexers_losses(name, batch):
     check_training(kernelized_model(name, **keeping_every_key(name)), batch, **FORMS["positions"](batch))
+
+
+@on_the_reference
+@pytest.mark.parametrize("batch", [ONE_ROW, PADDED], ids=["one row", "padded"])
+@pytest.mark.parametrize("name", DSA_MODELS)
+def test_the_dense_warm_up(name, batch):
+    check_training(kernelized_model(name), batch, dense=True, **FORMS["positions"](batch))
 
 
 @pytest.mark.parametrize("name", ["glm5_next", "deepseek_v4", "qwen4_moe"])

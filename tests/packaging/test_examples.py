@@ -51,6 +51,14 @@ def test_a_layer_solves_associative_recall(flags, run_python):
     assert float(re.search(r"Solved. Token by token: (\S+)%", printed)[1]) >= 98.5
 
 
+def test_the_dense_warm_up_makes_sparse_attention_work(run_python):
+    printed = run_python(ROOT / "examples" / "dsa_stages.py")
+    stages = re.findall(r"dense loss (\S+), top-2 loss (\S+), indexer's KL (\S+)", printed)
+    (dense, untrained, kl), (frozen, warmed_up, warm_kl), (_, trained, _) = (map(float, each) for each in stages)
+    assert frozen == dense < 0.2 and warm_kl < kl / 4
+    assert untrained > 1 and warmed_up < untrained / 4 and trained < 0.2
+
+
 @pytest.mark.thorough
 def test_context_parallel_step(run_python):
     ranks = "1" if DEVICE == "cuda" else "2"  # NCCL takes one rank for each card

@@ -1,16 +1,20 @@
 """Sparse attention over a batch, with the indexer's loss where that was asked for."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...ops.dsa import indexer_kl_loss, sparse_attention
+from ...ops.dsa.common.arguments import RangeLoss
+from ...ops.dsa.loss.ranges import range_loss_op
 from .indexers import IndexerOutput, Scored
-from .losses import KEYWORD
+from .losses import KEYWORD, is_dense
 from .slabs import Named, in_slabs
 
-SCORED = ("index_q", "index_k", "weights", "topk_indices", "members")
+SCORED = ("index_q", "index_k", "weights", "topk_indices", "members", "index_starts", "index_ends")
 
 
 def indices_of(selected: IndexerOutput) -> Tensor:
@@ -36,21 +40,23 @@ def attend(
     def run(q: Tensor, kv: Tensor, q_rope: Tensor | None = None, **slab: Any) -> tuple[Tensor, ...]:
         q = make_query(q) if q_rope is None else make_query(q, q_rope)
         scored = {name: slab.pop(name) for name in SCORED if name in slab}
-        out, lse = sparse_attention(q, kv, **slab, value_dim=kv.shape[-1], **options)
-        if not scored:
+        out, lse = sparse_attention(q, kv, slab.pop("indices", None), **slab, value_dim=kv.shape[-1], **options)
+        if not isinstance(selected, Scored):
             return (make_output(out),)
         attended = {"q": q, "kv": kv, "k_rope": slab.get("k_rope"), "lse": lse, "scale": attention.scaling}
-        return make_output(out), _loss(**scored, **attended, block_table=slab.get("block_table"))
+        loss: Callable[..., Tensor] = (
+            partial(_range_loss, selected.first, selected.group) if is_dense(kwargs) else _loss
+        )
+        return make_output(out), loss(**scored, **attended, block_table=slab.get("block_table"))
 
     if not isinstance(selected, Scored):
         return in_slabs(run, queries, keys)[0]
     scoring = selected.scoring
-    scored = {
-        "index_q": scoring.q,
-        "weights": scoring.weights,
-        "topk_indices": scoring.topk_indices,
-        "members": selected.members,
-    }
+    scored: dict[str, Tensor | None] = {"index_q": scoring.q, "weights": scoring.weights}
+    if is_dense(kwargs):
+        scored |= {"index_starts": scoring.starts, "index_ends": scoring.ends}
+    else:
+        scored |= {"topk_indices": scoring.topk_indices, "members": selected.members}
     out, losses = in_slabs(run, {**queries, **scored}, {**keys, "index_k": scoring.k})
     kwargs[KEYWORD].answer(attention.layer_idx, losses.sum(), (scoring.counts > 0).sum())
     return out
@@ -77,3 +83,31 @@ def _loss(
         members = members.where(members < 0, members + block_table[..., None] * kv.shape[1])
         index_k, kv, k_rope = index_k.flatten(0, 1), kv.flatten(0, 1), None if k_rope is None else k_rope.flatten(0, 1)
     return indexer_kl_loss(index_k=index_k, indices=topk_indices, kv=kv, k_rope=k_rope, kv_indices=members, **others)
+
+
+def _range_loss(
+    first: int,
+    group: int,
+    index_q: Tensor,
+    index_k: Tensor,
+    weights: Tensor,
+    index_starts: Tensor,
+    index_ends: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    k_rope: Tensor | None,
+    lse: Tensor,
+    scale: float,
+    block_table: Tensor | None,
+) -> Tensor:
+    """`indexer_kl_loss` over ranges, with the `first` and `group` of `Scored`."""
+    length = index_k.shape[-2]
+
+    def members(x: Tensor) -> Tensor:
+        """Exactly `group` rows for each of the indexer's keys, with the batch's rows laid end to end."""
+        return pad(x.detach(), (0, 0, -first, first + length * group - x.shape[-2])).flatten(0, -2)
+
+    offsets = 0 if block_table is None else block_table[:, 0] * length
+    indexer = index_q, index_k.flatten(0, -2), weights, index_starts + offsets, index_ends + offsets
+    keys = members(kv), None if k_rope is None else members(k_rope)
+    return range_loss_op(RangeLoss(*indexer, q.detach(), *keys, lse, float(scale), group))

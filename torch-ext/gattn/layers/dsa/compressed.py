@@ -10,7 +10,8 @@ from ...ops.dsa.common.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
 from ..calls import accepts_past_key_values
 from .attend import attend, checked_indexer_output, indices_of
 from .groups import Groups, pool
-from .indexers import Scored, indexer_forward
+from .indexers import Scored, indexer_forward, topk_of, whole_ranges
+from .losses import is_dense
 from .refusals import UnsupportedCall, attention_forward, refuse_unread_packing
 from .selection import query_counts, select_in_ranges, select_keys
 from .window import with_dense_window
@@ -75,11 +76,14 @@ class DeepseekV4Indexer(nn.Module):
         q = _rotated(q, *self.rotary_emb(hidden_states, position_ids=position_ids, layer_type="compress"))
         weights = self.scorer.weights_proj(hidden_states).float()
         weights = weights * (self.scorer.weights_scaling * self.scorer.softmax_scale)
+        topk = topk_of(self, kwargs)
         if isinstance(attention_mask, Groups):
             groups = attention_mask
-            scoring = select_in_ranges(q, k, weights, groups.starts, groups.ends, groups.real, self.index_topk)
+            scoring = select_in_ranges(q, k, weights, groups.starts, groups.ends, groups.real, topk)
         else:
-            scoring = select_keys(q, k, weights, attention_mask, self.index_topk, self.compress_rate)
+            scoring = select_keys(q, k, weights, attention_mask, topk, self.compress_rate)
+        if scoring.topk_indices is None:
+            return whole_ranges(scoring)
         return Scored(scoring.topk_indices, scoring, scoring.topk_indices[..., None])
 
 
@@ -161,6 +165,9 @@ class DeepseekV4Attention(nn.Module):
             elif selected is None:
                 ends = first + query_counts(mask, q.shape[1])[1] // rate
                 queries |= {"starts": torch.full_like(ends, first), "ends": ends}
+            elif isinstance(selected, Scored) and is_dense(kwargs):
+                queries |= {"starts": first + selected.scoring.starts, "ends": first + selected.scoring.ends}
+                selected = selected._replace(first=first)
             else:
                 topk_indices = _after(first, indices_of(selected))
                 queries["indices"] = torch.cat([queries["indices"], topk_indices], 2)

@@ -1,6 +1,7 @@
 """Layers for the indexers that select tokens. They return top-k indices, int32 [B, S, topk]: cache positions, or −1.
 
 They select the same keys as the stock indexers, but in ascending order, and with ties going to the earlier token.
+In a dense warm-up they select nothing, and [B, S, 2] takes the indices' place: the start and end of a range of ranks.
 """
 
 from functools import wraps
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from ...ops.dsa.common.arguments import MAX_INDEXER_WIDTH
 from ..calls import Forward, accepts_past_key_values
-from .losses import KEYWORD
+from .losses import KEYWORD, is_dense
 from .rope import Rope, partly_rotated, rope_of
 from .selection import Scoring, select_keys, token_positions
 
@@ -21,7 +22,10 @@ class Scored(NamedTuple):
 
     indices: Tensor
     scoring: Scoring
-    members: Tensor  # [B, S, topk, group]: the attention's keys that each of the indexer's selected keys stands for
+    members: Tensor | None  # [B, S, topk, group]: the attention's keys that each selected key stands for
+    # In a dense warm-up there are no members. Key j stands for `group` of the attention's, from first + j · group on.
+    first: int = 0
+    group: int = 1
 
 
 IndexerOutput: TypeAlias = Tensor | Scored
@@ -45,6 +49,14 @@ def indexer_forward(forward: Forward) -> Forward:
     return wrapped
 
 
+def topk_of(indexer: Any, kwargs: dict[str, Any], group: int = 1) -> int | None:
+    return None if is_dense(kwargs) else indexer.index_topk // group
+
+
+def whole_ranges(scoring: Scoring) -> Scored:
+    return Scored(torch.stack([scoring.starts, scoring.ends], 2), scoring, None)
+
+
 def _detached(x: Any) -> Any:
     return x.detach() if isinstance(x, Tensor) else tuple(map(_detached, x)) if type(x) is tuple else x
 
@@ -62,6 +74,7 @@ def _select_tokens(
     rope: Rope | None,
     mask: Tensor,
     cache: Any,
+    kwargs: dict[str, Any],
     rope_last: bool = False,
 ) -> Scored:
     """q [B, S, H · D] and k [B, S, D] are given before RoPE."""
@@ -73,7 +86,9 @@ def _select_tokens(
     k = prepare_indexer_keys(k, mask)
     if cache is not None:
         k = cache.update_compressed_states(k, indexer.layer_idx, mask, q.shape[1])
-    scoring = select_keys(q, k, _head_weights(indexer, hidden_states), mask, indexer.index_topk)
+    scoring = select_keys(q, k, _head_weights(indexer, hidden_states), mask, topk_of(indexer, kwargs))
+    if scoring.topk_indices is None:
+        return whole_ranges(scoring)
     indices = token_positions(scoring.topk_indices, mask)
     return Scored(indices, scoring, indices[..., None])
 
@@ -93,7 +108,9 @@ class DeepseekV32Indexer(nn.Module):
         **kwargs: Any,
     ) -> Scored:
         q, k = self.wq_b(q_resid), self.k_norm(self.wk(hidden_states))
-        return _select_tokens(self, hidden_states, q, k, rope_of(position_embeddings, "halves"), attention_mask, cache)
+        return _select_tokens(
+            self, hidden_states, q, k, rope_of(position_embeddings, "halves"), attention_mask, cache, kwargs
+        )
 
 
 class GlmMoeDsaIndexer(nn.Module):
@@ -112,7 +129,7 @@ class GlmMoeDsaIndexer(nn.Module):
     ) -> Scored:
         q, k = self.wq_b(q_resid), self.k_norm(self.wk(hidden_states))
         rope = rope_of(position_embeddings, "interleaved")
-        return _select_tokens(self, hidden_states, q, k, rope, attention_mask, cache)
+        return _select_tokens(self, hidden_states, q, k, rope, attention_mask, cache, kwargs)
 
 
 class HYV4Indexer(nn.Module):
@@ -131,7 +148,9 @@ class HYV4Indexer(nn.Module):
     ) -> Scored:
         k = self.k_norm(self.wk(hidden_states).to(self.k_norm.weight.dtype)).to(hidden_states.dtype)
         rope = rope_of(position_embeddings, "interleaved")
-        return _select_tokens(self, hidden_states, self.wq_b(q_resid), k, rope, attention_mask, cache, rope_last=True)
+        return _select_tokens(
+            self, hidden_states, self.wq_b(q_resid), k, rope, attention_mask, cache, kwargs, rope_last=True
+        )
 
 
 class MistralLarge4TextIndexer(nn.Module):
@@ -151,7 +170,9 @@ class MistralLarge4TextIndexer(nn.Module):
         q = self.wq_b(self.q_input_norm(hidden_states)).unflatten(2, (-1, self.head_dim))
         q = self.softmax_scaling(q, position_ids, head_dim_first=False).flatten(2)
         rope = rope_of(position_embeddings, "interleaved") if self.use_rope else None
-        return _select_tokens(self, hidden_states, q, self.k_norm(self.wk(hidden_states)), rope, attention_mask, cache)
+        return _select_tokens(
+            self, hidden_states, q, self.k_norm(self.wk(hidden_states)), rope, attention_mask, cache, kwargs
+        )
 
 
 class Glm5NextTextIndexer(nn.Module):
@@ -165,8 +186,11 @@ class Glm5NextTextIndexer(nn.Module):
         self: Any, hidden_states: Tensor, q_resid: Tensor, attention_mask: Tensor, cache: Any = None, **kwargs: Any
     ) -> Scored:
         size, q = self.index_kpool, self.wq_b(q_resid).unflatten(2, (-1, self.head_dim))
-        k, pools = _pooled_keys(self, hidden_states, attention_mask, cache), self.index_topk // size
+        k, pools = _pooled_keys(self, hidden_states, attention_mask, cache), topk_of(self, kwargs, size)
         scoring = select_keys(q, k, _head_weights(self, hidden_states), attention_mask, pools, size)
+        if pools is None or scoring.topk_indices is None:
+            ends = scoring.counts if self.index_kpool_always_select_tail else scoring.ends * size
+            return Scored(torch.stack([scoring.starts * size, ends], 2), scoring, None, group=size)
 
         offsets, counts = torch.arange(size, dtype=torch.int32, device=q.device), scoring.counts[..., None].int()
         tail = counts // size * size + offsets[: size - 1 if self.index_kpool_always_select_tail else 0]

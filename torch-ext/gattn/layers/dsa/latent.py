@@ -14,9 +14,10 @@ from ...ops.dsa.common.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
 from .absorb import matrix_of
 from .attend import attend, checked_indexer_output, indices_of
 from .indexers import IndexerOutput
-from .losses import KEYWORD
+from .losses import KEYWORD, is_dense
 from .refusals import OPTIONAL, UnsupportedCall, attention_forward
 from .rope import Rope, rope_of, rotated
+from .selection import by_rank
 
 
 class Latents(NamedTuple):
@@ -79,6 +80,7 @@ def _attend(
     rope: Rope | None,
     latents: Latents,
     selected: IndexerOutput,
+    mask: Any,
     kwargs: dict[str, Any],
 ) -> Tensor:
     """From q [B, S, H, nope + R], before its rotation, to [B, S, H · v]."""
@@ -88,6 +90,9 @@ def _attend(
     if attention.qk_rope_head_dim:
         queries["q_rope"] = q_rope if rope is None else torch.cat(rotated(q_rope, rope), 3).to(q.dtype)
         keys["k_rope"] = latents.k_rope.squeeze(1).to(q.dtype)
+    if is_dense(kwargs):
+        queries["starts"], queries["ends"] = queries.pop("indices").unbind(2)
+        keys = {name: by_rank(x, mask) for name, x in keys.items()}
 
     def absorb(q: Tensor, q_rope: Tensor | None = None) -> Tensor:
         by_head = torch.bmm(q.transpose(0, 1), up_k)
@@ -125,7 +130,7 @@ def _latent_attention(
         inputs["position_embeddings"] = position_embeddings
     latents = _latents(attention, hidden_states, rope, cache, kwargs)
     selected = _selected_keys(attention, previous, kwargs, **inputs)
-    return _attend(attention, up, q, rope, latents, selected, kwargs), indices_of(selected)
+    return _attend(attention, up, q, rope, latents, selected, attention_mask, kwargs), indices_of(selected)
 
 
 class DeepseekV32Attention(nn.Module):
@@ -253,7 +258,7 @@ class Dots3NoteTextAttention(nn.Module):
         latents = _with_past(self, self.kv_lora_scale * kv, k_rope, cache, kwargs)
         inputs = {"position_embeddings": position_embeddings, "attention_mask": attention_mask, "cache": cache}
         selected = _selected_keys(self, None, kwargs, hidden_states=hidden_states, q_resid=q_resid, **inputs)
-        out = _attend(self, up, q, rope, latents, selected, kwargs).unflatten(2, (-1, self.v_head_dim))
+        out = _attend(self, up, q, rope, latents, selected, attention_mask, kwargs).unflatten(2, (-1, self.v_head_dim))
         return self.o_proj((out * self.g_proj(hidden_states).sigmoid()[..., None]).flatten(2)), None
 
 
@@ -289,4 +294,8 @@ class MistralLarge4TextAttention(nn.Module):
         selected = _selected_keys(
             self, prev_topk_indices, kwargs, hidden_states=hidden_states, attention_mask=attention_mask, **inputs
         )
-        return self.o_proj(_attend(self, up, q, rope, latents, selected, kwargs)), None, indices_of(selected)
+        return (
+            self.o_proj(_attend(self, up, q, rope, latents, selected, attention_mask, kwargs)),
+            None,
+            indices_of(selected),
+        )

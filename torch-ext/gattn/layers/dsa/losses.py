@@ -28,6 +28,7 @@ class Block(NamedTuple):
     """One `with` block."""
 
     losses: list[Tensor]
+    dense: bool
     items: Tensor | None  # `num_items_in_batch`
     late_warnings: list[str]  # from compiled code, which can't warn
     sharded_units: dict[int, Any]  # by layer: the FSDP2 module that holds the indexer's weights among others
@@ -39,8 +40,8 @@ class Request:
     It drops the losses when the pass ends. Otherwise a checkpointed loss would keep its own graph alive.
     """
 
-    def __init__(self) -> None:
-        self.wants_gradients = torch.is_grad_enabled()
+    def __init__(self, dense: bool) -> None:
+        self.dense, self.wants_gradients = dense, torch.is_grad_enabled()
         self.losses: dict[int, tuple[Tensor, Tensor]] | None = {}
 
     def answer(self, layer_idx: int, total: Tensor, tokens: Tensor) -> None:
@@ -49,8 +50,15 @@ class Request:
             self.losses[layer_idx] = total, tokens
 
 
+def is_dense(kwargs: dict[str, Any]) -> bool:
+    """Whether a layer's call is part of a dense warm-up."""
+    return KEYWORD in kwargs and kwargs[KEYWORD].dense
+
+
 @contextmanager
-def indexer_losses(model: nn.Module, *, num_items_in_batch: Tensor | int | None = None) -> Iterator[list[Tensor]]:
+def indexer_losses(
+    model: nn.Module, *, dense: bool = False, num_items_in_batch: Tensor | int | None = None
+) -> Iterator[list[Tensor]]:
     """Collect the KL losses that train the indexers of a kernelized model.
 
         with gattn.indexer_losses(model) as losses:
@@ -58,6 +66,7 @@ def indexer_losses(model: nn.Module, *, num_items_in_batch: Tensor | int | None 
         (loss + sum(losses)).backward()
 
     Args:
+        dense: DSA's warm-up. No keys are selected: the attention and the losses cover all that an indexer could choose.
         num_items_in_batch: the count that `Trainer` hands to `compute_loss`, of the labels in all of a step's batches.
 
     Yields:
@@ -72,7 +81,7 @@ def indexer_losses(model: nn.Module, *, num_items_in_batch: Tensor | int | None 
     attentions: dict[str, Any] = {path: module for path, module in model.named_modules() if _gives_losses(module)}
     if not attentions:
         raise ValueError(f"{type(model).__name__} has no gattn attention with an indexer: call gattn.kernelize first")
-    callers, block = set(), Block([], _checked_items(num_items_in_batch), [], {})
+    callers, block = set(), Block([], bool(dense), _checked_items(num_items_in_batch), [], {})
     _warn_of_untrainable_weights(attentions)
     for path, attention in attentions.items():
         # A model may be called through any of its wrappers, but the innermost model always runs.
@@ -161,7 +170,7 @@ def add_request(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
         if torch.compiler.is_compiling():
             block.late_warnings.append(UNCOUNTED)
         warn(UNCOUNTED)
-    return args, kwargs | {KEYWORD: Request()}
+    return args, kwargs | {KEYWORD: Request(block.dense)}
 
 
 def hand_over(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:

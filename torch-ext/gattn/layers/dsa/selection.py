@@ -22,7 +22,9 @@ class Scoring(NamedTuple):
     k: Tensor  # [B, N, D]
     weights: Tensor  # [B, S, H]
     counts: Tensor  # [B, S]: each query's count, or 0 for padding
-    topk_indices: Tensor  # [B, S, topk]: rows of k
+    starts: Tensor  # [B, S]: each query's range of the rows of k
+    ends: Tensor
+    topk_indices: Tensor | None  # [B, S, topk]: rows of k. None in a dense warm-up, which takes the whole range
 
 
 def query_counts(mask: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -34,7 +36,7 @@ def query_counts(mask: Tensor, length: int) -> tuple[Tensor, Tensor]:
     return starts.cummax(1).values if length > 1 else starts, counts * (steps > 0)
 
 
-def select_keys(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor, topk: int, group: int = 1) -> Scoring:
+def select_keys(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor, topk: int | None, group: int = 1) -> Scoring:
     """Each query's top-k keys. It sees its own document's complete groups of tokens, up to itself."""
     starts, counts = query_counts(mask, q.shape[1])
     starts, ends = (starts, counts) if group == 1 else (starts // group, counts // group)
@@ -42,12 +44,21 @@ def select_keys(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor, topk: int, 
 
 
 def select_in_ranges(
-    q: Tensor, k: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, counts: Tensor, topk: int
+    q: Tensor, k: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, counts: Tensor, topk: int | None
 ) -> Scoring:
     k = k.to(q.dtype)
+    if topk is None:
+        return Scoring(q, k, weights, counts, starts, ends, None)
     queries = {"q": q.detach(), "weights": weights.detach(), "starts": starts, "ends": ends}
     (topk_indices,) = in_slabs(lambda **slab: (indexer_topk(**slab, topk=topk),), queries, {"k": k.detach()})
-    return Scoring(q, k, weights, counts, topk_indices)
+    return Scoring(q, k, weights, counts, starts, ends, topk_indices)
+
+
+def by_rank(keys: Tensor, mask: Tensor) -> Tensor:
+    """The attention's keys [B, N, D] in the order of their ranks, so that what a query sees is one range."""
+    ranks = torch.arange(mask.shape[-1] - 1, dtype=torch.int32, device=keys.device).expand(len(keys), 1, -1)
+    positions = token_positions(ranks, mask).clamp(0, keys.shape[1] - 1)  # no range holds a rank that has no token
+    return keys.gather(1, positions.mT.long().expand(-1, -1, keys.shape[2]))
 
 
 @torch.library.custom_op(add_op_namespace_prefix("token_positions"), mutates_args=())

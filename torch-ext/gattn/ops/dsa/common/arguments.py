@@ -63,6 +63,7 @@ class RangeLoss(NamedTuple):
     k_rope: Tensor | None
     lse: Tensor | None
     scale: float
+    group: int  # key j of index_k stands for this many rows of kv, from j · group on
 
 
 def count_positions(keys: Tensor, block_table: Tensor | None) -> int:

@@ -34,10 +34,13 @@ def as_indices(starts: Tensor, ends: Tensor, length: int) -> Tensor:
 
 def slabs_of(x: RangeLoss, pair_bytes: int) -> Iterator[tuple[slice, Loss]]:
     length = len(x.index_k)
-    for slab in even_slabs(len(x.q), length * pair_bytes, SLAB_BYTES):
-        indexer = x.index_q[slab], x.index_k, x.weights[slab], as_indices(x.starts[slab], x.ends[slab], length)
+    for slab in even_slabs(len(x.q), length * x.group * pair_bytes, SLAB_BYTES):
+        indices, members = as_indices(x.starts[slab], x.ends[slab], length), None
+        if x.group > 1:  # those of a −1 are all negative
+            members = indices[..., None] * x.group + torch.arange(x.group, dtype=torch.int32, device=indices.device)
         lse = None if x.lse is None else x.lse[slab]
-        yield slab, Loss(*indexer, x.q[slab], x.kv, x.k_rope, lse, None, x.scale)
+        indexer = x.index_q[slab], x.index_k, x.weights[slab], indices
+        yield slab, Loss(*indexer, x.q[slab], x.kv, x.k_rope, lse, members, x.scale)
 
 
 def new_loss(x: RangeLoss) -> Tensor:
