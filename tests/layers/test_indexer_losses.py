@@ -170,6 +170,27 @@ def test_gradient_checkpointing(name):
     assert_same_losses(step(model), expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [("deepseek_v32", 0), *((name, 1) for name in ("glm_moe_dsa", "hy_v4", "glm5_next", "mistral_large4"))],
+)
+def test_the_dense_warm_up_refuses_a_stock_layer_that_selects_or_shares_keys(name, layer):
+    _, model = stock_and_kernelized(name)
+    gattn.unkernelize(model.get_decoder().layers[layer].self_attn)
+    with pytest.raises(ValueError, match=f"layers.{layer}.self_attn is not kernelized"):
+        gattn.indexer_losses(model, dense=True).__enter__()
+
+
+@torch.no_grad()
+def test_a_query_of_the_dense_warm_up_lists_only_its_own_rows_keys(monkeypatch):
+    (_, model), ranges, widths = stock_and_kernelized("glm_moe_dsa"), gattn.ops.dsa.loss.ranges, set()
+    as_indices = ranges.as_indices
+    monkeypatch.setattr(ranges, "as_indices", lambda *x: widths.add((found := as_indices(*x)).shape[1]) or found)
+    with gattn.indexer_losses(model, dense=True):
+        model(batch(length=6)["input_ids"].repeat(4, 1))
+    assert widths == {16}
+
+
 def test_a_checkpointed_warm_up_stays_dense_after_its_block():
     _, model = stock_and_kernelized("glm_moe_dsa")
     expected = step(model, dense=True)

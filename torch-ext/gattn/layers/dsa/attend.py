@@ -110,4 +110,4 @@ def _range_loss(
     offsets = 0 if block_table is None else block_table[:, 0] * length
     indexer = index_q, index_k.flatten(0, -2), weights, index_starts + offsets, index_ends + offsets
     keys = members(kv), None if k_rope is None else members(k_rope)
-    return range_loss_op(RangeLoss(*indexer, q.detach(), *keys, lse, float(scale), group))
+    return range_loss_op(RangeLoss(*indexer, q.detach(), *keys, lse, float(scale), group, length))

@@ -4,6 +4,7 @@ The request travels in the model's keyword arguments. Gradient checkpointing sav
 does what its first run did, even after the `with` block has ended.
 """
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -81,6 +82,8 @@ def indexer_losses(
     attentions: dict[str, Any] = {path: module for path, module in model.named_modules() if _gives_losses(module)}
     if not attentions:
         raise ValueError(f"{type(model).__name__} has no gattn attention with an indexer: call gattn.kernelize first")
+    if dense:
+        _check_no_stock_layer_selects(model, {type(attention) for attention in attentions.values()})
     callers, block = set(), Block([], bool(dense), _checked_items(num_items_in_batch), [], {})
     _warn_of_untrainable_weights(attentions)
     for path, attention in attentions.items():
@@ -105,6 +108,15 @@ def indexer_losses(
             state[ATTRIBUTE] = outer_block
             if outer_block is None:
                 del state[ATTRIBUTE]
+
+
+def _check_no_stock_layer_selects(model: nn.Module, attention_types: set[type]) -> None:
+    """A stock layer would stay sparse, or read as indices the ranges that an earlier layer hands on."""
+    for path, module in model.named_modules():
+        if type(module) in attention_types and not runs_our_attention(module):
+            shares_indices = "prev_topk_indices" in inspect.signature(type(module).forward).parameters
+            if shares_indices or indexer_of(module) is not None:
+                raise ValueError(f"{path} is not kernelized, and dense=True needs every layer that selects keys to be")
 
 
 def _checked_items(count: Any) -> Tensor | None:

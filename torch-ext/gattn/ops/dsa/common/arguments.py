@@ -64,6 +64,7 @@ class RangeLoss(NamedTuple):
     lse: Tensor | None
     scale: float
     group: int  # key j of index_k stands for this many rows of kv, from j · group on
+    longest: int  # no range has more keys
 
 
 def count_positions(keys: Tensor, block_table: Tensor | None) -> int:

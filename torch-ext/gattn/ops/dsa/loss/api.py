@@ -75,6 +75,7 @@ def indexer_kl_loss(
     q, kv = q.detach(), kv.detach()
     if indices is None:
         assert starts is not None and ends is not None
-        return range_loss_op(RangeLoss(index_q, index_k, weights, starts, ends, q, kv, k_rope, lse, scale, 1))
+        indexer = index_q, index_k, weights, starts, ends
+        return range_loss_op(RangeLoss(*indexer, q, kv, k_rope, lse, scale, group=1, longest=index_k.shape[0]))
     loss, _ = loss_op(Loss(index_q, index_k, weights, indices, q, kv, k_rope, lse, kv_indices, scale))
     return loss

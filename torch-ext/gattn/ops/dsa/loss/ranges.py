@@ -25,17 +25,17 @@ def pair_bytes_of_reference(x: RangeLoss) -> int:
     return 4 * sum(q.shape[2] + 6 * q.shape[1] for q in (x.index_q, x.q))
 
 
-def as_indices(starts: Tensor, ends: Tensor, length: int) -> Tensor:
-    """[Q, N rounded up to 16]. The padding comes last, where the kernels skip it."""
+def as_indices(starts: Tensor, ends: Tensor, length: int, longest: int) -> Tensor:
+    """[Q, `longest` rounded up to 16]. The padding comes last, where the kernels skip it."""
     starts, ends = (bound.clamp(0, length).int()[:, None] for bound in (starts, ends))
-    positions = starts + torch.arange(-(-length // 16) * 16, dtype=torch.int32, device=starts.device)
+    positions = starts + torch.arange(-(-longest // 16) * 16, dtype=torch.int32, device=starts.device)
     return positions.masked_fill_(positions >= ends, -1)
 
 
 def slabs_of(x: RangeLoss, pair_bytes: int) -> Iterator[tuple[slice, Loss]]:
     length = len(x.index_k)
-    for slab in even_slabs(len(x.q), length * x.group * pair_bytes, SLAB_BYTES):
-        indices, members = as_indices(x.starts[slab], x.ends[slab], length), None
+    for slab in even_slabs(len(x.q), x.longest * x.group * pair_bytes, SLAB_BYTES):
+        indices, members = as_indices(x.starts[slab], x.ends[slab], length, x.longest), None
         if x.group > 1:  # those of a −1 are all negative
             members = indices[..., None] * x.group + torch.arange(x.group, dtype=torch.int32, device=indices.device)
         lse = None if x.lse is None else x.lse[slab]
