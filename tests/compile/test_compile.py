@@ -166,7 +166,11 @@ def test_an_untested_release_gets_no_kernel_that_relies_on_the_compiler(capfd):
         return pipelined | {each["name"] for each in launches if is_gluon(each["name"]) or each["hinted_tiles"]}
 
     assert reliant(report["untested release"]) == set()
-    gluon = FUSED - {"fused_summary_kernel"} | {"prepare_sm90_kernel", "attend_wide_sm90_kernel"}
+    gluon = FUSED - {"fused_summary_kernel"} | {
+        "prepare_sm90_kernel",
+        "attend_wide_sm90_kernel",
+        "backward_sm90_kernel",
+    }
     hinted = {"query_gradient_kernel", "target_kernel"}
     assert reliant(report["untested release, allowed"]) == gluon | hinted | with_opaque - {"far_backward_kernel"}
 

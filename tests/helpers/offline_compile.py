@@ -360,7 +360,9 @@ def under_an_untested_release(opt_in):
     with untested_triton(opt_in):
         results(gattn.chunk_kda, kda_case(length=3, K=128, V=128))
         hc_kernels(MANY, D=4096)
-        dsa_step(dsa.ATTENTION, dsa.MANY, **{"N": 64, "topk": 2048} | dsa.ATTENTIONS["deepseek_v32, k_rope"])
+        attention = {"N": 64, "topk": 2048} | dsa.ATTENTIONS["deepseek_v32, k_rope"]
+        for dtype in (torch.bfloat16, torch.float16):  # the latter takes the portable backward
+            dsa_step(dsa.ATTENTION, dsa.MANY, dtype=dtype, **attention)
         dsa_step(dsa.LOSS, 2, backward=False, **{"N": 64, "topk": 2048} | dsa.LOSSES["deepseek_v32"])
 
 

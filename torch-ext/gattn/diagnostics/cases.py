@@ -197,10 +197,12 @@ def indexer_arguments(draw: Inputs, queries: int, keys: int, dtype: torch.dtype)
     return {"q": q, "k": k, "weights": draw.integers(-3, 4, queries, 64).float(), "starts": ends % 7, "ends": ends}
 
 
-def attention_arguments(draw: Inputs, queries: int, heads: int) -> Arguments:
+def attention_arguments(
+    draw: Inputs, queries: int, heads: int, keys: int = 300, dtype: torch.dtype | None = None
+) -> Arguments:
     """DeepSeek V3.2's widths. Some indices are −1."""
-    q, kv = draw.normal(queries, heads, 576), draw.normal(300, 576)
-    return {"q": q, "kv": kv, "indices": draw.integers(-20, 300, queries, 200).clamp(min=-1)}
+    q, kv = draw.normal(queries, heads, 576, dtype=dtype), draw.normal(keys, 576, dtype=dtype)
+    return {"q": q, "kv": kv, "indices": draw.integers(-keys // 15, keys, queries, 200).clamp(min=-1)}
 
 
 def dsa_cases(draw: Inputs) -> Iterator[Case]:
@@ -213,9 +215,13 @@ def dsa_cases(draw: Inputs) -> Iterator[Case]:
     starts = draw.integers(0, 200, many)
     window = {"starts": starts, "ends": starts + 70, "sink": draw.normal_fp32(64)}
     values = {"value_dim": 512, "return_lse": True}
-    wide, narrow = attention_arguments(draw, many, 64) | window | values, attention_arguments(draw, 2, 16) | values
+    wide = attention_arguments(draw, many, 64) | window | values
     yield Case(dsa.sparse_attention, "64 heads, a window and a sink", wide, ("q", "kv", "sink"))
+    narrow = attention_arguments(draw, 2, 16, keys=10_000) | values  # Hopper's backward sorts so many
     yield Case(dsa.sparse_attention, "16 heads, split-KV", narrow, ("q", "kv"))
+    if not draw.interpreted:  # on Hopper, only this case takes the portable backward
+        half = attention_arguments(draw, many, 64, dtype=torch.float16) | window | values
+        yield Case(dsa.sparse_attention, "fp16, a window and a sink", half, ("q", "kv", "sink"))
     small = {"q": draw.normal_fp32(2, 4, 64), "kv": draw.normal_fp32(90, 64), "indices": draw.integers(0, 90, 2, 40)}
     yield Case(dsa.sparse_attention, "fp32, keys of 64", small)
     if draw.has_fp8:
