@@ -198,3 +198,10 @@ def calls(monkeypatch):
     from helpers.tiny_models import count_op_calls  # it needs transformers, which Nix lacks
 
     return count_op_calls(monkeypatch)
+
+
+@pytest.fixture
+def only_flas_own_kernels(monkeypatch):
+    """fla would hand some calls to these libraries, where they are installed."""
+    for peer in ("FLA_FLASH_KDA", "FLA_FLASH_QLA", "FLA_TILELANG"):
+        monkeypatch.setenv(peer, "0")

@@ -185,7 +185,7 @@ def dsa_kernels():
     dsa_step(dsa.INDEXER_TOPK, dsa.MANY, N=4096, **indexer)
     dsa_step(dsa.INDEXER_TOPK, 1, N=65536, page=64, dtype=dsa.FP8 if has_fp8 else torch.bfloat16, **indexer)
     attention = {"N": 64, "topk": 2048} | dsa.ATTENTIONS["deepseek_v32, k_rope"]
-    dsa_step(dsa.ATTENTION, dsa.MANY, window=128, sink=True, **attention | {"N": 16384})  # so many keys are sorted
+    dsa_step(dsa.ATTENTION, dsa.MANY, window=128, sink=True, **attention | {"N": 16384})  # enough keys to be sorted
     with without_gluon():
         dsa_step(dsa.ATTENTION, dsa.MANY, window=128, sink=True, **attention)
         dsa_step(dsa.ATTENTION, 1, backward=False, page=64, **attention)

@@ -12,7 +12,6 @@ from transformers import AttentionInterface, StaticCache, modeling_flash_attenti
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from helpers.dsa_models import SETTINGS
-from helpers.dsa_models import SETTINGS as DSA_MODELS
 from helpers.packing import FORMS, MODELS, Packed, every_design, gives_losses, kernelized_model, mixed_model
 from helpers.support import DEVICE, gattn
 from helpers.tiny_models import (
@@ -99,7 +98,7 @@ def test_gradients_and_the_indexers_losses(name, batch):
 
 @on_the_reference
 @pytest.mark.parametrize("batch", [ONE_ROW, PADDED], ids=["one row", "padded"])
-@pytest.mark.parametrize("name", DSA_MODELS)
+@pytest.mark.parametrize("name", SETTINGS)
 def test_the_dense_warm_up(name, batch):
     check_training(kernelized_model(name), batch, dense=True, **FORMS["positions"](batch))
 

@@ -39,9 +39,7 @@ STATE_DICTS = [
 
 
 @pytest.fixture
-def fla_layers(monkeypatch):
-    for peer in ("FLA_FLASH_KDA", "FLA_FLASH_QLA", "FLA_TILELANG"):  # fla's own kernels, whatever else is installed
-        monkeypatch.setenv(peer, "0")
+def fla_layers(only_flas_own_kernels):
     return pytest.importorskip("fla.layers")
 
 

@@ -15,9 +15,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def fla(monkeypatch):
-    for peer in ("FLA_FLASH_KDA", "FLA_FLASH_QLA", "FLA_TILELANG"):  # fla's own kernels, whatever else is installed
-        monkeypatch.setenv(peer, "0")
+def fla(only_flas_own_kernels):
     return pytest.importorskip("fla.ops.kda")
 
 

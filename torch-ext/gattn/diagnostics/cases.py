@@ -217,7 +217,7 @@ def dsa_cases(draw: Inputs) -> Iterator[Case]:
     values = {"value_dim": 512, "return_lse": True}
     wide = attention_arguments(draw, many, 64) | window | values
     yield Case(dsa.sparse_attention, "64 heads, a window and a sink", wide, ("q", "kv", "sink"))
-    narrow = attention_arguments(draw, 2, 16, keys=10_000) | values  # Hopper's backward sorts so many
+    narrow = attention_arguments(draw, 2, 16, keys=10_000) | values  # enough keys for Hopper's backward to sort
     yield Case(dsa.sparse_attention, "16 heads, split-KV", narrow, ("q", "kv"))
     if not draw.interpreted:  # on Hopper, only this case takes the portable backward
         half = attention_arguments(draw, many, 64, dtype=torch.float16) | window | values

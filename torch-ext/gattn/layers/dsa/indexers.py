@@ -186,9 +186,11 @@ class Glm5NextTextIndexer(nn.Module):
         self: Any, hidden_states: Tensor, q_resid: Tensor, attention_mask: Tensor, cache: Any = None, **kwargs: Any
     ) -> Scored:
         size, q = self.index_kpool, self.wq_b(q_resid).unflatten(2, (-1, self.head_dim))
-        k, pools = _pooled_keys(self, hidden_states, attention_mask, cache), topk_of(self, kwargs, size)
-        scoring = select_keys(q, k, _head_weights(self, hidden_states), attention_mask, pools, size)
-        if pools is None or scoring.topk_indices is None:
+        k, pools = _pooled_keys(self, hidden_states, attention_mask, cache), self.index_topk // size
+        scoring = select_keys(
+            q, k, _head_weights(self, hidden_states), attention_mask, topk_of(self, kwargs, size), size
+        )
+        if scoring.topk_indices is None:
             ends = scoring.counts if self.index_kpool_always_select_tail else scoring.ends * size
             return Scored(torch.stack([scoring.starts * size, ends], 2), scoring, None, group=size)
 

@@ -92,7 +92,7 @@ def _attend(
         keys["k_rope"] = latents.k_rope.squeeze(1).to(q.dtype)
     if is_dense(kwargs):
         queries["starts"], queries["ends"] = queries.pop("indices").unbind(2)
-        keys = {name: by_rank(x, mask) for name, x in keys.items()}
+        keys = by_rank(keys, mask)
 
     def absorb(q: Tensor, q_rope: Tensor | None = None) -> Tensor:
         by_head = torch.bmm(q.transpose(0, 1), up_k)

@@ -54,11 +54,13 @@ def select_in_ranges(
     return Scoring(q, k, weights, counts, starts, ends, topk_indices)
 
 
-def by_rank(keys: Tensor, mask: Tensor) -> Tensor:
+def by_rank(keys: dict[str, Tensor], mask: Tensor) -> dict[str, Tensor]:
     """The attention's keys [B, N, D] in the order of their ranks, so that what a query sees is one range."""
-    ranks = torch.arange(mask.shape[-1] - 1, dtype=torch.int32, device=keys.device).expand(len(keys), 1, -1)
-    positions = token_positions(ranks, mask).clamp(0, keys.shape[1] - 1)  # no range holds a rank that has no token
-    return keys.gather(1, positions.mT.long().expand(-1, -1, keys.shape[2]))
+    kv = keys["kv"]
+    ranks = torch.arange(mask.shape[-1] - 1, dtype=torch.int32, device=kv.device).expand(len(kv), 1, -1)
+    # The clamp changes only ranks that have no token, and no range holds those.
+    positions = token_positions(ranks, mask).clamp(0, kv.shape[1] - 1).mT.long()
+    return {name: x.gather(1, positions.expand(-1, -1, x.shape[2])) for name, x in keys.items()}
 
 
 @torch.library.custom_op(add_op_namespace_prefix("token_positions"), mutates_args=())

@@ -96,7 +96,7 @@ def leaves_of(x: Attention, with_keys: bool) -> Leaves:
 
 def run_backward_kernels(d_out: Tensor, out: Tensor, lse: Tensor, x: Attention, with_keys: bool) -> list[Tensor]:
     out, lse = as_allocated(out), as_allocated(lse)
-    gradients = [y.new_empty(y.shape) for name, y in leaves_of(x, with_keys).items() if name != "sink"]
+    gradients = new_gradients(leaves_of(x._replace(sink=None), with_keys))
     delta = attend_backward(x, out, lse, d_out, gradients[0], gradients[1:])
     if x.sink is not None:
         # The sink has no value, so its dS is −P · delta. If the lse is infinite, so is the sink, and that is zero.

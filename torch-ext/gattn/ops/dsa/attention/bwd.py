@@ -42,7 +42,8 @@ def attend_backward(x: Attention, out: Tensor, lse: Tensor, d_out: Tensor, dq: T
 
 def launch_portable(x: Attention, whole: Slab, keys: Keys, out: Tensor, dq: Tensor, d_keys: list[Tensor]) -> None:
     queries, heads, width = x.q.shape
-    rows, in_place = x.kv.shape[:-1].numel() if d_keys else 0, [y.dtype for y in d_keys] == [torch.float32]
+    rows = x.kv.shape[:-1].numel() if d_keys else 0
+    in_place = len(d_keys) == 1 and d_keys[0].dtype == torch.float32  # that gradient serves as the sums
     sums = d_keys[0].zero_().view(rows, width) if in_place else dq.new_zeros(rows, width, dtype=torch.float32)
     topk = x.indices.shape[1] if x.indices is not None and d_keys else 0
     stored_shape = (topk, 2, -(-heads // 16) * 16)  # dS and P for each top-k position and head
@@ -58,8 +59,9 @@ def launch_portable(x: Attention, whole: Slab, keys: Keys, out: Tensor, dq: Tens
         if d_keys:
             accumulate(sums, functools.partial(add_key_gradients, slab, selection, keys, stored))
         del stored
-    for gradient, columns in zip([] if in_place else d_keys, sums.tensor_split([x.kv.shape[-1]], 1), strict=False):
-        gradient.copy_(columns.view(gradient.shape))
+    if not in_place:
+        for gradient, columns in zip(d_keys, sums.tensor_split([x.kv.shape[-1]], 1), strict=False):
+            gradient.copy_(columns.view(gradient.shape))
 
 
 BACKWARD: Stage[Callable[..., None]] = Stage(

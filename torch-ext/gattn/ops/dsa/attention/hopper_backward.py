@@ -21,7 +21,7 @@ from . import hopper
 from .bwd_dq import Slab
 
 CACHED_BYTES = 32 * 2**20  # of keys and their sums
-LONGEST_RUN = 1024  # the indices that one warp sorts. Across warps, Triton 3.6 sorts five times as slowly
+LONGEST_RUN = 1024  # the indices that one warp sorts. Across warps, Triton 3.6 sorts several times as slowly
 GROUPS = tl.constexpr(256)  # of 16 columns, which a program rounds
 
 
