@@ -24,7 +24,7 @@ from triton.backends.nvidia.compiler import CUDABackend, get_ptxas
 from triton.runtime.jit import JITFunction
 
 from helpers import dsa_cases as dsa
-from helpers import sass, ttgir
+from helpers import expanded_cases, sass, ttgir
 from helpers.cases import (
     KIMI_LINEAR,
     OLMO_HYBRID,
@@ -192,6 +192,18 @@ def dsa_kernels():
     if has_fp8:
         dsa_step(dsa.FP8_ATTENTION, 2, backward=False, H=16, D=512, paged=True)
     dsa_step(dsa.LOSS, 2, lse=True, **{"N": 64, "topk": 2048, "index_width": 128} | dsa.LOSSES["deepseek_v32"])
+    with without_gluon():
+        dsa_step(dsa.LOSS, 2, backward=False, lse=True, **{"N": 64, "topk": 2048} | dsa.LOSSES["deepseek_v32"])
+    expanded_steps("deepseek_v32")
+    results(expanded_cases.rope, expanded_cases.rope_case(H=64, D=512, R=64, first=448, eps=1e-6))
+
+
+def expanded_steps(model, index_width=128, **sizes):
+    """MLA's expanded form: with top-k indices, with ranges, and the warm-up's loss."""
+    sizes |= {"widths": expanded_cases.WIDTHS[model]}
+    for topk in (16, None):
+        results(expanded_cases.expanded_attention, expanded_cases.expanded_case(topk=topk, sink=True, **sizes))
+    results(expanded_cases.warm_up_loss, expanded_cases.warm_up_case(index_heads=64, index_width=index_width, **sizes))
 
 
 def dsa_models():
@@ -201,6 +213,8 @@ def dsa_models():
         with without_gluon():
             dsa_step(dsa.ATTENTION, dsa.MANY, page=64, **{"N": 64, "topk": 2048} | dsa.ATTENTIONS[model])
     dsa_step(dsa.LOSS, 2, **{"N": 64, "topk": 2048, "index_width": 128} | dsa.LOSSES["hy_v4"])
+    for model in expanded_cases.WIDTHS:
+        expanded_steps(model)
     if gattn.ops.utils.card.current_card().capability >= 89:
         for H in (16, 64):
             dsa_step(dsa.FP8_ATTENTION, 2, backward=False, H=H)
@@ -214,6 +228,7 @@ def widest_dsa():
         dsa_step(dsa.ATTENTION, 2, H=128, D=640, window=128, page=16, dtype=dtype)
         dsa_step(dsa.LOSS, 2, index_heads=128, index_width=256, H=128, D=640, dtype=dtype)
         dsa_step(dsa.LOSS, 2, backward=False, H=128, D=640, dtype=dtype, lse=True)
+        expanded_steps("glm5_next", index_width=256, dtype=dtype)
 
 
 def largest_heads():
@@ -274,6 +289,12 @@ def dsa_steps(sizes):
             step(form, with_lengths(form.case(1), Q, N) | {"indices": indices}, backward=True)
 
 
+def expanded_lengths(sizes):
+    for B, S, N in sizes:
+        expanded_steps("deepseek_v32", B=B, S=S, N=N)
+        results(expanded_cases.rope, expanded_cases.rope_case(B=B, S=S))
+
+
 def with_lengths(case, Q, N):
     case = with_tensors(case, lambda x: x.new_empty(Q, *x.shape[1:]), dsa.QUERY_INPUTS)
     return with_tensors(case, lambda x: x.new_empty(N, *x.shape[1:]), dsa.KEY_INPUTS)
@@ -310,6 +331,7 @@ def first_steps():
     # Triton has a variant for the multiples of 16, and one for the rest.
     dsa_steps(itertools.product([1, 40, 100, 200, 1000], [4096, 4099], [2048, 2063]))
     dsa_steps(itertools.product([1], [2**18, 2**18 + 3], [2048, 2063]))
+    expanded_lengths([(1, 128, 128), (2, 131, 131), (2, 144, 144)])
 
 
 def later_steps():
@@ -320,6 +342,7 @@ def later_steps():
     dsa_steps(
         [(64, 50000, 2048), (65, 5, 2048), (128, 1000, 2064), (129, 8191, 2000), (512, 512, 2048), (999, 999, 2063)]
     )
+    expanded_lengths([(1, 129, 300), (3, 256, 256), (4, 200, 1024), (1, 513, 513)])
 
 
 @functools.cache

@@ -334,6 +334,8 @@ def count_op_calls(monkeypatch):
     watch(gattn.layers.dsa.selection, "indexer_topk")
     watch(gattn.layers.dsa.attend, "sparse_attention")
     watch(gattn.layers.dsa.attend, "indexer_kl_loss")
+    watch(gattn.layers.dsa.forms, "expanded_op")
+    watch(gattn.layers.dsa.forms, "warm_up_op")
     return calls
 
 

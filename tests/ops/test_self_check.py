@@ -65,7 +65,7 @@ def test_every_op_passes_and_is_printed(capsys):
     ops = {name for name in ops if inspect.isfunction(getattr(gattn, name))} - {"build_cp_context"}
     assert ops <= {outcome.name.partition(",")[0] for outcome in report.outcomes}
     trained = {outcome.name.partition(",")[0] for outcome in report.outcomes if outcome.gradient_error}
-    assert len(trained) == 11
+    assert len(trained) == 14
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,10 @@ from torch.nn.functional import linear
 
 from ..ops import comba, cp, dsa, gated_delta_rule, hc, kda
 from ..ops.common.layer_step import FIELDS, ONE_FIELD_EACH, HeadWeights, LayerSpec, layer_step
+from ..ops.dsa.common.arguments import Expanded
+from ..ops.dsa.expanded.api import expanded_op
+from ..ops.dsa.loss.warm_up import WarmUp, warm_up_op
+from ..ops.dsa.rope import Rotation, rotate
 
 Arguments = dict[str, Any]
 
@@ -235,6 +239,39 @@ def dsa_cases(draw: Inputs) -> Iterator[Case]:
     yield Case(dsa.indexer_kl_loss, "", indexer | attention_arguments(draw, 3, 64), tuple(indexer))
     lse = draw.normal_fp32(3, 64) + torch.tensor([[10], [50], [150]])  # the last query's probabilities underflow
     yield Case(dsa.indexer_kl_loss, "under a sink", indexer | attention_arguments(draw, 3, 64) | {"lse": lse})
+    lse = draw.normal_fp32(3, 128) + 6
+    yield Case(dsa.indexer_kl_loss, "128 heads", indexer | attention_arguments(draw, 3, 128) | {"lse": lse})
+    yield from dsa_layer_cases(draw)
+
+
+def dsa_layer_cases(draw: Inputs) -> Iterator[Case]:
+    """The ops that only the layers call, at DeepSeek V3.2's widths."""
+    length = 20 if draw.interpreted else 700
+    shapes = {"q": (1, length, 2, 192), "kv": (1, length, 2, 256), "k_rope": (1, length, 64)}
+    operands = {name: draw.normal(*shape) for name, shape in shapes.items()}
+    ends = torch.arange(1, length + 1, dtype=torch.int32)[None]
+    indices = {"indices": draw.normal_fp32(1, length, length).topk(length // 3).indices.int()}
+    yield Case(expanded_attention, "indices", operands | indices, tuple(operands))
+    ranges = {"starts": ends // 3, "ends": ends}
+    yield Case(expanded_attention, "ranges", operands | ranges, tuple(operands))
+    indexer = {"index_q": draw.normal(1, length, 64, 128), "index_k": draw.normal(1, length, 128)}
+    indexer["weights"] = draw.normal_fp32(1, length, 64, scale=0.01)
+    yield Case(warm_up_loss, "", indexer | ranges | operands, tuple(indexer))
+    yield Case(normed_rope, "", {"x": draw.normal(2, 3, 64, 512), "angles": draw.normal_fp32(1, 3, 32)}, ("x",))
+
+
+def expanded_attention(**tensors: Any) -> Tensor:
+    absent: Arguments = dict.fromkeys(("sink", "indices", "starts", "ends"))
+    return expanded_op(Expanded(**absent | tensors, scale=0.07))[0]
+
+
+def warm_up_loss(**tensors: Any) -> Tensor:
+    shifts = tensors["q"].new_zeros(tensors["q"].shape[:3], dtype=torch.float32).mT
+    return warm_up_op(WarmUp(**tensors, shifts=shifts, scale=0.07, group=1, with_gradients=True))[0]
+
+
+def normed_rope(x: Tensor, angles: Tensor) -> Tensor:
+    return rotate(x, Rotation(angles.cos(), angles.sin(), 448, True, True, eps=1e-6))
 
 
 def hc_cases(draw: Inputs) -> Iterator[Case]:

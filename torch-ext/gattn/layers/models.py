@@ -185,6 +185,7 @@ LAYER_RULES = (
     Rule("dsa", "deepseek_v4", "DeepseekV4Attention", V4_ATTENTION),
     Rule("dsa", "deepseek_v4", "DeepseekV4Compressor", V4_COMPRESSOR),
     Rule("dsa", "deepseek_v4", "DeepseekV4Indexer", indexer(compressed.DeepseekV4Indexer)),
+    Rule("dsa", "deepseek_v4", "DeepseekV4RMSNorm", norm(RMSNorm)),
 )
 # Whichever of its families is swapped in, a model keeps packed documents apart or refuses them.
 RULES = LAYER_RULES + tuple(

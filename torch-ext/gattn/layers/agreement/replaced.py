@@ -24,7 +24,7 @@ BYPASSED_SUBMODULES = {
     "kda": ("forget_gate", "o_norm"),
     "gdn": ("norm", "o_norm"),
     "hc": ("input_norm",),
-    "dsa": ("scorer",),
+    "dsa": ("scorer", "q_b_norm"),
 }
 MODEL_CODE, LIBRARY_CODE = "transformers.models.", ("transformers.", "kernels.", "torch.")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.functional import pad
@@ -11,7 +11,7 @@ from ...ops.dsa import indexer_kl_loss, sparse_attention
 from ...ops.dsa.common.arguments import RangeLoss
 from ...ops.dsa.loss.ranges import range_loss_op
 from .indexers import IndexerOutput, Scored
-from .losses import KEYWORD, is_dense
+from .losses import KEYWORD
 from .slabs import Named, in_slabs
 
 SCORED = ("index_q", "index_k", "weights", "topk_indices", "members", "index_starts", "index_ends")
@@ -21,45 +21,67 @@ def indices_of(selected: IndexerOutput) -> Tensor:
     return selected.indices if isinstance(selected, Scored) else selected
 
 
+class Attended(NamedTuple):
+    out: Tensor
+    loss: Any  # the indexer's, summed over the queries, or None unless it was asked for
+
+
 def attend(
     attention: Any,
     queries: Named,
     keys: Named,
     selected: IndexerOutput | None,
-    kwargs: dict[str, Any],
-    make_query: Callable[..., Tensor] = lambda q: q,
+    make_query: Callable[[Tensor], Tensor] = lambda q: q,
     make_output: Callable[[Tensor], Tensor] = lambda out: out,
-) -> Tensor:
+) -> Attended:
     """`sparse_attention` on queries [B, S, ...] and keys [B, N, D], each in a dict by the op's names for its arguments.
 
-    `make_query` turns a slab's `q`, and any `q_rope`, into the op's q, and `make_output` transforms the op's result. So
-    the op's q and result, which are the widest tensors, exist for only one slab at a time.
+    `make_query` turns a slab's `q` into the op's, and `make_output` transforms the op's result. So the op's q and
+    result, which are the widest tensors, exist for only one slab at a time.
     """
     options = {"scale": attention.scaling, "sink": getattr(attention, "sinks", None), "return_lse": True}
 
-    def run(q: Tensor, kv: Tensor, q_rope: Tensor | None = None, **slab: Any) -> tuple[Tensor, ...]:
-        q = make_query(q) if q_rope is None else make_query(q, q_rope)
-        scored = {name: slab.pop(name) for name in SCORED if name in slab}
+    def run(q: Tensor, kv: Tensor, **slab: Any) -> tuple[Tensor, ...]:
+        q, scored = make_query(q), {name: slab.pop(name) for name in SCORED if name in slab}
         out, lse = sparse_attention(q, kv, slab.pop("indices", None), **slab, value_dim=kv.shape[-1], **options)
         if not isinstance(selected, Scored):
             return (make_output(out),)
         attended = {"q": q, "kv": kv, "k_rope": slab.get("k_rope"), "lse": lse, "scale": attention.scaling}
         loss: Callable[..., Tensor] = (
-            partial(_range_loss, selected.first, selected.group) if is_dense(kwargs) else _loss
+            partial(_range_loss, selected.first, selected.group) if selected.members is None else _loss
         )
         return make_output(out), loss(**scored, **attended, block_table=slab.get("block_table"))
 
     if not isinstance(selected, Scored):
-        return in_slabs(run, queries, keys)[0]
+        return Attended(in_slabs(run, queries, keys)[0], None)
+    out, losses = in_slabs(run, {**queries, **_scored(selected)}, {**keys, "index_k": selected.scoring.k})
+    return Attended(out, losses.sum())
+
+
+def losses_alone(
+    attention: Any, queries: Named, keys: Named, selected: Scored, make_query: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`attend`'s loss over top-k indices, for `queries` that come with their attention's `lse`."""
+
+    def run(q: Tensor, k_rope: Tensor | None = None, block_table: Tensor | None = None, **slab: Any) -> tuple[Tensor]:
+        return (_loss(q=make_query(q), k_rope=k_rope, block_table=block_table, scale=attention.scaling, **slab),)
+
+    return in_slabs(run, {**queries, **_scored(selected)}, {**keys, "index_k": selected.scoring.k})[0].sum()
+
+
+def reported(attention: Any, attended: Attended, selected: IndexerOutput | None, kwargs: dict[str, Any]) -> Tensor:
+    """The output, once any loss is handed to `indexer_losses`."""
+    if isinstance(selected, Scored):
+        kwargs[KEYWORD].answer(attention.layer_idx, attended.loss, (selected.scoring.counts > 0).sum())
+    return attended.out
+
+
+def _scored(selected: Scored) -> Named:
     scoring = selected.scoring
     scored: dict[str, Tensor | None] = {"index_q": scoring.q, "weights": scoring.weights}
-    if is_dense(kwargs):
-        scored |= {"index_starts": scoring.starts, "index_ends": scoring.ends}
-    else:
-        scored |= {"topk_indices": scoring.topk_indices, "members": selected.members}
-    out, losses = in_slabs(run, {**queries, **scored}, {**keys, "index_k": scoring.k})
-    kwargs[KEYWORD].answer(attention.layer_idx, losses.sum(), (scoring.counts > 0).sum())
-    return out
+    if selected.members is None:
+        return scored | {"index_starts": scoring.starts, "index_ends": scoring.ends}
+    return scored | {"topk_indices": scoring.topk_indices, "members": selected.members}
 
 
 def checked_indexer_output(selected: IndexerOutput, kwargs: dict[str, Any]) -> IndexerOutput:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.dsa.common.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
+from ...ops.dsa.rope import Rotation, rotate
 from ..calls import accepts_past_key_values
-from .attend import attend, checked_indexer_output, indices_of
+from ..hooks import is_watched, runs_stock_forward
+from .attend import attend, checked_indexer_output, indices_of, reported
 from .groups import Groups, pool
 from .indexers import Scored, indexer_forward, topk_of, whole_ranges
 from .losses import is_dense
@@ -24,11 +26,15 @@ def has_supported_keys(attention: Any) -> bool:
     return attention.head_dim <= MAX_MAIN_WIDTH + MAX_REST_WIDTH
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [B, S, H, D]."""
-    from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False, eps: float | None = None) -> Tensor:
+    """x is [B, S, H, D]. cos and sin hold each angle twice."""
+    return rotate(x, Rotation(cos[..., ::2], sin[..., ::2], x.shape[3] - cos.shape[2], True, True, inverse, eps))
 
-    return apply_rotary_pos_emb(x, cos, sin, unsqueeze_dim=2)
+
+def _normed_and_rotated(norm: Any, q: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if runs_stock_forward(norm) and not is_watched(norm) and type(norm).__name__ == "DeepseekV4UnweightedRMSNorm":
+        return _rotated(q, cos, sin, eps=norm.variance_epsilon)
+    return _rotated(norm(q), cos, sin)
 
 
 def _finished(module: Any, keys: Tensor, positions: Tensor) -> Tensor:
@@ -147,7 +153,7 @@ class DeepseekV4Attention(nn.Module):
             )
         cos, sin = position_embeddings[self.rope_layer_type]
         q_residual = self.q_a_norm(self.q_a_proj(hidden_states))
-        q = _rotated(self.q_b_norm(self.q_b_proj(q_residual).unflatten(2, (-1, self.head_dim))), cos, sin)
+        q = _normed_and_rotated(self.q_b_norm, self.q_b_proj(q_residual).unflatten(2, (-1, self.head_dim)), cos, sin)
         kv = _rotated(self.kv_norm(self.kv_proj(hidden_states))[:, :, None], cos, sin).transpose(1, 2)
         if cache is not None:
             kv = cache.update(kv, kv, self.layer_idx, kwargs=kwargs)[0]
@@ -175,8 +181,8 @@ class DeepseekV4Attention(nn.Module):
                     selected._replace(members=topk_indices[..., None]) if isinstance(selected, Scored) else selected
                 )
 
-        out = attend(self, queries, {"kv": kv.squeeze(1).to(q.dtype)}, selected, kwargs)
-        out = _rotated(out, cos, -sin)  # the values are the keys, and so were rotated too
+        out = reported(self, attend(self, queries, {"kv": kv.squeeze(1).to(q.dtype)}, selected), selected, kwargs)
+        out = _rotated(out, cos, sin, inverse=True)  # the values are the keys, and so were rotated too
         return self.o_b_proj(self.o_a_proj(out.reshape(*q.shape[:2], self.config.o_groups, -1)).flatten(2)), None
 
 

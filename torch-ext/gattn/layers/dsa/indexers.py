@@ -82,7 +82,8 @@ def _select_tokens(
 
     q = q.unflatten(2, (-1, indexer.head_dim))
     if rope is not None:
-        q, k = partly_rotated(q, rope, rope_last).to(q.dtype), partly_rotated(k[:, :, None], rope, rope_last).squeeze(2)
+        k = k.to(torch.promote_types(k.dtype, rope.cos.dtype))  # the type in which the stock indexer caches it
+        q, k = partly_rotated(q, rope, rope_last), partly_rotated(k[:, :, None], rope, rope_last).squeeze(2)
     k = prepare_indexer_keys(k, mask)
     if cache is not None:
         k = cache.update_compressed_states(k, indexer.layer_idx, mask, q.shape[1])

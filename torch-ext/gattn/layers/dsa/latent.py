@@ -1,9 +1,4 @@
-"""Layers for multi-head latent attention (MLA) with an indexer. They use MLA's absorbed form, on the latent cache.
-
-With kv_b_proj's matrices W_k and W_v for a head, and a token's latent c:
-
-    q · (W_k c) = (W_kᵀ q) · c;    Σ p W_v c = W_v Σ p c
-"""
+"""Layers for multi-head latent attention (MLA) with an indexer. They keep the latent cache: see `forms.py`."""
 
 from typing import Any, NamedTuple
 
@@ -12,11 +7,12 @@ from torch import Tensor, nn
 
 from ...ops.dsa.common.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
 from .absorb import matrix_of
-from .attend import attend, checked_indexer_output, indices_of
+from .attend import checked_indexer_output, indices_of
+from .forms import attend_in_either_form
 from .indexers import IndexerOutput
 from .losses import KEYWORD, is_dense
 from .refusals import OPTIONAL, UnsupportedCall, attention_forward
-from .rope import Rope, rope_of, rotated
+from .rope import Rope, partly_rotated, rope_of, rotated
 from .selection import by_rank
 
 
@@ -77,33 +73,16 @@ def _attend(
     attention: Any,
     up: Tensor,
     q: Tensor,
-    rope: Rope | None,
     latents: Latents,
     selected: IndexerOutput,
     mask: Any,
     kwargs: dict[str, Any],
 ) -> Tensor:
-    """From q [B, S, H, nope + R], before its rotation, to [B, S, H · v]."""
-    q, q_rope = q.split([attention.qk_nope_head_dim, attention.qk_rope_head_dim], 3)
-    up_k, up_v = up.split([attention.qk_nope_head_dim, attention.v_head_dim], 1)
-    queries, keys = {"q": q, "indices": indices_of(selected)}, {"kv": latents.kv.squeeze(1).to(q.dtype)}
+    """From the rotated q [B, S, H, nope + R] to [B, S, H · v]."""
+    keys = {"kv": latents.kv.squeeze(1).to(q.dtype)}
     if attention.qk_rope_head_dim:
-        queries["q_rope"] = q_rope if rope is None else torch.cat(rotated(q_rope, rope), 3).to(q.dtype)
         keys["k_rope"] = latents.k_rope.squeeze(1).to(q.dtype)
-    if is_dense(kwargs):
-        queries["starts"], queries["ends"] = queries.pop("indices").unbind(2)
-        keys = by_rank(keys, mask)
-
-    def absorb(q: Tensor, q_rope: Tensor | None = None) -> Tensor:
-        by_head = torch.bmm(q.transpose(0, 1), up_k)
-        if q_rope is not None:  # a concatenation of strided tensors is much slower
-            by_head = torch.cat([by_head, q_rope.transpose(0, 1).contiguous()], 2)
-        return by_head.transpose(0, 1)
-
-    def expand(out: Tensor) -> Tensor:
-        return torch.bmm(out.transpose(0, 1), up_v.mT).transpose(0, 1).flatten(1)
-
-    return attend(attention, queries, keys, selected, kwargs, absorb, expand)
+    return attend_in_either_form(attention, up, q, by_rank(keys, mask) if is_dense(kwargs) else keys, selected, kwargs)
 
 
 def _latent_attention(
@@ -127,10 +106,10 @@ def _latent_attention(
     rope = None
     if position_embeddings is not None:
         rope = rope_of(position_embeddings, "interleaved")
-        inputs["position_embeddings"] = position_embeddings
+        q, inputs["position_embeddings"] = partly_rotated(q, rope, last=True), position_embeddings
     latents = _latents(attention, hidden_states, rope, cache, kwargs)
     selected = _selected_keys(attention, previous, kwargs, **inputs)
-    return _attend(attention, up, q, rope, latents, selected, attention_mask, kwargs), indices_of(selected)
+    return _attend(attention, up, q, latents, selected, attention_mask, kwargs), indices_of(selected)
 
 
 class DeepseekV32Attention(nn.Module):
@@ -250,7 +229,7 @@ class Dots3NoteTextAttention(nn.Module):
     ) -> tuple[Tensor, None]:
         up, rope = _up_projection(self, hidden_states, kwargs), rope_of(position_embeddings, "interleaved")
         q_resid = self.q_lora_scale * self.q_a_layernorm(self.q_a_proj(hidden_states))
-        q = self.q_b_proj(q_resid).unflatten(2, (-1, self.qk_head_dim))
+        q = partly_rotated(self.q_b_proj(q_resid).unflatten(2, (-1, self.qk_head_dim)), rope, last=True)
         kv, k_rope = _projected_latents(self, hidden_states)
         k_rope = self.k_rope_only_layernorm(k_rope)
         # The angles are fp32 even in a 16-bit model, and must not promote the cache to fp32.
@@ -258,7 +237,7 @@ class Dots3NoteTextAttention(nn.Module):
         latents = _with_past(self, self.kv_lora_scale * kv, k_rope, cache, kwargs)
         inputs = {"position_embeddings": position_embeddings, "attention_mask": attention_mask, "cache": cache}
         selected = _selected_keys(self, None, kwargs, hidden_states=hidden_states, q_resid=q_resid, **inputs)
-        out = _attend(self, up, q, rope, latents, selected, attention_mask, kwargs).unflatten(2, (-1, self.v_head_dim))
+        out = _attend(self, up, q, latents, selected, attention_mask, kwargs).unflatten(2, (-1, self.v_head_dim))
         return self.o_proj((out * self.g_proj(hidden_states).sigmoid()[..., None]).flatten(2)), None
 
 
@@ -284,6 +263,7 @@ class MistralLarge4TextAttention(nn.Module):
         rope, kind = (rope_of(position_embeddings, "interleaved"), "rope") if self.use_rope else (None, "nope")
         q = self.q_proj(hidden_states).unflatten(2, (-1, self.qk_head_dim))
         q = self.softmax_scaling(q, position_ids, head_dim_first=False)
+        q = q if rope is None else partly_rotated(q, rope, last=True)
         if self.is_kv_shared_layer:
             latents = Latents(*shared_kv_states[kind])
         else:
@@ -295,7 +275,7 @@ class MistralLarge4TextAttention(nn.Module):
             self, prev_topk_indices, kwargs, hidden_states=hidden_states, attention_mask=attention_mask, **inputs
         )
         return (
-            self.o_proj(_attend(self, up, q, rope, latents, selected, attention_mask, kwargs)),
+            self.o_proj(_attend(self, up, q, latents, selected, attention_mask, kwargs)),
             None,
             indices_of(selected),
         )

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ...ops.dsa.rope import Rotation, rotate
+
 
 class Rope(NamedTuple):
     cos: Tensor  # [B, S, 1, R / 2]
@@ -30,10 +32,6 @@ def rotated(x: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
 
 
 def partly_rotated(x: Tensor, rope: Rope, last: bool) -> Tensor:
-    """x [B, S, H, D], with its first R columns rotated, or its last."""
-    width = 2 * rope.cos.shape[3]
-    if last:
-        rest, rotary = x.split([x.shape[3] - width, width], 3)
-        return torch.cat([rest, *rotated(rotary, rope)], 3)
-    rotary, rest = x.split([width, x.shape[3] - width], 3)
-    return torch.cat([*rotated(rotary, rope), rest], 3)
+    """x [B, S, H, D] in its own type, with its first R columns rotated, or its last."""
+    first = x.shape[3] - 2 * rope.cos.shape[3] if last else 0
+    return rotate(x, Rotation(rope.cos[:, :, 0], rope.sin[:, :, 0], first, rope.interleaved, to_interleaved=False))

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ..common.segments import Segments, segments_of
 from ..common.states import StateIndices, load_state, locate_state
+from ..utils.sequences import Sequences, load_boundary, sequence_of_token
 from ..utils.tiles import StridedState, state_pointers
 
 
@@ -16,6 +17,28 @@ class Chain(NamedTuple):
     row: tl.tensor  # of the first step to run
     row_step: tl.tensor  # from one step's row to the next
     steps: tl.tensor  # the number of rows from that one on
+
+
+def count_chains(chosen: range, sequences: Sequences, segments: Segments | None) -> int:
+    """Without `ends`, all sequences are chosen and only the long ones are summarised. Few of those fit a packed row."""
+    if segments is None or sequences.cu_seqlens is None or segments.ends:
+        return len(chosen)
+    return min(len(chosen), sequences.length // segments.longest + 1)
+
+
+@triton.jit
+def sequence_of_chain(
+    number: tl.tensor, segments: Segments, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """For a number below `count_chains`: its place among the chosen sequences, and whether it has one.
+
+    Every long sequence holds a token whose position is a multiple of `longest`. The first such multiple numbers it.
+    """
+    n, exists = number, number >= 0
+    if cu_seqlens is not None and (segments.ends == 0) & (sequences > length // segments.longest + 1):
+        n = sequence_of_token(number * segments.longest, cu_seqlens, sequences, length)
+        exists = tl.cdiv(load_boundary(cu_seqlens, n, length), segments.longest) == number
+    return n, exists
 
 
 @triton.jit
@@ -34,7 +57,9 @@ def locate_chain(
     if segments is None:
         steps, summarised, row, row_step = length, n >= 0, first_chosen + n, sequences
     else:
+        n, exists = sequence_of_chain(n, segments, cu_seqlens, sequences, length)
         steps, summarised, row = segments_of(first_chosen + n, segments, cu_seqlens, sequences, length)
+        summarised &= exists
         steps, row, row_step = steps - segments.leads, row if REVERSE else row + segments.leads, 1
     row, row_step = tl.cast(row, tl.int64), tl.cast(row_step, tl.int64)
     if REVERSE:

@@ -22,7 +22,7 @@ from ..utils.op import Op
 from ..utils.sequences import Sequences
 from ..utils.stage import Stage, portable
 from ..utils.tiles import StridedState, side, state_pointers, strided_state, to_operand
-from .chain import load_first_state, locate_chain, store_last_state, with_exact_diagonal
+from .chain import count_chains, load_first_state, locate_chain, store_last_state, with_exact_diagonal
 
 # The state's columns are independent, and a chain is serial: narrow tiles give the card more programs to run at once.
 COLUMN_BLOCK = 16
@@ -118,7 +118,7 @@ def merge(
     else:
         assert transitions.is_contiguous() and (offsets is None or offsets.is_contiguous())
         kernel, matrices, config = TF32_MERGE.choose(transitions, passed, reverse)
-    launch(kernel, len(chosen) * heads * triton.cdiv(columns, config["BV"]))(
+    launch(kernel, count_chains(chosen, sequences, segments) * heads * triton.cdiv(columns, config["BV"]))(
         matrices,
         *(None if x is None else strided_state(x) for x in (offsets, first, passed, last)),
         indices,

@@ -94,6 +94,11 @@ def softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     return (logits - lse).exp(), lse.masked_fill(empty, -INF)[..., 0]
 
 
+def beside_sink(logits: Tensor, sink: Tensor) -> Tensor:
+    finite_sink = sink.to(logits.dtype).clamp(max=torch.finfo(logits.dtype).max)  # or its gradient would be NaN
+    return torch.cat([logits, finite_sink.expand(*logits.shape[:-1], 1)], -1)
+
+
 def attention_logits(
     q: Tensor, kv: Tensor, k_rope: Tensor | None, positions: Tensor, block_table: Tensor | None, scale: float | None
 ) -> tuple[Tensor, Tensor]:
@@ -126,13 +131,60 @@ def sparse_attention(
         dense = starts[:, None] + torch.arange(max([0, *(ends - starts).tolist()]), device=q.device)
         positions.append(dense.where(dense < ends[:, None], -1))
     logits, keys = attention_logits(q, kv, k_rope, torch.cat(positions, 1), block_table, scale)
-    if sink is not None:
-        finite_sink = sink.to(logits.dtype).clamp(max=torch.finfo(logits.dtype).max)  # or its gradient would be NaN
-        logits = torch.cat([logits, finite_sink[None, :, None].expand(q.shape[0], -1, 1)], -1)
-    probabilities, lse = softmax(logits)
+    probabilities, lse = softmax(logits if sink is None else beside_sink(logits, sink[:, None]))
     lse = lse if sink is None else lse.masked_fill(sink == INF, INF)
     out = (probabilities[..., : keys.shape[1]] @ keys[..., :value_dim]).to(q.dtype)
     return (out, lse.detach().contiguous()) if return_lse else out
+
+
+def expanded_logits(q: Tensor, kv: Tensor, k_rope: Tensor | None, scale: float) -> Tensor:
+    """[B, H, S, N], with no mask."""
+    q, nope = wide(q).transpose(1, 2), q.shape[3] - (0 if k_rope is None else k_rope.shape[2])
+    logits = q[..., :nope] @ wide(kv[..., :nope]).permute(0, 2, 3, 1)
+    return (logits if k_rope is None else logits + q[..., nope:] @ wide(k_rope).mT[:, None]) * scale
+
+
+def expanded_attention(
+    q: Tensor,
+    kv: Tensor,
+    k_rope: Tensor | None,
+    sink: Tensor | None,
+    indices: Tensor | None,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp [B, H, S] of the keys' logits alone."""
+    length, nope = kv.shape[1], q.shape[3] - (0 if k_rope is None else k_rope.shape[2])
+    if indices is None:
+        assert starts is not None and ends is not None
+        seen = in_range(starts.flatten(), ends.flatten(), length, q.device).view(*q.shape[:2], length)
+    else:
+        positions = indices.long().where((indices >= 0) & (indices < length), length)
+        seen = q.new_zeros(*q.shape[:2], length + 1, dtype=torch.bool).scatter(2, positions, True)[..., :length]
+    logits = expanded_logits(q, kv, k_rope, scale).masked_fill(~seen[:, None], -INF)
+    probabilities, lse = softmax(logits)
+    if sink is not None:
+        probabilities = softmax(beside_sink(logits, sink[:, None, None]))[0][..., :length]
+    return (probabilities @ wide(kv[..., nope:]).transpose(1, 2)).transpose(1, 2).to(q.dtype), lse.detach()
+
+
+def rope(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    first: int,
+    from_interleaved: bool,
+    to_interleaved: bool,
+    inverse: bool,
+    eps: float | None,
+) -> Tensor:
+    y = wide(x) if eps is None else wide(x) * (wide(x).square().mean(3, keepdim=True) + eps).rsqrt()
+    before, rotary, after = y.tensor_split([first, first + 2 * cos.shape[2]], 3)
+    a, b = rotary.unflatten(3, (-1, 2)).unbind(4) if from_interleaved else rotary.chunk(2, 3)
+    cos, sin = cos[:, :, None], (-sin if inverse else sin)[:, :, None]
+    rotary = torch.stack([a * cos - b * sin, b * cos + a * sin], 4 if to_interleaved else 3).flatten(3)
+    return torch.cat([before, rotary, after], 3).to(x.dtype).contiguous()
 
 
 def selected_logits(index_q: Tensor, index_k: Tensor, weights: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -141,6 +193,14 @@ def selected_logits(index_q: Tensor, index_k: Tensor, weights: Tensor, indices: 
     used = found.any(1)[:, None, None]  # a padding query may hold anything
     index_q, weights = wide(index_q).where(used, 0), weights[:, None].where(used, 0)
     return (weights.to(index_q.dtype) @ (index_q @ keys.to(index_q.dtype).mT).relu())[:, 0], found
+
+
+def divergence_from(mass: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss and the logits' gradient, for a target in proportion to `mass`. A missing key has a logit of −inf."""
+    predicted, normaliser = softmax(logits)
+    target = (mass / mass.sum(1, keepdim=True)).where(mass != 0, 0)
+    loss = (target.xlogy(target) - target * (logits - normaliser[:, None]).where(target != 0, 0)).sum(1)
+    return loss, predicted * target.sum(1, keepdim=True) - target
 
 
 def divergence(
@@ -158,16 +218,13 @@ def divergence(
 ) -> tuple[Tensor, Tensor]:
     """The loss, and its gradient for the indexer's logits [Q, topk]."""
     logits, found = selected_logits(index_q, index_k, weights, indices)
-    predicted, normaliser = softmax(logits.masked_fill(~found, -INF))
     with torch.no_grad():
         groups = (indices[..., None] if kv_indices is None else kv_indices).where(found[..., None], -1)
         scores = attention_logits(q, kv, k_rope, groups.flatten(1), None, scale)[0]
         exponents = (scores - (softmax(scores)[1] if lse is None else lse)[..., None]).where(scores != -INF, -INF)
         # Normalised over all heads and keys, since a sink may leave each of their probabilities too small for fp32.
         mass = softmax(exponents.flatten(1))[0].view(scores.shape).sum(1).view(groups.shape).sum(2)
-        target = (mass / mass.sum(1, keepdim=True)).where(mass != 0, 0)
-    loss = (target.xlogy(target) - target * (logits - normaliser[:, None]).where(target != 0, 0)).sum(1)
-    return loss, predicted * target.sum(1, keepdim=True) - target
+    return divergence_from(mass, logits.masked_fill(~found, -INF))
 
 
 def indexer_kl_loss(*arguments: Any, **options: Any) -> Tensor:

@@ -65,6 +65,24 @@ def longest_first(
 
 
 @gluon.jit
+def is_padding(
+    segments: Segments, cu_seqlens: gl.tensor, sequences: gl.tensor, length: gl.tensor, VARIANT: gl.constexpr
+) -> gl.tensor:
+    """Whether this program's place in the grid is past all documents that have tokens, sorted or not.
+
+    A program has its SM to itself, so thousands of idle ones add up. This takes much less time than `locate_work`.
+    """
+    result = False
+    if cu_seqlens is not None:
+        n = gl.program_id(0) // (VARIANT.HV * ((VARIANT.V + VARIANT.KP - 1) // VARIANT.KP))
+        if segments is not None:  # n sequences have at most this many more segment indices. `ends` count even if empty
+            n = gl.where(segments.ends == 0, n - length // segments.length, -1)
+        start = load_boundary(cu_seqlens, gl.maximum(n, 0), length)
+        result = (n >= 0) & (start == load_boundary(cu_seqlens, sequences, length))
+    return result
+
+
+@gluon.jit
 def locate_work(
     segments: Segments,
     cu_seqlens: gl.tensor,
@@ -159,6 +177,8 @@ def fused_scan_kernel(
     VARIANT: gl.constexpr,
 ) -> None:
     """Scan every sequence or segment, but for those that lead."""
+    if states.final is None and is_padding(segments, cu_seqlens, sequences, length, VARIANT):
+        return
     work, exists = locate_work(segments, cu_seqlens, sequences, length, True, VARIANT)
     if segments is not None:
         exists &= ~(work.segment.summarised & (work.segment.before < segments.leads))
@@ -183,6 +203,8 @@ def fused_summary_kernel(
     VARIANT: gl.constexpr,
 ) -> None:
     """Summarise segments. Where they lead (see `Segments`), scan each sequence's first one, and skip its last."""
+    if is_padding(segments, cu_seqlens, sequences, length, VARIANT):
+        return
     work, exists = locate_work(segments, cu_seqlens, sequences, length, False, VARIANT)
     if exists & work.segment.summarised & (work.segment.after >= segments.leads):
         if o is None or work.segment.before > 0:

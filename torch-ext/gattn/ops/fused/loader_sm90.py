@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from ..common.copies_sm90 import copy_out, copy_tokens_in, token_start
 from ..common.fragments_sm90 import in_halves
 from ..common.workspace import TILE, CompactTerms
-from ..utils.sharing_sm90 import arrive_together
+from ..utils.sharing_sm90 import arrive_together, unhoisted
 from ..utils.tiles import Strided
 from .arguments import TokenInputs
 from .channel_gate_sm90 import copy_gates, copy_terms
@@ -35,10 +35,19 @@ def copy_keys(pipeline: Pipeline, inputs: TokenInputs, work: WorkTile, chunk: gl
 
 
 @gluon.jit
+def first_value_of(work: WorkTile, chunk: gl.tensor, VARIANT: gl.constexpr) -> gl.tensor:
+    """`work.first_value`, plus a zero that depends on the chunk. Triton 3.9 would spill the masks made from it."""
+    if VARIANT.V <= VARIANT.KP:
+        return work.first_value
+    return (work.first_value // VARIANT.KP + (unhoisted(chunk) >> 30)) * VARIANT.KP
+
+
+@gluon.jit
 def copy_values(pipeline: Pipeline, v: Strided, work: WorkTile, chunk: gl.tensor, VARIANT: gl.constexpr) -> None:
     """If `store_output` has just read the buffer, Triton adds a thread barrier."""
     tile, place = buffer_of(pipeline.tiles.v, chunk), locate(work, chunk, VARIANT)
-    copy_tokens_in(tile, v, place.batch, place.first, place.count, place.head, work.first_value, VARIANT.V)
+    first_value = first_value_of(work, chunk, VARIANT)
+    copy_tokens_in(tile, v, place.batch, place.first, place.count, place.head, first_value, VARIANT.V)
 
 
 @gluon.jit
@@ -46,7 +55,7 @@ def store_output(pipeline: Pipeline, o: Strided, work: WorkTile, chunk: gl.tenso
     halves, place = in_halves(buffer_of(pipeline.tiles.v, chunk)), locate(work, chunk, VARIANT)
     first = token_start(o, place.batch, place.first, place.head)
     for half in range(VARIANT.KP // TILE):  # as far as registers allow
-        first_value = work.first_value + half * TILE
+        first_value = first_value_of(work, chunk, VARIANT) + half * TILE
         copy_out(halves.index(half), first + first_value, o.token_stride, place.count, VARIANT.V - first_value)
 
 

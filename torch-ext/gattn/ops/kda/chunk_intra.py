@@ -69,8 +69,9 @@ def prepare_fused(inputs: DeltaInputs, chunk: int, resets: Tensor | None) -> Com
     from .chunk_intra_sm90 import prepare_sm90_kernel
 
     terms = new_compact_terms(inputs, chunk)
-    # With 128 registers, four programs share an SM.
-    launch_prepare(prepare_sm90_kernel, with_constant_stride, inputs, (terms,), chunk, resets, maxnreg=128)
+    # With 128 registers, four programs share an SM. Without the norm, Triton 3.9 would spill.
+    registers = 128 if inputs.normalize else 168
+    launch_prepare(prepare_sm90_kernel, with_constant_stride, inputs, (terms,), chunk, resets, maxnreg=registers)
     return terms
 
 

@@ -43,22 +43,26 @@ class Pipeline(NamedTuple):
 
 
 @gluon.jit
-def new_half(dtype: gl.constexpr, STAGES: gl.constexpr, HALF: gl.constexpr, ARRIVALS: gl.constexpr) -> Half:
+def new_half(
+    dtype: gl.constexpr, STAGES: gl.constexpr, HALF: gl.constexpr, ARRIVALS: gl.constexpr, READERS: gl.constexpr
+) -> Half:
     keys = gl.allocate_shared_memory(dtype, (STAGES, TILE, HALF), SHARED)
-    return Half(keys, new_barriers(STAGES, ARRIVALS), new_barriers(STAGES, 1))
+    return Half(keys, new_barriers(STAGES, ARRIVALS), new_barriers(STAGES, READERS))
 
 
 @gluon.jit
-def new_pipeline(keys: Keys, dtype: gl.constexpr, STAGES: gl.constexpr, VALUE_DIM: gl.constexpr) -> Pipeline:
+def new_pipeline(
+    keys: Keys, dtype: gl.constexpr, STAGES: gl.constexpr, VALUE_DIM: gl.constexpr, READERS: gl.constexpr = 1
+) -> Pipeline:
     """Allocate the stages, and set each barrier's arrival count.
 
     On a full barrier, each of the producer's 128 threads arrives when its cp.asyncs have landed, and one thread arrives
     for all of the warpgroup's ordinary stores. The right half has both kinds, since it also guards `rows`. The left
-    half has only cp.asyncs, or with an fp8 cache only stores.
+    half has only cp.asyncs, or with an fp8 cache only stores. On an empty barrier, each of READERS warpgroups arrives.
     """
     return Pipeline(
-        new_half(dtype, STAGES, VALUE_DIM // 2, 128 if keys.scales.data is None else 1),
-        new_half(dtype, STAGES, VALUE_DIM // 2, 129),
+        new_half(dtype, STAGES, VALUE_DIM // 2, 128 if keys.scales.data is None else 1, READERS),
+        new_half(dtype, STAGES, VALUE_DIM // 2, 129, READERS),
         gl.allocate_shared_memory(dtype, (STAGES, TILE, TILE), SHARED),
         gl.allocate_shared_memory(gl.int32, (STAGES, TILE), PLAIN),
         new_barriers(STAGES, 1),

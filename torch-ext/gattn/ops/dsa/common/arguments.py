@@ -39,6 +39,19 @@ class Attention(NamedTuple):
     value_dim: int
 
 
+class Expanded(NamedTuple):
+    """Attention on MLA's expanded keys. A query sees its distinct `indices` or, if those are None, its range."""
+
+    q: Tensor  # [B, S, H, nope + R]
+    kv: Tensor  # [B, N, H, nope + V]: each head's key without its last R columns, and its value
+    k_rope: Tensor | None  # [B, N, R]
+    sink: Tensor | None
+    indices: Tensor | None  # [B, S, topk]
+    starts: Tensor | None  # [B, S]
+    ends: Tensor | None
+    scale: float  # positive
+
+
 class Loss(NamedTuple):
     index_q: Tensor
     index_k: Tensor

@@ -20,7 +20,17 @@ from torch import Tensor
 from ...utils.card import current_card
 from ...utils.launch import launch
 from ...utils.tiles import side, to_operand
-from ..common.cache import Cache, KeySelection, cache_of, find_topk_length, load_indices, load_rows, selection_of
+from ..common.arguments import Indexer
+from ..common.cache import (
+    Cache,
+    KeySelection,
+    cache_of,
+    find_topk_length,
+    load_indices,
+    load_range,
+    load_rows,
+    selection_of,
+)
 from ..common.heads import Heads, heads_of, load_heads, load_scalars, store_heads
 from ..common.softmax import NO_LOGIT
 from ..common.sums import Sums, accumulate, add_rows
@@ -63,8 +73,15 @@ def divergence(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, mass: Ten
         num_warps=config.warps,
         num_stages=config.stages,
     )
-    launch(divergence_kernel, q.shape[0])(selection, mass, logits, loss)
+    launch(divergence_kernel, q.shape[0])(selection, mass, mass.stride(0), logits, indices.shape[1], loss)
     return loss, logits  # which now hold G
+
+
+def dense_divergence(x: Indexer, mass: Tensor, logits: Tensor) -> Tensor:
+    """The loss [Q] over the ranges, from a mass and a logit for each key. G replaces the whole rows of `logits`."""
+    loss, selection = mass.new_empty(len(x.q)), selection_of(x.k, None, x.starts, x.ends)
+    launch(divergence_kernel, len(loss))(selection, mass, mass.stride(0), logits, logits.shape[1], loss)
+    return loss
 
 
 def divergence_backward(
@@ -123,17 +140,28 @@ def selected_logits_kernel(
 def load_mass_and_logits(
     selection: KeySelection, query: tl.tensor, topk_positions: tl.tensor, mass: tl.tensor, logits: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    found = load_indices(selection, query, topk_positions) >= 0
+    if selection.starts is None:
+        found = load_indices(selection, query, topk_positions) >= 0
+    else:  # there is a place for every key
+        start, end = load_range(selection, query)
+        found = (topk_positions >= start) & (topk_positions < end)
     return tl.load(mass + topk_positions, mask=found, other=0.0), tl.load(
         logits + topk_positions, mask=found, other=-float("inf")
     )
 
 
 @triton.jit
-def divergence_kernel(selection: KeySelection, mass: tl.tensor, logits: tl.tensor, loss: tl.tensor) -> None:
+def divergence_kernel(
+    selection: KeySelection,
+    mass: tl.tensor,
+    mass_stride: tl.tensor,
+    logits: tl.tensor,
+    topk: tl.tensor,
+    loss: tl.tensor,
+) -> None:
     """Two passes over a query's logits: an online softmax, then the loss and G, which overwrites the logits."""
-    query, topk = tl.program_id(0).to(tl.int64), selection.indices.size
-    mass += query * topk
+    query = tl.program_id(0).to(tl.int64)
+    mass += query * mass_stride
     logits += query * topk
     largest, predicted, total = tl.full((), NO_LOGIT, tl.float32), 0.0, 0.0
     for first in range(0, topk, TOPK_TILE):

@@ -7,14 +7,19 @@ Under a given lse, a sink or a range may leave all of a query's probabilities to
 normalised, so `rescale_target_kernel` computes such rows again, relative to their largest probability.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...utils.card import current_card
+from ...utils.hopper import gluon_for_hopper
 from ...utils.launch import launch
+from ...utils.stage import Stage, portable
 from ...utils.tiles import LOG2_E, dense, side
+from ..attention import hopper
 from ..common.cache import KeySelection, below, decode_size, find_topk_length, load_indices, selection_of
 from ..common.heads import Heads, heads_of
 from ..common.keys import Keys, keys_of, load_keys, load_tiles, prefetch_indices, transposed
@@ -38,22 +43,50 @@ def attention_mass(
     q: Tensor, kv: Tensor, k_rope: Tensor | None, indices: Tensor, lse: Tensor | None, scale: float
 ) -> Tensor:
     """The summed probabilities in fp32, in the shape of `indices`. Without `lse`, the softmax is over these keys."""
-    keys = keys_of(kv, k_rope)
-    tiling, mass = choose_tiling(q, keys), q.new_zeros(indices.shape, dtype=torch.float32)
-    launch(target_kernel, q.shape[0])(
-        heads_of(q),
-        keys.with_column_block(tiling.column_block),
-        selection_of(kv, indices),
-        dense(lse),
-        scale,
-        mass,
-        **tiling.options(),
-    )
+    mass = q.new_zeros(indices.shape, dtype=torch.float32)
+    x = Target(heads_of(q), keys_of(kv, k_rope), selection_of(kv, indices), dense(lse), scale, mass)
+    TARGET.choose(x)(x)
     if lse is not None:
-        launch(rescale_target_kernel, q.shape[0])(
-            heads_of(q), keys.with_column_block(128), selection_of(kv, indices), dense(lse), scale, mass, num_stages=1
-        )
+        launch(rescale_target_kernel, len(q))(*x._replace(keys=x.keys.with_column_block(128)), num_stages=1)
     return mass
+
+
+class Target(NamedTuple):
+    """The kernels' first arguments."""
+
+    q: Heads
+    keys: Keys
+    selection: KeySelection
+    lse: Tensor | None
+    scale: float
+    mass: Tensor  # zeros
+
+
+def in_triton(x: Target) -> None:
+    tiling = choose_tiling(x.q.data, x.keys)
+    launch(target_kernel, len(x.mass))(
+        *x._replace(keys=x.keys.with_column_block(tiling.column_block)), **tiling.options()
+    )
+
+
+def in_gluon(x: Target) -> None:
+    from .target_sm90 import target_sm90_kernel
+
+    queries = len(x.mass)
+    topk_lengths = x.mass.new_empty(queries, dtype=torch.int32)
+    launch(hopper.topk_length_kernel, queries)(x.selection, topk_lengths)
+    launch(target_sm90_kernel, min(queries, current_card().multiprocessors))(*x, topk_lengths, queries, maxnreg=168)
+
+
+def unmet_gluon_need(x: Target) -> str | None:
+    if x.lse is None or not 64 < x.q.H.value <= 128:
+        return "the lse, and 65 to 128 heads"
+    return hopper.unmet_need(x.q, x.keys, x.scale, x.keys.main.WIDTH.value)
+
+
+TARGET = Stage(
+    "The loss's target", gluon_for_hopper(lambda x: in_gluon, unmet_gluon_need), portable(lambda x: in_triton)
+)
 
 
 @triton.jit

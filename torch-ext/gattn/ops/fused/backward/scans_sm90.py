@@ -32,7 +32,7 @@ from ...utils.sharing_sm90 import arrive_together
 from ...utils.tiles import Strided, state_pointers
 from ..arguments import TokenInputs
 from ..consumer_sm90 import as_update, record_state, start_v_new, state_place, store_summary
-from ..kernel_sm90 import locate_work, run_warpgroups
+from ..kernel_sm90 import is_padding, locate_work, run_warpgroups
 from ..pipeline_sm90 import Pipeline, WorkTile, buffer_of, count_chunks, factors_of, locate, tiles_of, wait_for
 
 
@@ -100,6 +100,8 @@ def fused_recompute_kernel(
     VARIANT: gl.constexpr,
 ) -> None:
     """All segments at once, from the states that the forward's merge gave them."""
+    if is_padding(segments, cu_seqlens, sequences, length, VARIANT):
+        return
     work, exists = locate_work(segments, cu_seqlens, sequences, length, True, VARIANT)
     is_merged = work.segment.summarised
     if segments is not None:
@@ -177,6 +179,8 @@ def fused_reverse_kernel(
     The first makes the reverse offsets (see `common/summary.py`), and stores nothing else but for a leading segment.
     The second scans every sequence or segment that does not lead.
     """
+    if states.final is None and is_padding(segments, cu_seqlens, sequences, length, VARIANT):
+        return
     work, exists = locate_work(segments, cu_seqlens, sequences, length, True, VARIANT)
     is_given, summarising, first_stored = ~work.segment.summarised, work.head < 0, 0
     if segments is not None:

@@ -18,7 +18,7 @@ from ...common.fragments_sm90 import indices, multiply, multiply_add, narrow, re
 from ...common.solve import NEAR_LEVELS, SUB_CHUNK, SUB_CHUNKS, level_span, separated_at
 from ...common.solve_sm90 import NARROW_SHARED, block_of
 from ...common.workspace import TILE
-from ...utils.sharing_sm90 import reinterpret
+from ...utils.sharing_sm90 import reinterpret, unhoisted
 from ...utils.tiles import Buffer
 from .layouts_sm90 import tokens_last
 from .pipeline_sm90 import KeyTiles
@@ -79,7 +79,8 @@ def load_block(block: gl.shared_memory_descriptor) -> gl.tensor:
 @gluon.jit
 def block_indices() -> tuple[gl.tensor, gl.tensor]:
     """Of a right operand: the token or gate that a matmul sums over, and that of its result."""
-    return indices(SUB_CHUNK, SUB_CHUNK, right_layout(gl.num_warps()))
+    i, j = indices(SUB_CHUNK, SUB_CHUNK, right_layout(gl.num_warps()))
+    return i, unhoisted(j % 8) + j // 8 * 8
 
 
 @gluon.jit
@@ -164,10 +165,10 @@ def between_sub_chunks(
     blocks = (decay_sub_chunk(keys, 0), decay_sub_chunk(keys, 1), decay_sub_chunk(keys, 2), decay_sub_chunk(keys, 3))
     d_decay = d_decay[:, None] * gl.max(decay_between(blocks, -1, SUB_CHUNKS), 1)[:, None]
     spanning = (d_decay, d_decay, d_decay, d_decay)  # the gradient of the exponents that include a whole sub-chunk
-    token, gate = block_indices()
     found: gl.tuple = ()
     for number in gl.static_range(SUB_CHUNKS):
         own = blocks[number]
+        token, gate = block_indices()
         tl.debug_barrier()  # or ptxas would start on every sub-chunk at once, and spill
         # Its tokens read the state, and what earlier sub-chunks wrote.
         dq = widen(d_query[number]) * decay_between(blocks, -1, number)

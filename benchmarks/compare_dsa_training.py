@@ -1,0 +1,109 @@
+"""Training steps of DeepSeek V3.2 and V4-Flash at their released widths, and the dense warm-up."""
+
+import argparse
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from package import load_gattn
+from report import figure, table, write_document
+from timing import Call, time_and_peak
+
+YARN = {"type": "yarn", "beta_fast": 32, "beta_slow": 1}
+# Where the released configs differ from transformers' defaults. V3.2 has dense MLPs only, and V4 has eight experts.
+SETTINGS: dict[str, dict[str, Any]] = {
+    "deepseek_v32": {
+        "first_k_dense_replace": 61,
+        "rope_scaling": YARN
+        | {"factor": 40, "original_max_position_embeddings": 4096, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "deepseek_v4": {
+        "compress_ratios": [0, 4, 128, 4, 128],
+        "num_hash_layers": 1,
+        "n_routed_experts": 8,
+        "rope_scaling": YARN | {"factor": 16, "original_max_position_embeddings": 65536},
+    },
+}
+
+
+class Case(NamedTuple):
+    model: str
+    layers: int
+    rows: int
+    length: int
+    warm_up: bool = False
+
+    @property
+    def name(self) -> str:
+        batch = f"{self.rows} × {self.length:,}"
+        return f"`{self.model}`, {self.layers} layer{'s' * (self.layers > 1)}, {batch}{', warm-up' * self.warm_up}"
+
+
+CASES = (
+    Case("deepseek_v32", 2, 8, 512),
+    Case("deepseek_v32", 1, 1, 4096),
+    Case("deepseek_v32", 1, 1, 8192),
+    Case("deepseek_v4", 4, 1, 8192),
+    Case("deepseek_v32", 1, 1, 32768, warm_up=True),
+    Case("deepseek_v32", 1, 1, 131072, warm_up=True),
+)
+
+
+def random_model(case: Case, device: str) -> Any:
+    """With bf16 weights, and a small vocabulary so that the LM head hides nothing."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    vocabulary = {"vocab_size": 1024, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = AutoConfig.for_model(case.model, num_hidden_layers=case.layers, **SETTINGS[case.model], **vocabulary)
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        for key, experts in model.named_buffers():
+            if key.endswith("tid2eid"):  # V4's hash routing starts as zeros, which send every token to one expert
+                experts[:] = (torch.arange(len(experts))[:, None] + torch.arange(experts.shape[1])) % 8
+    return model.train()
+
+
+def train(model: Any, ids: torch.Tensor) -> None:
+    model.zero_grad()
+    model(ids, labels=ids, use_cache=False).loss.backward()
+
+
+def warm_up(model: Any, ids: torch.Tensor) -> None:
+    model.zero_grad()
+    with load_gattn().indexer_losses(model, dense=True) as losses:
+        model(ids, use_cache=False)
+    sum(losses).backward()
+
+
+def step_of(case: Case, kernelized: bool, device: str = "cuda") -> Call:
+    model = random_model(case, device)
+    if kernelized:
+        load_gattn().kernelize(model)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(".indexer." in name or not case.warm_up)
+    return partial(warm_up if case.warm_up else train, model, torch.randint(3, 1024, case[2:4], device=device))
+
+
+def row_of(case: Case) -> list[str]:
+    """Stock has no warm-up."""
+    ours, stock = time_and_peak(step_of(case, True)), {} if case.warm_up else time_and_peak(step_of(case, False))
+    return [case.name, *(figure(each.get(key)) for key in ("ms", "gib") for each in (ours, stock))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write-docs", action="store_true", help="rewrite the table in docs/benchmarks.md")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a CUDA GPU, and torch sees none")
+    header = ["Training step", "gattn, ms", "Stock, ms", "gattn, GiB", "Stock, GiB"]
+    text = f"One {torch.cuda.get_device_name()}, torch {torch.__version__}.\n\n{table(header, [*map(row_of, CASES)])}"
+    print(text)
+    if options.write_docs:
+        write_document("dsa training", text)
+
+
+if __name__ == "__main__":
+    main()
