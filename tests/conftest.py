@@ -25,7 +25,7 @@ def pytest_addoption(parser):
     group.addoption(
         "--emulate-gluon",
         action="store_true",
-        help="with no GPU, run Gluon kernels in the interpreter. For test_fused*.py and test_dsa_hopper_backward.py",
+        help="with no GPU, run Gluon kernels in the interpreter. For test_fused*.py and test_dsa_hopper_*.py",
     )
     group.addoption(
         "--seeds",

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.early
 # sm_86 and sm_120 have sm_89's shared memory, the smallest.
 ARCHITECTURES = [80, 89, 90, 100]
 FUSED = {f"fused_{name}_kernel" for name in ("scan", "summary", "recompute", "reverse", "gradients")}
-NEAR_SPILLING = FUSED | {"backward_sm90_kernel"}
+NEAR_SPILLING = FUSED | {"backward_sm90_kernel", "dense_key_gradient_sm90_kernel"}
 # Triton kernels that only the Gluon ones need.
 BESIDE_GLUON = {
     ("ops.dsa.attention.hopper", "topk_length_kernel"),

@@ -6,6 +6,7 @@ The ops run on CPU tensors. Each launch is specialised and compiled as it would 
 """
 
 import argparse
+import contextlib
 import functools
 import itertools
 import json
@@ -67,8 +68,13 @@ class OfflineDriver:
         return None
 
 
+@contextlib.contextmanager
 def segmenting_every_sequence():
-    return mock.patch.object(gattn.ops.common.segments, "BREAK_EVEN", 0)
+    with (
+        mock.patch.object(gattn.ops.common.segments, "BREAK_EVEN", 0),
+        mock.patch.object(gattn.ops.cp.merge, "count_chains", lambda chosen, *_: len(chosen)),
+    ):
+        yield
 
 
 def segmenting_only_the_fused_forward():
@@ -194,14 +200,15 @@ def dsa_kernels():
     dsa_step(dsa.LOSS, 2, lse=True, **{"N": 64, "topk": 2048, "index_width": 128} | dsa.LOSSES["deepseek_v32"])
     with without_gluon():
         dsa_step(dsa.LOSS, 2, backward=False, lse=True, **{"N": 64, "topk": 2048} | dsa.LOSSES["deepseek_v32"])
-    expanded_steps("deepseek_v32")
+        expanded_steps("deepseek_v32", kinds=[16])
+    expanded_steps("deepseek_v32", kinds=[None])
     results(expanded_cases.rope, expanded_cases.rope_case(H=64, D=512, R=64, first=448, eps=1e-6))
 
 
-def expanded_steps(model, index_width=128, **sizes):
+def expanded_steps(model, index_width=128, kinds=(16, None), **sizes):
     """MLA's expanded form: with top-k indices, with ranges, and the warm-up's loss."""
     sizes |= {"widths": expanded_cases.WIDTHS[model]}
-    for topk in (16, None):
+    for topk in kinds:
         results(expanded_cases.expanded_attention, expanded_cases.expanded_case(topk=topk, sink=True, **sizes))
     results(expanded_cases.warm_up_loss, expanded_cases.warm_up_case(index_heads=64, index_width=index_width, **sizes))
 
@@ -215,6 +222,8 @@ def dsa_models():
     dsa_step(dsa.LOSS, 2, **{"N": 64, "topk": 2048, "index_width": 128} | dsa.LOSSES["hy_v4"])
     for model in expanded_cases.WIDTHS:
         expanded_steps(model)
+        with without_gluon():
+            expanded_steps(model)
     if gattn.ops.utils.card.current_card().capability >= 89:
         for H in (16, 64):
             dsa_step(dsa.FP8_ATTENTION, 2, backward=False, H=H)

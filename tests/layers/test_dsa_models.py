@@ -41,7 +41,9 @@ def test_reports_its_swaps_and_keeps_signatures_and_checkpoint(name):
     swapped = gattn.kernelize(model, families=["dsa"])
     parts = (".self_attn", ".indexer", ".compressor")
     expected = {path for path, _ in model.named_modules() if path.endswith(parts) and "vision" not in path}
-    assert swapped.keys() == expected | ({"model"} if name == "deepseek_v4" else set())
+    if name == "deepseek_v4":
+        expected |= {"model"} | {path for path, x in model.named_modules() if type(x).__name__ == "DeepseekV4RMSNorm"}
+    assert swapped.keys() == expected
     for path, (layer,) in swapped.items():
         forward = model.get_submodule(path).forward
         assert gattn.layers.hooks.bound_forward(model.get_submodule(path)) is getattr(gattn.layers, layer).forward

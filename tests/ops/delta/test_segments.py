@@ -121,6 +121,25 @@ def test_rows_of_summaries_are_apart_and_in_bounds(kind, monkeypatch):
     assert most > 4
 
 
+@triton.jit
+def chains_kernel(found, plan, cu_seqlens, sequences, length, SEQUENCE_OF_CHAIN: tl.constexpr):
+    n, exists = SEQUENCE_OF_CHAIN(tl.program_id(0), plan, cu_seqlens, sequences, length)
+    tl.store(found + tl.program_id(0), tl.where(exists, n, -1))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_long_document_has_one_chain_of_merges(seed):
+    pick, plan, chain = random.Random(seed), segments.Segments(64, 192, 0), gattn.ops.cp.chain
+    lengths = [193, *pick.choices([0, 0, 1, 191, 192, 193, 384, 385, 700], k=12), *[0] * pick.choice([0, 500])]
+    pick.shuffle(lengths)
+    sequences = Sequences(1, sum(lengths) + pick.choice([0, 300]), boundaries(lengths))
+    found = torch.empty(chain.count_chains(range(len(lengths)), sequences, plan), dtype=torch.int32, device=DEVICE)
+    chains_kernel[(len(found),)](found, plan, *sequences.kernel_arguments, chain.sequence_of_chain)
+    long = [n for n, length in enumerate(lengths) if length > plan.longest]
+    assert [n for n in found.tolist() if n in long] == long
+    assert len(found) <= sequences.length // plan.longest + 1 and found.max() < len(lengths)
+
+
 @each_rule
 def test_a_segmented_sequence(rule, short_segments, segmented):
     rule.check(remembering(rule.case(length=200, heads=1, V=40)))

@@ -64,6 +64,11 @@ def test_the_backward_with_gluon_emulated():
     assert passed_with_gluon_emulated("tests/ops/dsa/test_dsa_hopper_backward.py") >= 19
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="needs the interpreter")
+def test_the_dense_kernels_with_gluon_emulated():
+    assert passed_with_gluon_emulated("tests/ops/dsa/test_dsa_hopper_expanded.py") >= 12
+
+
 @on_hopper
 @each_kernel
 def test_the_portable_kernel_at_the_same_sizes(H, check):

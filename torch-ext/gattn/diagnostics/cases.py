@@ -254,6 +254,8 @@ def dsa_layer_cases(draw: Inputs) -> Iterator[Case]:
     yield Case(expanded_attention, "indices", operands | indices, tuple(operands))
     ranges = {"starts": ends // 3, "ends": ends}
     yield Case(expanded_attention, "ranges", operands | ranges, tuple(operands))
+    portable = {"q": draw.normal(1, length, 2, 80), "kv": draw.normal(1, length, 2, 160)}
+    yield Case(expanded_attention, "heads of 80", portable | indices, tuple(portable))
     indexer = {"index_q": draw.normal(1, length, 64, 128), "index_k": draw.normal(1, length, 128)}
     indexer["weights"] = draw.normal_fp32(1, length, 64, scale=0.01)
     yield Case(warm_up_loss, "", indexer | ranges | operands, tuple(indexer))
@@ -261,7 +263,7 @@ def dsa_layer_cases(draw: Inputs) -> Iterator[Case]:
 
 
 def expanded_attention(**tensors: Any) -> Tensor:
-    absent: Arguments = dict.fromkeys(("sink", "indices", "starts", "ends"))
+    absent: Arguments = dict.fromkeys(("k_rope", "sink", "indices", "starts", "ends"))
     return expanded_op(Expanded(**absent | tensors, scale=0.07))[0]
 
 

@@ -1,4 +1,4 @@
-"""Copies of a chunk's tiles between global and shared memory, for the delta rules' Gluon kernels.
+"""Copies of a chunk's tiles between global and shared memory, for the Gluon kernels.
 
 The stride from one row to the next is a constant. A thread then needs one address for a tile, and its other rows are
 immediate offsets. With an address for each row, every copy would wait for the one before it to release its registers.
@@ -14,9 +14,9 @@ from .workspace import TILE, TRIANGLES_WIDTH
 
 
 @gluon.jit
-def tile_indices(COLUMNS: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+def tile_indices(COLUMNS: gl.constexpr, COUNT: gl.constexpr = TILE) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """In the layout ROWS: a thread's first row, how far each of its rows is from that one, and the columns."""
-    i, j = indices(TILE, COLUMNS, ROWS)
+    i, j = indices(COUNT, COLUMNS, ROWS)
     return unhoisted(i % 16), i // 16 * 16, j
 
 
@@ -57,7 +57,7 @@ def copy_in(
     tile: gl.shared_memory_descriptor, first: gl.tensor, STRIDE: gl.constexpr, rows: gl.tensor, columns: gl.tensor
 ) -> None:
     """With cp.async. The tile is zero past the given rows, and past the columns, which are a multiple of 16."""
-    own, step, j = tile_indices(tile.shape[1])
+    own, step, j = tile_indices(tile.shape[1], tile.shape[0])
     async_load(tile, row_pointers(first, STRIDE, own, step, j), (own < rows - step) & (j < columns))
 
 

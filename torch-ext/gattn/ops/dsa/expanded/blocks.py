@@ -1,19 +1,16 @@
-"""The dense kernels' operands: tiles of tokens, each a tuple of column blocks, and the kernels' launch configs.
+"""The dense kernels' operands: tiles of tokens, each a tuple of column blocks.
 
 A query is [nope | rope], and a row of kv is [nope | value]. All heads share a key's rope.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.card import current_card
 from ...utils.tiles import Strided, to_operand, token_pointers, with_constant_stride
-from ..common.arguments import Expanded
 
 BLOCK = tl.constexpr(128)  # columns, at most
 
@@ -39,26 +36,6 @@ def operands_of(q: Tensor, kv: Tensor, k_rope: Tensor | None) -> tuple[Strided, 
     return with_constant_stride(q), with_constant_stride(kv), shared
 
 
-class Config(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-    def options(self) -> dict[str, Any]:
-        return {"QUERIES": self.queries, "KEYS": self.keys, "num_warps": self.warps, "num_stages": self.stages}
-
-
-def choose_config(x: Expanded, narrow: Config, wide: Config) -> Config:
-    """Hopper's configs: for DeepSeek V3.2's heads of 192 and 128 columns, and for up to 256 and 256."""
-    sizes = sizes_of(x.q, x.kv, x.k_rope)
-    if x.q.dtype == torch.float32:
-        return Config(32, 32, 4, 1)
-    if current_card().mma != "wgmma":
-        return Config(32, 32, 4, 2)
-    return narrow if sizes.NOPE <= 128 and sizes.ROPE <= 64 and sizes.V <= 128 else wide
-
-
 class Tokens(NamedTuple):
     """A tile of one head's queries or keys."""
 
@@ -70,11 +47,12 @@ class Tokens(NamedTuple):
 
 
 @triton.jit
-def own_tokens(length: tl.tensor, COUNT: tl.constexpr, H: tl.constexpr, LAST_FIRST: tl.constexpr) -> Tokens:
+def own_tokens(length: tl.tensor, offsets: tl.tensor, H: tl.constexpr, LAST_FIRST: tl.constexpr) -> Tokens:
     """A program's tile. A head's tiles run together, so that they share the L2 cache, and its longest come first."""
-    tiles = tl.cdiv(length, COUNT)
+    COUNT: tl.constexpr = offsets.shape[0]
+    tiles = (length + COUNT - 1) // COUNT
     tile, pair = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    return Tokens(pair // H, pair % H, (tiles - 1 - tile if LAST_FIRST else tile) * COUNT, tl.arange(0, COUNT), length)
+    return Tokens(pair // H, pair % H, (tiles - 1 - tile if LAST_FIRST else tile) * COUNT, offsets, length)
 
 
 @triton.jit
@@ -84,8 +62,7 @@ def block_columns(LEFT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def block_places(x: Strided, tokens: Tokens, FIRST: tl.constexpr, END: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    columns = FIRST + block_columns(END - FIRST)
+def block_places(x: Strided, tokens: Tokens, columns: tl.tensor, END: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     offsets = tokens.offsets[:, None].to(tl.int64) * x.token_stride + columns
     mask = (tokens.offsets[:, None] < tokens.length - tokens.first) & (columns < END)
     return token_pointers(x, tokens.row, tokens.first, tokens.head) + offsets, mask
@@ -95,7 +72,7 @@ def block_places(x: Strided, tokens: Tokens, FIRST: tl.constexpr, END: tl.conste
 def load_blocks(x: Strided, tokens: Tokens, FIRST: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     blocks = ()
     for first in tl.static_range(FIRST, FIRST + WIDTH, BLOCK):
-        pointers, mask = block_places(x, tokens, first, FIRST + WIDTH)
+        pointers, mask = block_places(x, tokens, first + block_columns(FIRST + WIDTH - first), FIRST + WIDTH)
         blocks += (to_operand(tl.load(pointers, mask, 0.0), x.data.dtype.element_ty),)
     return blocks
 
@@ -112,7 +89,7 @@ def store_blocks(
 ) -> None:
     """Store those of the blocks that follow the first SKIPPED, times a factor."""
     for first in tl.static_range(0, WIDTH, BLOCK):
-        pointers, mask = block_places(x, tokens, FIRST + first, FIRST + WIDTH)
+        pointers, mask = block_places(x, tokens, FIRST + first + block_columns(WIDTH - first), FIRST + WIDTH)
         tl.store(pointers, blocks[SKIPPED + first // BLOCK] * factor, mask)
 
 

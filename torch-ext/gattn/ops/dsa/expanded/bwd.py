@@ -10,16 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.launch import launch
+from ...utils.hopper import gluon_for_hopper
+from ...utils.stage import Stage, portable
 from ...utils.tiles import LOG2_E, Strided, with_constant_stride
 from ..common.arguments import Expanded
 from .blocks import (
     BLOCK,
-    Config,
     Tokens,
     add_weighted,
     block_places,
-    choose_config,
     load_blocks,
     load_keys,
     load_queries,
@@ -31,11 +30,24 @@ from .blocks import (
     store_blocks,
     zero_blocks,
 )
-from .visible import Visible, find_visible, is_seen, key_bounds, load_ranges, query_bounds, sees
+from .configs import Configured, in_gluon, in_triton, is_narrow, unmet_gluon_need
+from .visible import Visible, find_visible, is_seen, key_bounds, load_ranges, load_words, query_bounds, sees
 
-QUERY_CONFIGS = Config(128, 64, 8, 3), Config(128, 32, 8, 2)
-KEY_CONFIGS = Config(32, 128, 8, 3), Config(32, 128, 8, 2)
-TOGETHER = 320
+
+def for_hopper(x: Expanded, d_out: Tensor) -> list[Configured]:
+    from .bwd_sm90 import dense_key_gradient_sm90_kernel, dense_query_gradient_sm90_kernel
+
+    kernels = dense_query_gradient_sm90_kernel, dense_key_gradient_sm90_kernel
+    return [in_gluon(kernel, step=64 if is_narrow(x) else 32, stages=3 if is_narrow(x) else 2) for kernel in kernels]
+
+
+def for_any_card(x: Expanded, d_out: Tensor) -> list[Configured]:
+    return [in_triton(kernel, x) for kernel in (dense_query_gradient_kernel, dense_key_gradient_kernel)]
+
+
+BACKWARD = Stage(
+    "The dense attention's backward", gluon_for_hopper(for_hopper, unmet_gluon_need), portable(for_any_card)
+)
 
 
 def attend_backward(x: Expanded, out: Tensor, lse: Tensor, d_out: Tensor) -> tuple[list[Tensor], Tensor]:
@@ -44,33 +56,25 @@ def attend_backward(x: Expanded, out: Tensor, lse: Tensor, d_out: Tensor) -> tup
     dq, dkv, delta = x.q.new_empty(x.q.shape), x.kv.new_empty(x.kv.shape), torch.zeros_like(lse)
     visible = find_visible(x, with_transpose=True)
     shared = *operands_of(x.q, x.kv, x.k_rope), visible, with_constant_stride(d_out), lse, delta, x.scale, length, keys
-    config = choose_config(x, *QUERY_CONFIGS)
-    launch(dense_query_gradient_kernel, rows * heads * triton.cdiv(length, config.queries))(
-        *shared, with_constant_stride(out), with_constant_stride(dq), sizes, **config.options()
-    )
+    by_queries, by_keys = BACKWARD.choose(x, d_out)
+    by_queries.launch(x.q, *shared, with_constant_stride(out), with_constant_stride(dq), sizes)
     by_head = None if x.k_rope is None else dq.new_empty(rows, keys, heads, sizes.ROPE)
-    config = choose_config(x, *KEY_CONFIGS)
-    # Registers hold the sums of up to 320 columns.
-    for parts in [(True, True)] if sizes.NOPE + sizes.ROPE + sizes.V <= TOGETHER else [(True, False), (False, True)]:
-        launch(dense_key_gradient_kernel, rows * heads * triton.cdiv(keys, config.keys))(
-            *shared,
-            with_constant_stride(dkv),
-            None if by_head is None else with_constant_stride(by_head),
-            sizes,
-            *parts,
-            **config.options(),
-        )
+    results = with_constant_stride(dkv), None if by_head is None else with_constant_stride(by_head)
+    # Registers can't hold a wide head's dK and dV at once.
+    for of_keys, of_values in [(True, True)] if is_narrow(x) else [(True, False), (False, True)]:
+        by_keys.launch(x.kv, *shared, *results, sizes, of_keys, of_values)
     return [dq, dkv, *([] if by_head is None else [by_head.sum(2)])], delta
 
 
 @triton.jit
-def row_dots(x: Strided, y: Strided, tokens: Tokens, WIDTH: tl.constexpr) -> tl.tensor:
-    total = tl.zeros(tokens.offsets.shape, tl.float32)
-    for first in tl.static_range(0, WIDTH, BLOCK):
-        x_places, mask = block_places(x, tokens, first, WIDTH)
-        y_places = block_places(y, tokens, first, WIDTH)[0]
-        total += tl.sum(tl.load(x_places, mask, 0.0).to(tl.float32) * tl.load(y_places, mask, 0.0).to(tl.float32), 1)
-    return total
+def row_dots(x: Strided, y: Strided, tokens: Tokens, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """As many columns at a time as are given."""
+    total = 0.0
+    for first in tl.static_range(0, WIDTH, columns.shape[0]):
+        x_places, mask = block_places(x, tokens, first + columns[None, :], WIDTH)
+        y_places = block_places(y, tokens, first + columns[None, :], WIDTH)[0]
+        total += tl.load(x_places, mask, 0.0).to(tl.float32) * tl.load(y_places, mask, 0.0).to(tl.float32)
+    return tl.sum(total, 1)
 
 
 @triton.jit(do_not_specialize=["length", "key_count"])
@@ -88,21 +92,22 @@ def dense_query_gradient_kernel(
     out: Strided,
     dq: Strided,
     SIZES: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    own = own_tokens(length, QUERIES, SIZES.H, LAST_FIRST=True)
+    own = own_tokens(length, tl.arange(0, OWN), SIZES.H, LAST_FIRST=True)
     starts, ends = load_ranges(visible, own.row, own.first + own.offsets)
-    deltas = row_dots(d_out, out, own, SIZES.V)
+    deltas = row_dots(d_out, out, own, tl.arange(0, 64), SIZES.V)
     tl.store(statistics_of(delta, own, visible.queries, SIZES.H), deltas)
     shift = tl.load(statistics_of(lse, own, visible.queries, SIZES.H)) * LOG2_E
     queries, d_outs = load_queries(q, own, SIZES), load_blocks(d_out, own, 0, SIZES.V)
-    totals = zero_blocks(QUERIES, SIZES.NOPE) + zero_blocks(QUERIES, SIZES.ROPE)
-    start, end = key_bounds(starts, ends, KEYS)
-    for first in range(start, end, KEYS):
-        tokens = Tokens(own.row, own.head, first, tl.arange(0, KEYS), key_count)
+    totals = zero_blocks(OWN, SIZES.NOPE) + zero_blocks(OWN, SIZES.ROPE)
+    start, end = key_bounds(starts, ends, STEP)
+    for step in range(start // STEP, tl.cdiv(end, STEP)):
+        tokens = Tokens(own.row, own.head, step * STEP, tl.arange(0, STEP), key_count)
         keys, values = load_keys(kv, k_rope, tokens, SIZES), load_blocks(kv, tokens, SIZES.NOPE, SIZES.V)
-        mask = sees(visible, own.row, own.first + own.offsets, starts, ends, first, KEYS)
+        words = load_words(visible.words, own, visible.queries, tokens, visible.keys)
+        mask = sees(words, starts, ends, tokens.first, tokens.offsets)
         scores, d_weights = pair_dots(queries, keys), pair_dots(d_outs, values)
         weights = tl.exp2(scores * (scale * LOG2_E) - shift[:, None])
         totals = add_weighted(totals, tl.where(mask, weights * (d_weights - deltas[:, None]), 0.0), keys)
@@ -127,18 +132,18 @@ def dense_key_gradient_kernel(
     SIZES: tl.constexpr,
     OF_KEYS: tl.constexpr,
     OF_VALUES: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    own = own_tokens(key_count, KEYS, SIZES.H, LAST_FIRST=False)
+    own = own_tokens(key_count, tl.arange(0, OWN), SIZES.H, LAST_FIRST=False)
     keys, values = load_keys(kv, k_rope, own, SIZES), load_blocks(kv, own, SIZES.NOPE, SIZES.V)
-    dk, dv = zero_blocks(KEYS, SIZES.NOPE) + zero_blocks(KEYS, SIZES.ROPE), zero_blocks(KEYS, SIZES.V)
-    start, end = query_bounds(visible, own.row, own.first, KEYS, QUERIES)
-    for first in range(start, end, QUERIES):
-        tokens = Tokens(own.row, own.head, first, tl.arange(0, QUERIES), length)
+    dk, dv = zero_blocks(OWN, SIZES.NOPE) + zero_blocks(OWN, SIZES.ROPE), zero_blocks(OWN, SIZES.V)
+    start, end = query_bounds(visible, own, tl.arange(0, 2048), STEP)
+    for step in range(start // STEP, tl.cdiv(end, STEP)):
+        tokens = Tokens(own.row, own.head, step * STEP, tl.arange(0, STEP), length)
         queries, d_outs = load_queries(q, tokens, SIZES), load_blocks(d_out, tokens, 0, SIZES.V)
         shift = tl.load(statistics_of(lse, tokens, visible.queries, SIZES.H)) * LOG2_E
-        mask = is_seen(visible, own.row, own.first + own.offsets, first, QUERIES)
+        mask = is_seen(visible, own, tokens)
         weights = tl.where(mask, tl.exp2(pair_dots(keys, queries) * (scale * LOG2_E) - shift[None, :]), 0.0)
         if OF_VALUES:
             dv = add_weighted(dv, weights, d_outs)

@@ -4,16 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.launch import launch
+from ...utils.hopper import gluon_for_hopper
+from ...utils.stage import Stage, portable
 from ...utils.tiles import LOG2_E, Strided, dense, with_constant_stride
 from ..common.arguments import Expanded
 from ..common.keys import scaled
 from ..common.softmax import NO_LOGIT, reciprocal
 from .blocks import (
-    Config,
     Tokens,
     add_weighted,
-    choose_config,
     load_blocks,
     load_keys,
     load_queries,
@@ -25,25 +24,64 @@ from .blocks import (
     store_blocks,
     zero_blocks,
 )
-from .visible import Visible, find_visible, key_bounds, load_ranges, sees
+from .configs import Configured, in_gluon, in_triton, is_narrow, unmet_gluon_need
+from .visible import Visible, find_visible, key_bounds, load_ranges, load_words, sees
 
-CONFIGS = Config(128, 64, 8, 3), Config(128, 64, 8, 2)
+
+def for_hopper(x: Expanded) -> Configured:
+    from .fwd_sm90 import dense_forward_sm90_kernel
+
+    return in_gluon(dense_forward_sm90_kernel, step=64, stages=4 if is_narrow(x) else 2)
+
+
+FORWARD = Stage(
+    "The dense attention",
+    gluon_for_hopper(for_hopper, unmet_gluon_need),
+    portable(lambda x: in_triton(dense_forward_kernel, x)),
+)
 
 
 def attend(x: Expanded, out: Tensor, lse: Tensor) -> None:
-    config, (rows, length, heads, _) = choose_config(x, *CONFIGS), x.q.shape
-    launch(dense_forward_kernel, rows * heads * triton.cdiv(length, config.queries))(
+    FORWARD.choose(x).launch(
+        x.q,
         *operands_of(x.q, x.kv, x.k_rope),
         find_visible(x, with_transpose=False),
         dense(x.sink),
         x.scale,
         with_constant_stride(out),
         lse,
-        length,
+        x.q.shape[1],
         x.kv.shape[1],
         sizes_of(x.q, x.kv, x.k_rope),
-        **config.options(),
     )
+
+
+@triton.jit
+def add_scores(
+    scores: tl.tensor, mask: tl.tensor, scale: tl.tensor, largest: tl.tensor, denominator: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """`add_logits` for unscaled scores. It takes the maximum before it scales, which needs a positive scale."""
+    scores, scale = tl.where(mask, scores, -float("inf")), scale * LOG2_E
+    previous, largest = largest, tl.maximum(largest, tl.max(scores, 1) * scale)
+    weights, decay = tl.exp2(scores * scale - largest[:, None]), tl.exp2(previous - largest)
+    return largest, denominator * decay + tl.sum(weights, 1), weights, decay
+
+
+@triton.jit
+def finish_softmax(
+    largest: tl.tensor,
+    denominator: tl.tensor,
+    sink: tl.tensor,
+    lse: tl.tensor,
+    queries: Tokens,
+    stride: tl.tensor,
+    H: tl.constexpr,
+) -> tl.tensor:
+    """Store the keys' lse, and return the output's factor."""
+    tl.store(statistics_of(lse, queries, stride, H), (largest + tl.log2(denominator)) / LOG2_E)
+    if sink is not None:
+        denominator += tl.exp2(tl.load(sink + queries.head).to(tl.float32) * LOG2_E - largest)
+    return reciprocal(denominator)
 
 
 @triton.jit(do_not_specialize=["length", "key_count"])
@@ -59,25 +97,20 @@ def dense_forward_kernel(
     length: tl.tensor,
     key_count: tl.tensor,
     SIZES: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    """It takes the maximum before it scales, which needs a positive scale."""
-    own = own_tokens(length, QUERIES, SIZES.H, LAST_FIRST=True)
+    own = own_tokens(length, tl.arange(0, OWN), SIZES.H, LAST_FIRST=True)
     starts, ends = load_ranges(visible, own.row, own.first + own.offsets)
-    queries, totals, scale = load_queries(q, own, SIZES), zero_blocks(QUERIES, SIZES.V), scale * LOG2_E
-    largest, denominator = tl.full((QUERIES,), NO_LOGIT, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    start, end = key_bounds(starts, ends, KEYS)
-    for first in range(start, end, KEYS):
-        keys = Tokens(own.row, own.head, first, tl.arange(0, KEYS), key_count)
-        mask = sees(visible, own.row, own.first + own.offsets, starts, ends, first, KEYS)
-        scores = tl.where(mask, pair_dots(queries, load_keys(kv, k_rope, keys, SIZES)), -float("inf"))
-        previous, largest = largest, tl.maximum(largest, tl.max(scores, 1) * scale)
-        weights, decay = tl.exp2(scores * scale - largest[:, None]), tl.exp2(previous - largest)
-        denominator = denominator * decay + tl.sum(weights, 1)
+    queries, totals = load_queries(q, own, SIZES), zero_blocks(OWN, SIZES.V)
+    largest, denominator = tl.full((OWN,), NO_LOGIT, tl.float32), tl.zeros((OWN,), tl.float32)
+    start, end = key_bounds(starts, ends, STEP)
+    for step in range(start // STEP, tl.cdiv(end, STEP)):
+        keys = Tokens(own.row, own.head, step * STEP, tl.arange(0, STEP), key_count)
+        words = load_words(visible.words, own, visible.queries, keys, visible.keys)
+        mask = sees(words, starts, ends, keys.first, keys.offsets)
+        scores = pair_dots(queries, load_keys(kv, k_rope, keys, SIZES))
+        largest, denominator, weights, decay = add_scores(scores, mask, scale, largest, denominator)
         totals = add_weighted(scaled(totals, decay[:, None]), weights, load_blocks(kv, keys, SIZES.NOPE, SIZES.V))
-
-    tl.store(statistics_of(lse, own, visible.queries, SIZES.H), (largest + tl.log2(denominator)) / LOG2_E)
-    if sink is not None:
-        denominator += tl.exp2(tl.load(sink + own.head).to(tl.float32) * LOG2_E - largest)
-    store_blocks(out, own, 0, SIZES.V, totals, 0, reciprocal(denominator)[:, None])
+    factor = finish_softmax(largest, denominator, sink, lse, own, visible.queries, SIZES.H)
+    store_blocks(out, own, 0, SIZES.V, totals, 0, factor[:, None])

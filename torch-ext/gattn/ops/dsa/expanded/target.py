@@ -8,13 +8,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...utils.card import current_card
 from ...utils.launch import launch
 from ...utils.tiles import LOG2_E, Strided
 from ..common.arguments import Expanded
-from .blocks import Config, Tokens, choose_config, load_blocks, load_queries, operands_of, pair_dots, sizes_of
+from .blocks import Tokens, load_blocks, load_queries, operands_of, pair_dots, sizes_of
+from .configs import is_narrow
 from .visible import Visible, find_visible, key_bounds, load_ranges, padded
 
-CONFIGS = Config(128, 128, 8, 2), Config(128, 64, 8, 2)
+
+def choose_tiles(x: Expanded) -> dict[str, int]:
+    if x.q.dtype == torch.float32 or current_card().mma != "wgmma":
+        return {"QUERIES": 32, "KEYS": 32, "num_stages": 1 if x.q.dtype == torch.float32 else 2}
+    return {"QUERIES": 128, "KEYS": 128 if is_narrow(x) else 64, "num_warps": 8, "num_stages": 2}
 
 
 def dense_mass(x: Expanded, shifts: Tensor) -> Tensor:
@@ -22,12 +28,10 @@ def dense_mass(x: Expanded, shifts: Tensor) -> Tensor:
 
     What lies outside a query's range is undefined.
     """
-    config, length, keys = choose_config(x, *CONFIGS), x.q.shape[1], x.kv.shape[1]
-    visible, mass = (
-        find_visible(x, with_transpose=False),
-        x.q.new_empty(padded(length), padded(keys), dtype=torch.float32),
-    )
-    launch(dense_target_kernel, triton.cdiv(length, config.queries) * triton.cdiv(keys, config.keys))(
+    tiles, length, keys = choose_tiles(x), x.q.shape[1], x.kv.shape[1]
+    visible = find_visible(x, with_transpose=False)
+    mass = x.q.new_empty(padded(length), padded(keys), dtype=torch.float32)
+    launch(dense_target_kernel, triton.cdiv(length, tiles["QUERIES"]) * triton.cdiv(keys, tiles["KEYS"]))(
         *operands_of(x.q, x.kv, x.k_rope),
         visible,
         torch.nn.functional.pad(shifts * LOG2_E.value, (0, visible.queries - length)),
@@ -36,7 +40,7 @@ def dense_mass(x: Expanded, shifts: Tensor) -> Tensor:
         length,
         keys,
         sizes_of(x.q, x.kv, x.k_rope),
-        **config.options(),
+        **tiles,
     )
     return mass[:length]
 

@@ -13,6 +13,7 @@ from ...utils.launch import launch
 from ...utils.tiles import Buffer
 from ..common.arguments import Expanded
 from ..common.cache import below
+from .blocks import Tokens
 
 WORD = tl.constexpr(32)
 LARGEST_TILE = tl.constexpr(128)  # of queries or keys. The tensors here are padded to it, so their loads need no mask
@@ -85,81 +86,78 @@ def load_ranges(visible: Visible, row: tl.tensor, queries: tl.tensor) -> tuple[t
 
 
 @triton.jit
-def key_bounds(starts: tl.tensor, ends: tl.tensor, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def key_bounds(starts: tl.tensor, ends: tl.tensor, STEP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The tiles of keys that any of some queries sees: the first one's first key, and the end of the keys."""
-    end = tl.max(tl.where(starts < ends, ends, 0))
-    return tl.min(tl.where(starts < ends, starts, end)) // KEYS * KEYS, end
+    end = tl.max(tl.where(starts < ends, ends, 0), 0)
+    return tl.min(tl.where(starts < ends, starts, end), 0) // STEP * STEP, end
 
 
 @triton.jit
-def query_bounds(
-    visible: Visible, row: tl.tensor, first_key: tl.tensor, KEYS: tl.constexpr, QUERIES: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Likewise, for the queries whose ranges meet a tile of keys."""
-    firsts, lasts = tl.zeros((2048,), tl.int32) + visible.queries, tl.zeros((2048,), tl.int32)
-    for first in range(0, visible.queries, 2048):
-        queries = tl.minimum(first + tl.arange(0, 2048), visible.queries - 1)
-        starts, ends = load_ranges(visible, row, queries)
-        meets = tl.maximum(starts, first_key) < tl.minimum(ends, first_key + KEYS)
+def query_bounds(visible: Visible, keys: Tokens, offsets: tl.tensor, STEP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Likewise, for the queries whose ranges meet a tile of keys. It reads as many at a time as there are offsets."""
+    firsts, lasts = offsets * 0 + visible.queries, offsets * 0
+    for first in range(0, visible.queries, offsets.shape[0]):
+        queries = tl.minimum(first + offsets, visible.queries - 1)
+        starts, ends = load_ranges(visible, keys.row, queries)
+        meets = tl.maximum(starts, keys.first) < tl.minimum(ends, keys.first + keys.offsets.shape[0])
         firsts, lasts = tl.where(meets, tl.minimum(firsts, queries), firsts), tl.where(meets, queries + 1, lasts)
-    return tl.min(firsts) // QUERIES * QUERIES, tl.max(lasts)
+    return tl.min(firsts, 0) // STEP * STEP, tl.max(lasts, 0)
 
 
 @triton.jit
-def load_words(
-    words: tl.tensor,
-    row: tl.tensor,
-    own: tl.tensor,
-    own_size: tl.tensor,
-    first: tl.tensor,
-    size: tl.tensor,
-    COUNT: tl.constexpr,
-) -> tl.tuple:
-    """For each of a program's `own` queries or keys, the words of COUNT of the other kind, from the `first` on."""
+def word_pointers(
+    words: tl.tensor, row: tl.tensor, own: tl.tensor, own_size: tl.tensor, first: tl.tensor, size: tl.tensor
+) -> tl.tensor:
+    """For each of a program's `own` queries or keys, the word of the other kind that starts at the `first`."""
+    return words + (row.to(tl.int64) * size + first) // WORD * own_size + own
+
+
+@triton.jit
+def load_words(words: tl.tensor, own: Tokens, own_size: tl.tensor, others: Tokens, size: tl.tensor) -> tl.tuple:
     loaded = ()
-    for word in tl.static_range(COUNT // WORD):
-        loaded += (tl.load(words + ((row.to(tl.int64) * size + first) // WORD + word) * own_size + own),)
+    if words is not None:
+        for first in tl.static_range(0, others.offsets.shape[0], WORD):
+            pointers = word_pointers(words, own.row, own.first + own.offsets, own_size, others.first + first, size)
+            loaded += (tl.load(pointers),)
     return loaded
 
 
 @triton.jit
-def unpack(words: tl.tuple) -> tl.tensor:
-    """The mask [rows, 32 · words]. A register's column decides its word, so the selects cost nothing."""
-    columns, word = tl.arange(0, WORD * len(words))[None, :], words[0][:, None]
+def unpack(words: tl.tuple, offsets: tl.tensor) -> tl.tensor:
+    """The mask [rows, 32 · words].
+
+    In an accumulator, the thread decides bits 1 and 2 of a column, and the register decides the rest. So the selects
+    cost nothing, and after one shift of a word, each column's bit is a constant.
+    """
+    columns, word = offsets[None, :], words[0][:, None]
     for number in tl.static_range(1, len(words)):
         word = tl.where(columns // WORD == number, words[number][:, None], word)
-    return word & (1 << (columns % WORD)) != 0
+    return (word >> (columns & 6)) & (1 << (columns & 25)) != 0
 
 
 @triton.jit
-def sees(
-    visible: Visible,
-    row: tl.tensor,
-    queries: tl.tensor,
-    starts: tl.tensor,
-    ends: tl.tensor,
-    first_key: tl.tensor,
-    KEYS: tl.constexpr,
-) -> tl.tensor:
-    """[queries, KEYS]."""
-    if visible.words is None:
-        keys = tl.arange(0, KEYS)[None, :]
-        mask = (keys >= (starts - first_key)[:, None]) & (keys < (ends - first_key)[:, None])
+def in_ranges(keys: tl.tensor, starts: tl.tensor, ends: tl.tensor) -> tl.tensor:
+    return (keys >= starts) & (keys < ends)
+
+
+@triton.jit
+def sees(words: tl.tuple, starts: tl.tensor, ends: tl.tensor, first_key: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    """[queries, keys], from the queries' words or, if there are none, their ranges."""
+    if len(words) > 0:
+        mask = unpack(words, offsets)
     else:
-        mask = unpack(load_words(visible.words, row, queries, visible.queries, first_key, visible.keys, KEYS))
+        first = first_key + (offsets & 6)[None, :]  # as in `unpack`
+        mask = in_ranges((offsets & ~6)[None, :], starts[:, None] - first, ends[:, None] - first)
     return mask
 
 
 @triton.jit
-def is_seen(
-    visible: Visible, row: tl.tensor, keys: tl.tensor, first_query: tl.tensor, QUERIES: tl.constexpr
-) -> tl.tensor:
-    """[keys, QUERIES]."""
+def is_seen(visible: Visible, keys: Tokens, queries: Tokens) -> tl.tensor:
+    """[keys, queries]."""
     if visible.words is None:
-        starts, ends = load_ranges(visible, row, first_query + tl.arange(0, QUERIES))
-        mask = (keys[:, None] >= starts[None, :]) & (keys[:, None] < ends[None, :])
+        starts, ends = load_ranges(visible, keys.row, queries.first + queries.offsets)
+        mask = in_ranges((keys.first + keys.offsets)[:, None], starts[None, :], ends[None, :])
     else:
-        mask = unpack(
-            load_words(visible.transposed_words, row, keys, visible.keys, first_query, visible.queries, QUERIES)
-        )
+        words = load_words(visible.transposed_words, keys, visible.keys, queries, visible.queries)
+        mask = unpack(words, queries.offsets)
     return mask

@@ -24,37 +24,46 @@ class ValueSums(NamedTuple):
 
 
 @gluon.jit
+def add_value_tile(
+    sums: ValueSums, pipeline: Pipeline, use: gl.tensor, adds: gl.tensor, TOKENS_LAST: gl.constexpr
+) -> ValueSums:
+    """Unless it `adds`, the matmuls overwrite their sums. `d_decay` still has a column for each thread of a row."""
+    BY_CHANNEL: gl.constexpr = tokens_last(gl.num_warps())
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, BY_CHANNEL, 2)
+    tiles = value_tiles(pipeline, use)
+    wait_until_full(pipeline.value_ring, use)
+    d_scores = warpgroup_mma(tiles.v_new, transposed(tiles.d_out), sums.d_scores, use_acc=adds, is_async=True)
+    d_system = warpgroup_mma(tiles.v_new, transposed(tiles.dv), sums.d_system, use_acc=adds, is_async=True)
+    state, d_state = transposed(tiles.state).load(BY_CHANNEL), transposed(tiles.d_state).load(BY_CHANNEL)
+    if TOKENS_LAST:
+        left, d_left = relabel(state, LEFT), relabel(d_state, LEFT)
+        d_query = warpgroup_mma(left, transposed(tiles.d_out), sums.d_query, use_acc=adds, is_async=True)
+        d_read = warpgroup_mma(left, transposed(tiles.dv), sums.d_read, use_acc=adds, is_async=True)
+        d_write = warpgroup_mma(d_left, transposed(tiles.v_new), sums.d_write, use_acc=adds, is_async=True)
+    else:
+        d_query = warpgroup_mma(tiles.d_out, tiles.state, sums.d_query, use_acc=adds, is_async=True)
+        d_read = warpgroup_mma(tiles.dv, tiles.state, sums.d_read, use_acc=adds, is_async=True)
+        d_write = warpgroup_mma(tiles.v_new, tiles.d_state, sums.d_write, use_acc=adds, is_async=True)
+    d_decay = sums.d_decay + partial_dots(widen(state), widen(d_state))
+    d_scores, d_system, d_query, d_read, d_write, _, _ = warpgroup_mma_wait(
+        0, deps=[d_scores, d_system, d_query, d_read, d_write, state, d_state]
+    )
+    release(pipeline.value_ring, use)
+    return ValueSums(d_scores, d_system, d_query, d_read, d_write, d_decay)
+
+
+@gluon.jit
 def sum_over_values(pipeline: Pipeline, step: gl.tensor, TOKENS_LAST: gl.constexpr, VARIANT: gl.constexpr) -> ValueSums:
     KP: gl.constexpr = VARIANT.KP
     VALUE_TILES: gl.constexpr = VARIANT.VP // TILE
-    BY_CHANNEL: gl.constexpr = tokens_last(gl.num_warps())
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, BY_CHANNEL, 2)
-    d_scores = gl.zeros((TILE, TILE), gl.float32, tokens_first(TILE, gl.num_warps()))
-    if TOKENS_LAST:
-        d_query = gl.zeros((KP, TILE), gl.float32, BY_CHANNEL)
-    else:
-        d_query = gl.zeros((TILE, KP), gl.float32, tokens_first(KP, gl.num_warps()))
-    d_system, d_read, d_write = d_scores, d_query, d_query
-    d_decay = 0.0
-    for value_tile in gl.static_range(VALUE_TILES):
-        use = step * VALUE_TILES + value_tile
-        tiles = value_tiles(pipeline, use)
-        wait_until_full(pipeline.value_ring, use)
-        d_scores = warpgroup_mma(tiles.v_new, transposed(tiles.d_out), d_scores, use_acc=value_tile > 0, is_async=True)
-        d_system = warpgroup_mma(tiles.v_new, transposed(tiles.dv), d_system, use_acc=value_tile > 0, is_async=True)
-        state, d_state = transposed(tiles.state).load(BY_CHANNEL), transposed(tiles.d_state).load(BY_CHANNEL)
-        if TOKENS_LAST:
-            left, d_left = relabel(state, LEFT), relabel(d_state, LEFT)
-            d_query = warpgroup_mma(left, transposed(tiles.d_out), d_query, use_acc=value_tile > 0, is_async=True)
-            d_read = warpgroup_mma(left, transposed(tiles.dv), d_read, use_acc=value_tile > 0, is_async=True)
-            d_write = warpgroup_mma(d_left, transposed(tiles.v_new), d_write, use_acc=value_tile > 0, is_async=True)
-        else:
-            d_query = warpgroup_mma(tiles.d_out, tiles.state, d_query, use_acc=value_tile > 0, is_async=True)
-            d_read = warpgroup_mma(tiles.dv, tiles.state, d_read, use_acc=value_tile > 0, is_async=True)
-            d_write = warpgroup_mma(tiles.v_new, tiles.d_state, d_write, use_acc=value_tile > 0, is_async=True)
-        d_decay += partial_dots(widen(state), widen(d_state))
-        d_scores, d_system, d_query, d_read, d_write, _, _ = warpgroup_mma_wait(
-            0, deps=[d_scores, d_system, d_query, d_read, d_write, state, d_state]
-        )
-        release(pipeline.value_ring, use)
-    return ValueSums(d_scores, d_system, d_query, d_read, d_write, gl.sum(d_decay, 1))
+    of_pairs = gl.zeros((TILE, TILE), gl.float32, tokens_first(TILE, gl.num_warps()))
+    by_channel = gl.zeros((KP, TILE), gl.float32, tokens_last(gl.num_warps()))
+    of_tokens = by_channel if TOKENS_LAST else gl.zeros((TILE, KP), gl.float32, tokens_first(KP, gl.num_warps()))
+    sums = ValueSums(of_pairs, of_pairs, of_tokens, of_tokens, of_tokens, partial_dots(by_channel, by_channel))
+    if VALUE_TILES <= 2:
+        for value_tile in gl.static_range(VALUE_TILES):
+            sums = add_value_tile(sums, pipeline, step * VALUE_TILES + value_tile, value_tile > 0, TOKENS_LAST)
+    else:  # unrolled, Triton 3.9's ptxas would use no uniform register in the whole kernel, and spill
+        for value_tile in range(VALUE_TILES):
+            sums = add_value_tile(sums, pipeline, step * VALUE_TILES + value_tile, value_tile > 0, TOKENS_LAST)
+    return ValueSums(sums.d_scores, sums.d_system, sums.d_query, sums.d_read, sums.d_write, gl.sum(sums.d_decay, 1))
