@@ -1,6 +1,7 @@
 """Training steps of DeepSeek V3.2 and V4-Flash at their released widths, and the dense warm-up."""
 
 import argparse
+import gc
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -78,6 +79,7 @@ def warm_up(model: Any, ids: torch.Tensor) -> None:
 
 
 def step_of(case: Case, kernelized: bool, device: str = "cuda") -> Call:
+    gc.collect()  # a kernelized model is a cycle of references, and the last one would count in this one's peak
     model = random_model(case, device)
     if kernelized:
         load_gattn().kernelize(model)

@@ -14,7 +14,7 @@ from torch import Tensor
 from package import load_gattn
 
 from . import plain
-from .workloads import PAGE, Case, Inputs
+from .workloads import LEAVES, LOSS, PAGE, Case, Inputs
 
 Forward = Callable[[], Tensor]
 
@@ -86,6 +86,35 @@ def cudnn_backward(case: Case, inputs: Inputs) -> Forward:
     return partial(Attention.apply, inputs["q"], inputs["kv"], sink)
 
 
+@torch.compile
+def divergence(target: Tensor, predicted: Tensor) -> Tensor:
+    return (target.xlogy(target) - target.xlogy(predicted)).sum(2)[0]
+
+
+def cudnn_loss(case: Case, inputs: Inputs) -> Forward:
+    """It takes bf16 weights, and one gradient for the mean loss. So a query's gradient goes into its weights."""
+    from cudnn import DSA
+
+    q, kv, lse, indices = (inputs[name][None] for name in ("q", "kv", "lse", "indices"))
+    index_q, index_k, weights = (inputs[name].detach()[None] for name in LEAVES[LOSS])
+    rounded, one = weights.bfloat16(), weights.new_ones(1)
+
+    class Loss(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *leaves: Tensor) -> Tensor:
+            ctx.target = DSA.sparse_attn_score_recompute_wrapper(q, kv, lse, indices, case.width**-0.5)["target"]
+            ctx.predicted = DSA.sparse_indexer_score_recompute_wrapper(index_q, index_k, rounded, indices)["predict"]
+            return divergence(ctx.target, ctx.predicted)
+
+        @staticmethod
+        def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, ...]:
+            tensors = index_q, (weights * d_loss[:, None]).bfloat16(), index_k, ctx.target, ctx.predicted, indices, one
+            found = DSA.indexer_backward_wrapper(*tensors, loss_coeff=float(case.queries))
+            return found["d_index_q"][0], found["d_index_k"][0], found["d_weights"][0] * d_loss[:, None]
+
+    return partial(Loss.apply, *(inputs[name] for name in LEAVES[LOSS]))
+
+
 # Each one's package, and its call.
 CONTENDERS: dict[str, tuple[str, Callable[[Case, Inputs], Forward]]] = {
     "gattn": ("kernels", lambda case, inputs: same_interface(load_gattn(), case, inputs)),
@@ -94,7 +123,7 @@ CONTENDERS: dict[str, tuple[str, Callable[[Case, Inputs], Forward]]] = {
     "DeepGEMM": ("deep_gemm", deep_gemm),
     "DeepGEMM + torch.topk": ("deep_gemm", deep_gemm_topk),
     "FlashMLA": ("flash_mla", flash_mla),
-    "cuDNN": ("cudnn", cudnn_backward),
+    "cuDNN": ("cudnn", lambda case, inputs: (cudnn_loss if case.op == LOSS else cudnn_backward)(case, inputs)),
 }
 
 

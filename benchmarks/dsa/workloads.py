@@ -67,9 +67,9 @@ CASES = (
     *(Case(f"Backward H{heads} N8192", ATTENTION, "cuDNN", "backward", keys=8192, heads=heads) for heads in (128, 64)),
     Case("Backward H128, deterministic", ATTENTION, timed="backward", deterministic=True),
     Case("Backward V4", ATTENTION, "cuDNN", "backward", **V4),
-    Case("Loss forward", LOSS, "torch.compile", given_lse=True),
+    Case("Loss forward", LOSS, "cuDNN", given_lse=True),
     Case("Loss forward, no lse", LOSS, "torch.compile"),
-    Case("Loss forward + backward", LOSS, "torch.compile", "training", given_lse=True),
+    Case("Loss forward + backward", LOSS, "cuDNN", "training", given_lse=True),
     *(
         Case(f"Decode {batch}, {label}", op, "torch.compile", "decode", queries, 131_072, paged=paged, fp8=fp8)
         for batch, queries, paged in (("Q1", 1, False), ("Q64", 64, False), ("Q64 paged", 64, True))

@@ -24,7 +24,6 @@ from .indexers import IndexerOutput, Scored
 from .losses import is_dense
 
 LEAST_QUERIES = 128  # of a row. Fewer would leave a tile of the dense kernels partly empty
-DENSE_PERCENT = 75  # the dense kernels' FLOP/s, against the sparse ones'
 
 
 def count_expanded(attention: Any, length: int, keys: int, topk: int | None) -> int:
@@ -35,11 +34,11 @@ def count_expanded(attention: Any, length: int, keys: int, topk: int | None) -> 
     nope, rope, value = attention.qk_nope_head_dim, attention.qk_rope_head_dim, attention.v_head_dim
     if is_exporting() or length < LEAST_QUERIES or max(nope + rope, value) > MAX_WIDTH:
         return 0
-    sparse_key, dense_key = 2 * attention.kv_lora_rank + rope, (nope + rope + value) * 100 // DENSE_PERCENT
+    sparse_key, dense_key = 2 * attention.kv_lora_rank + rope, nope + rope + value
     past, count = keys - length, length
     if topk is not None:
         break_even = topk * sparse_key // dense_key  # keys
-        if keys > break_even * 9 // 8:  # or else the rest would not repay its own launches and copies
+        if keys > break_even * 5 // 4:  # or else the rest would not repay its own launches and copies
             count = (break_even - past) // LEAST_QUERIES * LEAST_QUERIES
     seen = past + count // 2
     saved = count * ((seen if topk is None else min(seen, topk)) * sparse_key - seen * dense_key)

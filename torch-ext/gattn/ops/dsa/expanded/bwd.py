@@ -31,7 +31,7 @@ from .blocks import (
     zero_blocks,
 )
 from .configs import Configured, in_gluon, in_triton, is_narrow, unmet_gluon_need
-from .visible import Visible, find_visible, is_seen, key_bounds, load_ranges, load_words, query_bounds, sees
+from .visible import Visible, find_visible, is_seen, key_bounds, load_ranges, query_bounds, sees
 
 
 def for_hopper(x: Expanded, d_out: Tensor) -> list[Configured]:
@@ -103,11 +103,10 @@ def dense_query_gradient_kernel(
     queries, d_outs = load_queries(q, own, SIZES), load_blocks(d_out, own, 0, SIZES.V)
     totals = zero_blocks(OWN, SIZES.NOPE) + zero_blocks(OWN, SIZES.ROPE)
     start, end = key_bounds(starts, ends, STEP)
-    for step in range(start // STEP, tl.cdiv(end, STEP)):
-        tokens = Tokens(own.row, own.head, step * STEP, tl.arange(0, STEP), key_count)
+    for step in range(tl.cdiv(end - start, STEP)):
+        tokens = Tokens(own.row, own.head, start + step * STEP, tl.arange(0, STEP), key_count)
         keys, values = load_keys(kv, k_rope, tokens, SIZES), load_blocks(kv, tokens, SIZES.NOPE, SIZES.V)
-        words = load_words(visible.words, own, visible.queries, tokens, visible.keys)
-        mask = sees(words, starts, ends, tokens.first, tokens.offsets)
+        mask = sees(visible, own, starts, ends, tokens)
         scores, d_weights = pair_dots(queries, keys), pair_dots(d_outs, values)
         weights = tl.exp2(scores * (scale * LOG2_E) - shift[:, None])
         totals = add_weighted(totals, tl.where(mask, weights * (d_weights - deltas[:, None]), 0.0), keys)
@@ -139,8 +138,8 @@ def dense_key_gradient_kernel(
     keys, values = load_keys(kv, k_rope, own, SIZES), load_blocks(kv, own, SIZES.NOPE, SIZES.V)
     dk, dv = zero_blocks(OWN, SIZES.NOPE) + zero_blocks(OWN, SIZES.ROPE), zero_blocks(OWN, SIZES.V)
     start, end = query_bounds(visible, own, tl.arange(0, 2048), STEP)
-    for step in range(start // STEP, tl.cdiv(end, STEP)):
-        tokens = Tokens(own.row, own.head, step * STEP, tl.arange(0, STEP), length)
+    for step in range(tl.cdiv(end - start, STEP)):
+        tokens = Tokens(own.row, own.head, start + step * STEP, tl.arange(0, STEP), length)
         queries, d_outs = load_queries(q, tokens, SIZES), load_blocks(d_out, tokens, 0, SIZES.V)
         shift = tl.load(statistics_of(lse, tokens, visible.queries, SIZES.H)) * LOG2_E
         mask = is_seen(visible, own, tokens)

@@ -19,11 +19,13 @@ from .pipeline_sm90 import (
     copy_queries,
     finished,
     key_producer,
+    mask_of,
     new_ring,
     new_tiles,
     next_state,
     own_words,
     query_producer,
+    sees,
     start_adding,
     start_pair_dots,
     store_blocks,
@@ -31,7 +33,7 @@ from .pipeline_sm90 import (
     wait_for_own_copies,
     zeros_like,
 )
-from .visible import Visible, in_ranges, key_bounds, load_ranges, query_bounds, sees, unpack
+from .visible import Visible, in_ranges, key_bounds, load_ranges, query_bounds
 
 
 @gluon.jit
@@ -69,7 +71,7 @@ def query_consumer(
         scores, d_weights = start_pair_dots(queries, keys), start_pair_dots(d_outs, at(ring.tiles.value, stage))
         words = own_words(ring, stage, CONSUMER, SCORES)
         weights = gl.exp2(warpgroup_mma_wait(len(d_outs), deps=[scores]) * (scale * LOG2_E) - shift[:, None])
-        mask = sees(words, starts, ends, first, gl.arange(0, STEP, gl.SliceLayout(0, SCORES)))
+        mask = sees(words, starts, ends, first, STEP)
         d_scores = gl.where(mask, weights, 0.0) * (warpgroup_mma_wait(0, deps=[d_weights]) - deltas[:, None])
         totals = finished(start_adding(totals, narrow(d_scores, q.data.dtype.element_ty), keys))
         arrive(ring.empty, state)  # those reads come before the producer's next writes
@@ -143,7 +145,7 @@ def key_consumer(
         wait(ring.full, state)  # the producer's writes of the stage come before the reads below
         scores = warpgroup_mma_wait(0, deps=[start_pair_dots(keys, queries)])
         if len(ring.words) > 0:
-            mask = unpack(own_words(ring, stage, CONSUMER, SCORES), gl.arange(0, STEP, COLUMNS))
+            mask = mask_of(own_words(ring, stage, CONSUMER, SCORES), STEP)
         else:
             starts, ends = ring.ranges[0].index(stage).load(COLUMNS), ring.ranges[1].index(stage).load(COLUMNS)
             mask = in_ranges((own.first + own.offsets)[:, None], starts[None, :], ends[None, :])

@@ -25,7 +25,7 @@ from .blocks import (
     zero_blocks,
 )
 from .configs import Configured, in_gluon, in_triton, is_narrow, unmet_gluon_need
-from .visible import Visible, find_visible, key_bounds, load_ranges, load_words, sees
+from .visible import Visible, find_visible, key_bounds, load_ranges, sees
 
 
 def for_hopper(x: Expanded) -> Configured:
@@ -105,10 +105,9 @@ def dense_forward_kernel(
     queries, totals = load_queries(q, own, SIZES), zero_blocks(OWN, SIZES.V)
     largest, denominator = tl.full((OWN,), NO_LOGIT, tl.float32), tl.zeros((OWN,), tl.float32)
     start, end = key_bounds(starts, ends, STEP)
-    for step in range(start // STEP, tl.cdiv(end, STEP)):
-        keys = Tokens(own.row, own.head, step * STEP, tl.arange(0, STEP), key_count)
-        words = load_words(visible.words, own, visible.queries, keys, visible.keys)
-        mask = sees(words, starts, ends, keys.first, keys.offsets)
+    for step in range(tl.cdiv(end - start, STEP)):
+        keys = Tokens(own.row, own.head, start + step * STEP, tl.arange(0, STEP), key_count)
+        mask = sees(visible, own, starts, ends, keys)
         scores = pair_dots(queries, load_keys(kv, k_rope, keys, SIZES))
         largest, denominator, weights, decay = add_scores(scores, mask, scale, largest, denominator)
         totals = add_weighted(scaled(totals, decay[:, None]), weights, load_blocks(kv, keys, SIZES.NOPE, SIZES.V))

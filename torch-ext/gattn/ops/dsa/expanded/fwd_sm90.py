@@ -23,6 +23,7 @@ from .pipeline_sm90 import (
     new_tiles,
     next_state,
     own_words,
+    sees,
     start_adding,
     start_pair_dots,
     store_blocks,
@@ -30,7 +31,7 @@ from .pipeline_sm90 import (
     wait_for_own_copies,
     zeros_like,
 )
-from .visible import Visible, key_bounds, load_ranges, sees
+from .visible import Visible, key_bounds, load_ranges
 
 
 @gluon.jit
@@ -71,7 +72,7 @@ def consumer(
     starts, ends = load_ranges(visible, own.row, own.first + own.offsets)
     wait_for_own_copies()
     queries = at(tiles.nope + tiles.rope, 0)
-    if SIZES.NOPE + SIZES.V <= 256 and STEP <= 64:
+    if SIZES.NOPE + SIZES.V <= 256:
         queries = in_registers(queries, SCORES)
     largest = gl.full((HALF,), NO_LOGIT, gl.float32, gl.SliceLayout(1, SCORES))
     denominator = gl.zeros((HALF,), gl.float32, gl.SliceLayout(1, SCORES))
@@ -83,7 +84,7 @@ def consumer(
         scores = start_pair_dots(queries, at(ring.tiles.nope + ring.tiles.rope, stage))
         words = own_words(ring, stage, CONSUMER, SCORES)
         scores = warpgroup_mma_wait(0, deps=[scores])
-        mask = sees(words, starts, ends, first, gl.arange(0, STEP, gl.SliceLayout(0, SCORES)))
+        mask = sees(words, starts, ends, first, STEP)
         largest, denominator, weights, decay = add_scores(scores, mask, scale, largest, denominator)
         weights = narrow(weights, q.data.dtype.element_ty)
         totals = finished(start_adding(scaled(totals, decay), weights, at(ring.tiles.value, stage)))

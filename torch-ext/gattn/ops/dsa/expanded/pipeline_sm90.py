@@ -18,11 +18,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ...common.copies_sm90 import copy_in, token_start
 from ...common.fragments_sm90 import accumulator_layout, narrow, relabel, runs_layout, transposed
-from ...utils.sharing_sm90 import PLAIN, SHARED, VECTOR, async_load, new_barriers
+from ...utils.sharing_sm90 import PLAIN, SHARED, VECTOR, async_load, new_barriers, unhoisted
 from ...utils.tiles import Buffer, Strided
 from ..attention.pipeline_sm90 import producer_acquire, stage_of
 from .blocks import BLOCK, Tokens, block_places, statistics_of
-from .visible import WORD, Visible, word_pointers
+from .visible import WORD, Visible, keys_in_ranges, unpack, word_pointers
 
 HALF = gl.constexpr(64)  # a consumer's tokens
 
@@ -211,6 +211,22 @@ def own_words(ring: Ring, stage: gl.tensor, CONSUMER: gl.constexpr, LAYOUT: gl.c
     for number in gl.static_range(len(ring.words)):
         words += (ring.words[number].index(stage).slice(CONSUMER * HALF, HALF).load(gl.SliceLayout(1, LAYOUT)),)
     return words
+
+
+@gluon.jit
+def mask_of(words: gl.tuple, STEP: gl.constexpr) -> gl.tensor:
+    """Each bit is hidden from LLVM, which would pack the predicates into registers and unpack them again."""
+    return unhoisted(unpack(words, gl.arange(0, STEP, gl.SliceLayout(0, accumulator_layout(STEP))))) != 0
+
+
+@gluon.jit
+def sees(words: gl.tuple, starts: gl.tensor, ends: gl.tensor, first_key: gl.tensor, STEP: gl.constexpr) -> gl.tensor:
+    """[queries, keys], from the queries' words or, if there are none, their ranges."""
+    if len(words) > 0:
+        mask = mask_of(words, STEP)
+    else:
+        mask = keys_in_ranges(first_key, gl.arange(0, STEP, gl.SliceLayout(0, accumulator_layout(STEP))), starts, ends)
+    return mask
 
 
 @gluon.jit

@@ -115,16 +115,16 @@ def word_pointers(
 @triton.jit
 def load_words(words: tl.tensor, own: Tokens, own_size: tl.tensor, others: Tokens, size: tl.tensor) -> tl.tuple:
     loaded = ()
-    if words is not None:
-        for first in tl.static_range(0, others.offsets.shape[0], WORD):
-            pointers = word_pointers(words, own.row, own.first + own.offsets, own_size, others.first + first, size)
-            loaded += (tl.load(pointers),)
+    for first in tl.static_range(0, others.offsets.shape[0], WORD):
+        loaded += (
+            tl.load(word_pointers(words, own.row, own.first + own.offsets, own_size, others.first + first, size)),
+        )
     return loaded
 
 
 @triton.jit
 def unpack(words: tl.tuple, offsets: tl.tensor) -> tl.tensor:
-    """The mask [rows, 32 · words].
+    """The bits [rows, 32 · words], each in its place in its word.
 
     In an accumulator, the thread decides bits 1 and 2 of a column, and the register decides the rest. So the selects
     cost nothing, and after one shift of a word, each column's bit is a constant.
@@ -132,7 +132,7 @@ def unpack(words: tl.tuple, offsets: tl.tensor) -> tl.tensor:
     columns, word = offsets[None, :], words[0][:, None]
     for number in tl.static_range(1, len(words)):
         word = tl.where(columns // WORD == number, words[number][:, None], word)
-    return (word >> (columns & 6)) & (1 << (columns & 25)) != 0
+    return (word >> (columns & 6)) & (1 << (columns & 25))
 
 
 @triton.jit
@@ -141,13 +141,19 @@ def in_ranges(keys: tl.tensor, starts: tl.tensor, ends: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sees(words: tl.tuple, starts: tl.tensor, ends: tl.tensor, first_key: tl.tensor, offsets: tl.tensor) -> tl.tensor:
-    """[queries, keys], from the queries' words or, if there are none, their ranges."""
-    if len(words) > 0:
-        mask = unpack(words, offsets)
+def keys_in_ranges(first_key: tl.tensor, offsets: tl.tensor, starts: tl.tensor, ends: tl.tensor) -> tl.tensor:
+    """[queries, keys]. As in `unpack`, each register is compared as a constant."""
+    first = first_key + (offsets & 6)[None, :]
+    return in_ranges((offsets & ~6)[None, :], starts[:, None] - first, ends[:, None] - first)
+
+
+@triton.jit
+def sees(visible: Visible, queries: Tokens, starts: tl.tensor, ends: tl.tensor, keys: Tokens) -> tl.tensor:
+    """[queries, keys]."""
+    if visible.words is None:
+        mask = keys_in_ranges(keys.first, keys.offsets, starts, ends)
     else:
-        first = first_key + (offsets & 6)[None, :]  # as in `unpack`
-        mask = in_ranges((offsets & ~6)[None, :], starts[:, None] - first, ends[:, None] - first)
+        mask = unpack(load_words(visible.words, queries, visible.queries, keys, visible.keys), keys.offsets) != 0
     return mask
 
 
@@ -159,5 +165,5 @@ def is_seen(visible: Visible, keys: Tokens, queries: Tokens) -> tl.tensor:
         mask = in_ranges((keys.first + keys.offsets)[:, None], starts[None, :], ends[None, :])
     else:
         words = load_words(visible.transposed_words, keys, visible.keys, queries, visible.queries)
-        mask = unpack(words, queries.offsets)
+        mask = unpack(words, queries.offsets) != 0
     return mask
