@@ -120,6 +120,17 @@ AS_GIVEN = {"use_qk_l2norm_in_kernel": False}
 
 
 @pytest.mark.parametrize(
+    ("rule", "path"),
+    [(GDN, "leading"), *(pytest.param(*each, marks=thorough) for each in [(KDA, "ordinary"), (COMBA, "whole")])],
+    ids=["gdn, leading", "kda, ordinary", "comba, whole"],
+)
+def test_offsets_padded_with_empty_documents(rule, path, take):
+    """Programs past the last document with tokens end at once, and only the long documents get a chain of merges."""
+    take(path)
+    rule.check(packed_case(rule, around_a_long_document() + [0] * 20, **NO_STATES))
+
+
+@pytest.mark.parametrize(
     ("rule", "path", "trains", "options"),
     [
         pytest.param(KDA, "leading", False, {"K": 64, "V": 80, "batch": 2, "group": 2} | FUSED, marks=thorough),

@@ -7,7 +7,17 @@ import pytest
 import torch
 
 from helpers.cases import assert_same_bits, between_nans, converted, misaligned, results
-from helpers.dsa_cases import ATTENTION, FEW, FP8_ATTENTION, LATENT, MANY, check_dsa, integers, with_nan_in_unused_keys
+from helpers.dsa_cases import (
+    ATTENTION,
+    FEW,
+    FP8_ATTENTION,
+    LATENT,
+    LOSS,
+    MANY,
+    check_dsa,
+    integers,
+    with_nan_in_unused_keys,
+)
 from helpers.isolated import passed_with_gluon_emulated
 from helpers.support import DEVICE, IS_HOPPER, gattn, without_gluon
 
@@ -67,6 +77,25 @@ def test_the_backward_with_gluon_emulated():
 @pytest.mark.skipif(DEVICE == "cuda", reason="needs the interpreter")
 def test_the_dense_kernels_with_gluon_emulated():
     assert passed_with_gluon_emulated("tests/ops/dsa/test_dsa_hopper_expanded.py") >= 12
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "sizes",
+    [{"H": 128, "R": 64}, {"H": 65}, {"H": 96, "D": 512, "dtype": torch.float16}, {"H": 128, "D": 320, "R": 64}],
+    ids=["deepseek_v32", "65 heads", "no rest in fp16", "narrow keys"],
+)
+def test_the_losss_target(sizes, caplog):
+    """Lists from no key to nine steps, and more of them than programs."""
+    case = LOSS.case(**{"Q": 400, "N": 1024, "topk": 530, "D": 576, "lse": True} | sizes)
+    lengths = torch.randint(-60, 531, (400, 1), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    case["indices"] = case["indices"].where(integers(range(530)) < lengths, -1)
+    launch.log_once.cache_clear()
+    with caplog.at_level(logging.INFO, "gattn"):
+        found = check_dsa(LOSS, case, backward=False)
+    assert "The loss's target runs the Gluon kernel for Hopper" in caplog.text
+    for _ in range(10):
+        assert_same_bits(results(LOSS, case, backward=False), found)
 
 
 @on_hopper

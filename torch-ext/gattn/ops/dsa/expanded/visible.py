@@ -116,9 +116,8 @@ def word_pointers(
 def load_words(words: tl.tensor, own: Tokens, own_size: tl.tensor, others: Tokens, size: tl.tensor) -> tl.tuple:
     loaded = ()
     for first in tl.static_range(0, others.offsets.shape[0], WORD):
-        loaded += (
-            tl.load(word_pointers(words, own.row, own.first + own.offsets, own_size, others.first + first, size)),
-        )
+        pointers = word_pointers(words, own.row, own.first + own.offsets, own_size, others.first + first, size)
+        loaded += (tl.load(pointers),)
     return loaded
 
 

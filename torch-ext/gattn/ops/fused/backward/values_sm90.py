@@ -27,7 +27,7 @@ class ValueSums(NamedTuple):
 def add_value_tile(
     sums: ValueSums, pipeline: Pipeline, use: gl.tensor, adds: gl.tensor, TOKENS_LAST: gl.constexpr
 ) -> ValueSums:
-    """Unless it `adds`, the matmuls overwrite their sums. `d_decay` still has a column for each thread of a row."""
+    """Unless it `adds`, the matmuls overwrite their sums. Here `d_decay` is as `partial_dots` leaves it."""
     BY_CHANNEL: gl.constexpr = tokens_last(gl.num_warps())
     LEFT: gl.constexpr = gl.DotOperandLayout(0, BY_CHANNEL, 2)
     tiles = value_tiles(pipeline, use)
