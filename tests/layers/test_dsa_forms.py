@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.func import functional_call, grad
 from transformers import DynamicCache, StaticCache
 
 from helpers.dsa_models import (
@@ -79,6 +80,25 @@ def test_packed_documents(most, expand):
     assert error(model(ids, position_ids=positions_of(lengths), use_cache=False).logits, alone) < TOLERANCE
 
 
+@pytest.mark.parametrize("name", ["deepseek_v32", "glm5_next"])
+@pytest.mark.parametrize("dense", [False, True], ids=["top-k", "warm-up"])
+@torch.no_grad()
+def test_a_nan_reaches_only_its_own_document(name, dense, expand, each_path):
+    """An indexer never selects that token, so only the warm-up's later queries see it."""
+
+    def logits():
+        with gattn.indexer_losses(model, dense=dense):
+            return model(inputs_embeds=embeds, position_ids=positions_of([3, 4, 3]), use_cache=False).logits[0]
+
+    expand(99)
+    model = stock_and_kernelized(name, index_topk=16)[1]
+    embeds, others = model.get_input_embeddings()(tokens(1, 10)), [0, 1, 2, 3, 7, 8, 9]
+    expected = logits()
+    embeds[:, 4] = torch.nan
+    found = logits()
+    assert found[4 : 7 if dense else 5].isnan().all() and torch.equal(found[others], expected[others])
+
+
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
 @torch.no_grad()
 def test_a_prefill_in_two_calls(static, expand):
@@ -139,7 +159,6 @@ def test_checkpointed_and_compiled(dense, most, expand):
 def test_changing_lengths_compile_a_few_graphs(no_interpreter, monkeypatch):
     """The choice itself, with tiles of four queries: each form, and both together."""
     monkeypatch.setattr(forms, "LEAST_QUERIES", 4)
-    monkeypatch.setattr(forms, "DENSE_PERCENT", 200)
     one_layer = {"num_hidden_layers": 1, "layer_types": ["indexed_attention"], "mlp_layer_types": ["dense"]}
     model, graphs = stock_and_kernelized(**one_layer)[1], []
     torch.compiler.reset()
@@ -150,6 +169,21 @@ def test_changing_lengths_compile_a_few_graphs(no_interpreter, monkeypatch):
         for ids in (tokens(1, length) for length in (5, 6, 7, 50, 61, 70, 90, 3)):
             assert error(graph(ids, use_cache=False).logits, model(ids, use_cache=False).logits) < TOLERANCE
     assert ["expanded_attention" in traced.code for traced in graphs] == [True, True, False]
+
+
+def test_deepseek_v4s_norms_keep_their_transforms_and_second_derivative():
+    def derivatives(model):
+        def loss(**replaced):
+            return functional_call(model, replaced, (tokens(1, 9),), {"use_cache": False}).logits.square().mean()
+
+        last = model.requires_grad_(False).model.layers[-1].mlp.shared_experts.down_proj.weight.requires_grad_()
+        (first,) = torch.autograd.grad(loss(), last, create_graph=True)
+        (second,) = torch.autograd.grad(first.square().sum(), last)
+        last.requires_grad_(False)
+        return second, grad(lambda x: loss(**{"model.norm.weight": x}))(model.model.norm.weight.detach())
+
+    for found, expected in zip(*map(derivatives, stock_and_kernelized("deepseek_v4")[::-1]), strict=True):
+        assert error(found, expected) < TOLERANCE
 
 
 def test_under_autocast(expand):

@@ -7,6 +7,7 @@ from helpers import promises
 from helpers.cases import (
     DTYPES,
     assert_all_close,
+    assert_close,
     assert_same_bits,
     between_nans,
     check,
@@ -156,6 +157,20 @@ def test_the_warm_up_in_slabs_with_no_tensor_of_queries_by_keys(monkeypatch):
 def test_the_warm_up_repeats_its_bits_in_deterministic_mode():
     case = warm_up_case(B=1, S=70, N=70)
     assert_same_bits(guarded_results(warm_up_loss, case), guarded_results(warm_up_loss, case))
+
+
+def test_loss_scaling_reaches_the_warm_ups_fp16_gradients():
+    case = warm_up_case(B=1, dtype=torch.float16)
+    case["weights"] *= 1e-5
+
+    def scaled(function):
+        return lambda **inputs: {"loss": function(**inputs)["loss"] * 2**14}
+
+    found, expected = (
+        results(scaled(warm_up_loss), case),
+        results(scaled(exact_warm_up_loss), converted(case, torch.Tensor.double)),
+    )
+    assert_close(found["dindex_q"], expected["dindex_q"], 1e-2)
 
 
 def test_the_warm_up_without_gradients():

@@ -1,4 +1,4 @@
-"""Layers for the RMS norms of the models with a gated delta rule.
+"""Layers for a text model's RMS norms.
 
 The stock forward takes eight launches, and keeps two fp32 copies of its input for the backward.
 """
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.norm.api import MAX_SIZE, rms_norm
-from ..ops.utils.op import PLAIN_TENSORS
+from ..ops.utils.op import PLAIN_TENSORS, is_traced
 
 
 class RMSNorm(nn.Module):
@@ -31,9 +31,9 @@ class RMSNormZeroCentered(nn.Module):
 
 
 def _normed(module: Any, x: Tensor, eps: float, zero_centered: bool) -> Tensor:
-    """A compiler fuses the stock forward with its neighbours, and a DTensor has sharding rules only for its ops."""
+    """A compiler fuses the stock forward with its neighbours, and transforms and DTensors have rules for its ops."""
     weight = module.weight
-    if torch.compiler.is_compiling() or type(x) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS:
+    if is_traced() or type(x) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS or x.dtype == torch.float64:
         return type(module).forward(module, x)
     return rms_norm(x, weight, eps, zero_centered)
 

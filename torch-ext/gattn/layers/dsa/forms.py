@@ -100,10 +100,22 @@ def _visible_keys(selected: IndexerOutput, dense: bool) -> dict[str, Tensor | No
     return {"indices": None if dense else indices, "starts": starts, "ends": ends}
 
 
+def _expand(latents: Tensor, up: Tensor) -> Tensor:
+    """From [B, N, rank] to [B, N, H, nope + V].
+
+    The kernels multiply a masked value by zero, which would spread a NaN to other documents. They do discard a masked
+    key's logit. So a latent that is not finite gets values of zero and keys of NaN.
+    """
+    is_broken = ~latents.isfinite().all(2, keepdim=True)
+    kv = torch.nn.functional.linear(latents.masked_fill(is_broken, 0), up.flatten(0, 1)).unflatten(2, up.shape[:2])
+    kv.detach()[..., 0].masked_fill_(is_broken, torch.nan)
+    return kv
+
+
 def _expanded(
     attention: Any, up: Tensor, q: Tensor, keys: dict[str, Tensor], selected: IndexerOutput, dense: bool
 ) -> Attended:
-    kv = torch.nn.functional.linear(keys["kv"], up.flatten(0, 1)).unflatten(2, up.shape[:2])
+    kv = _expand(keys["kv"], up)
     k_rope, sink = keys["k_rope"].to(kv.dtype) if "k_rope" in keys else None, getattr(attention, "sinks", None)
     x = Expanded(q.to(kv.dtype), kv, k_rope, sink, **_visible_keys(selected, dense), scale=float(attention.scaling))
     out, keys_lse = expanded_op(x)

@@ -75,7 +75,7 @@ rope_op.define_backward(
 def launch_rope(x: Tensor, rotation: Rotation, normed: Tensor | None) -> Tensor:
     (rows, length, heads, width), out = x.shape, x.new_empty(x.shape)
     tile = min(power_of_two(heads), max(ELEMENTS // power_of_two(width), 1))
-    cos, sin = (angles.expand(rows, -1, -1) for angles in (rotation.cos, rotation.sin))
+    cos, sin = (angles.expand(rows, length, -1) for angles in (rotation.cos, rotation.sin))
     launch(rope_kernel, rows * length * triton.cdiv(heads, tile))(
         strided(x),
         None if normed is None else strided(normed),

@@ -139,6 +139,10 @@ def prepare_backward(ctx: Any, results: Any, total_type: torch.dtype | None, inp
 
 def backward(ctx: Any, dy: Tensor, d_total: Tensor) -> Gradients:
     has_total, inputs = saved(ctx)
+    if inputs.g is None and torch.is_grad_enabled():  # the norms that the layers replace have a second derivative
+        leaves: dict[str, Any] = {name: x.view_as(x) for name, x in inputs.leaves.items() if x.requires_grad}
+        y = naive.rms_norm_gated(*inputs._replace(**leaves))[0]
+        return by_name(leaves, torch.autograd.grad(y, list(leaves.values()), dy.float(), create_graph=True))
     return by_name(inputs.leaves, norm_backward_op(dy, d_total if has_total else None, inputs))
 
 

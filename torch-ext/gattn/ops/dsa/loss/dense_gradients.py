@@ -48,6 +48,11 @@ class Queries(NamedTuple):
     d_logits_stride: int
 
 
+def unscaled_type(q: Tensor) -> torch.dtype:
+    """Of dq before any loss scaling has reached it. In fp16 it would underflow."""
+    return torch.float32 if q.dtype == torch.float16 else q.dtype
+
+
 def add_dense_gradients(x: Indexer, d_logits: Tensor, dk: Tensor) -> tuple[Tensor, Tensor]:
     """Add to dk [N, D] in fp32, and return dq and d_weights."""
     (count, heads, width), config = x.q.shape, choose_config(x.q)
@@ -58,7 +63,7 @@ def add_dense_gradients(x: Indexer, d_logits: Tensor, dk: Tensor) -> tuple[Tenso
     queries = Queries(weights.contiguous(), *ranges, d_logits, d_logits.stride(0))
     inputs = queries, cache_of(q.flatten(0, 1)), cache_of(x.k), count, len(x.k)
     options = {"H": H, "WIDTH": side(width), "num_warps": config.warps, "num_stages": config.stages}
-    dq, d_weights = q.new_empty(q.shape), weights.new_empty(weights.shape)
+    dq, d_weights = q.new_empty(q.shape, dtype=unscaled_type(q)), weights.new_empty(weights.shape)
     launch(indexer_query_gradient_kernel, triton.cdiv(count * H, config.own))(
         *inputs, dq, d_weights, ROWS=config.own, KEYS=config.step, **options
     )
@@ -99,7 +104,7 @@ def indexer_query_gradient_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    dtype: tl.constexpr = dq.dtype.element_ty
+    dtype: tl.constexpr = q.data.dtype.element_ty
     first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS  # causal queries with the most keys go first
     rows = below(first_row + tl.arange(0, ROWS), count * H)
     owners = tl.where(rows >= 0, rows, first_row) // H

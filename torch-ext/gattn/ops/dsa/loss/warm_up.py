@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...utils.autograd import new_gradients, reference_gradients, save, saved
+from ...utils.autograd import reference_gradients, save, saved
 from ...utils.op import Gradients, Op
 from .. import naive
 from ..common.arguments import Expanded, Indexer
 from ..common.slabs import even_slabs
 from ..expanded.target import dense_mass
 from ..indexer.logits import score
-from .dense_gradients import add_dense_gradients
+from .dense_gradients import add_dense_gradients, unscaled_type
 from .divergence import dense_divergence
 
 SLAB_BYTES = 2**29
@@ -40,10 +40,6 @@ class WarmUp(NamedTuple):
     scale: float
     group: int  # key j of index_k stands for this many rows of kv, from j · group on
     with_gradients: bool
-
-    @property
-    def trained(self) -> dict[str, Tensor]:
-        return {"index_q": self.index_q, "index_k": self.index_k, "weights": self.weights}
 
 
 class Slab(NamedTuple):
@@ -69,8 +65,9 @@ def slabs_of(x: WarmUp, pair_bytes: int) -> Iterator[Slab]:
 
 def new_results(x: WarmUp) -> list[Tensor]:
     """The loss, and its gradients if they are wanted."""
-    wide = x._replace(index_k=x.index_k.new_empty(x.index_k.shape, dtype=torch.float32))
-    return [x.q.new_empty((), dtype=torch.float32), *(new_gradients(wide.trained) if x.with_gradients else ())]
+    types = {"index_q": unscaled_type(x.index_q), "index_k": torch.float32, "weights": x.weights.dtype}
+    gradients = (x.q.new_empty(getattr(x, name).shape, dtype=dtype) for name, dtype in types.items())
+    return [x.q.new_empty((), dtype=torch.float32), *(gradients if x.with_gradients else ())]
 
 
 def run_kernels(x: WarmUp) -> list[Tensor]:
@@ -101,7 +98,7 @@ def slab_reference(slab: Slab, group: int, q: Tensor, k: Tensor, weights: Tensor
 def run_reference(x: WarmUp) -> list[Tensor]:
     total, *gradients = (result.zero_() for result in new_results(x))
     for slab in slabs_of(x, 16 * (x.q.shape[2] + x.index_q.shape[2])):
-        leaves = {"q": slab.indexer.q, "k": slab.indexer.k.float(), "weights": slab.indexer.weights}
+        leaves = {"q": slab.indexer.q.float(), "k": slab.indexer.k.float(), "weights": slab.indexer.weights}
         total += slab_reference(slab, x.group, **leaves)[0]
         if gradients:
             dq, dk, d_weights = gradients
