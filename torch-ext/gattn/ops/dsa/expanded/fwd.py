@@ -34,11 +34,11 @@ def for_hopper(x: Expanded) -> Configured:
     return in_gluon(dense_forward_sm90_kernel, step=64, stages=4 if is_narrow(x) else 2)
 
 
-FORWARD = Stage(
-    "The dense attention",
-    gluon_for_hopper(for_hopper, unmet_gluon_need),
-    portable(lambda x: in_triton(dense_forward_kernel, x)),
-)
+def for_any_card(x: Expanded) -> Configured:
+    return in_triton(dense_forward_kernel, x)
+
+
+FORWARD = Stage("The dense attention", gluon_for_hopper(for_hopper, unmet_gluon_need), portable(for_any_card))
 
 
 def attend(x: Expanded, out: Tensor, lse: Tensor) -> None:
