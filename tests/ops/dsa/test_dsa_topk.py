@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("each_path")
 # Q, N and topk.
 PATHS = {
     "one tile": (2, 700, 100),
-    "many tiles": (2, 4001, 300),
+    "many tiles": (2, 14001, 300),
     "topk past a tile": (1, 40009, 17000),
     "splits": (1, 40009, 50),
 }

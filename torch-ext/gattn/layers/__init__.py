@@ -11,6 +11,7 @@ from .delta.kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attentio
 from .delta.kda_attention import BailingHybridDeltaAttention, Glm5NextTextLinearAttention, KimiLinearDeltaAttention
 from .delta.norm import RMSNormGated
 from .dsa.compressed import DeepseekV4Attention, DeepseekV4Compressor, DeepseekV4Indexer
+from .dsa.hybrid import BailingHybridAttention, KimiLinearAttention
 from .dsa.indexers import (
     DeepseekV32Indexer,
     Glm5NextTextIndexer,
@@ -32,7 +33,7 @@ from .dsa.window import DeepseekV4Model
 from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyperConnection
 from .hc.decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
 from .install import kernelize, unkernelize
-from .norm import RMSNorm, RMSNormZeroCentered
+from .norm import RMSNorm, RMSNormPromoting, RMSNormZeroCentered
 
 __all__ = [
     "DeepseekV4Attention",
@@ -50,6 +51,8 @@ __all__ = [
     "GlmMoeDsaAttention",
     "HYV4Attention",
     "MistralLarge4TextAttention",
+    "BailingHybridAttention",
+    "KimiLinearAttention",
     "indexer_losses",
     "DeepseekV4Model",
     "DeepseekV4DecoderLayer",
@@ -66,6 +69,7 @@ __all__ = [
     "Qwen3_5GatedDeltaNet",
     "RMSNorm",
     "RMSNormGated",
+    "RMSNormPromoting",
     "RMSNormZeroCentered",
     "causal_conv1d_fn",
     "causal_conv1d_forward",

@@ -36,7 +36,7 @@ def kernelize(
 
     named = [(path, module, rule) for path, module in model.named_modules() for rule in rules if rule.names(module)]
     matches = [(path, module, rule) for path, module, rule in named if _fits(module, rule, strict)]
-    fitting = {rule.family for _, _, rule in matches if rule.swap.layers}
+    fitting = {rule.family for _, _, rule in matches if rule.is_essential}
     if not fitting:
         raise ValueError(f"no gattn layer fits {type(model).__name__}: {_why_nothing_fits(model, rules)}")
     matches = [(path, module, rule) for path, module, rule in matches if rule.family in fitting]
@@ -103,7 +103,7 @@ def _why_nothing_fits(model: nn.Module, rules: list[Rule]) -> str:
     sources = {cls.__module__ for module in model.modules() for cls in type(module).__mro__}
     if any(source.startswith("transformers_modules.") for source in sources):
         return "it runs the checkpoint's own code. Load it with trust_remote_code=False, to get transformers' classes"
-    held = [rule for rule in RULES if rule.swap.layers and any(map(rule.names, model.modules()))]
+    held = [rule for rule in RULES if rule.is_essential and any(map(rule.names, model.modules()))]
     if asked := dict.fromkeys(rule.class_name for rule in held if rule in rules):
         return (
             f"each {' and '.join(asked)} has a patched forward, an hc_mult outside 2 to 8, "
@@ -111,6 +111,6 @@ def _why_nothing_fits(model: nn.Module, rules: list[Rule]) -> str:
         )
     if held:
         return f"it has only the families {sorted({rule.family for rule in held})}"
-    if usual := dict.fromkeys(rule.class_name for rule in rules if rule.swap.layers and rule.source in sources):
+    if usual := dict.fromkeys(rule.class_name for rule in rules if rule.is_essential and rule.source in sources):
         return f"it holds no {' or '.join(usual)}. If transformers has renamed that, run `{PIP_COMMAND}`"
     return f"it is none of transformers' own {', '.join(sorted({rule.model_type for rule in rules}))}"

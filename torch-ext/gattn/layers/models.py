@@ -11,10 +11,10 @@ from .delta.gated_delta_net import OlmoHybridGatedDeltaNet, Qwen3_5GatedDeltaNet
 from .delta.gated_delta_rule import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from .delta.kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
 from .delta.kda_attention import BailingHybridDeltaAttention, Glm5NextTextLinearAttention, KimiLinearDeltaAttention
-from .dsa import compressed, indexers, latent, window
+from .dsa import compressed, hybrid, indexers, latent, window
 from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyperConnection, has_supported_streams
 from .hc.decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
-from .norm import RMSNorm, RMSNormZeroCentered, has_supported_size
+from .norm import RMSNorm, RMSNormPromoting, RMSNormZeroCentered, has_supported_size
 from .packing import add_document_offsets
 from .packing.forward import keep_documents_apart
 from .packing.multimodal import pass_documents_to_text_model
@@ -42,6 +42,11 @@ class Rule(NamedTuple):
         return is_named and self.only_if(module)
 
     @property
+    def is_essential(self) -> bool:
+        """Whether its family counts as fitting a model if it does."""
+        return bool(self.swap.layers) and not getattr(self.swap, "yields", False)
+
+    @property
     def is_sparse_attention(self) -> bool:
         return self.family == "dsa" and self.class_name.endswith("Attention")
 
@@ -62,6 +67,7 @@ PLE = ReplaceHooks({"causal_conv1d_fn": causal_conv1d_fn})
 PACKING_IN_PICKLES = AddPreHook(add_document_offsets)
 hc = partial(ReplaceForward, supports=has_supported_streams)
 norm = partial(ReplaceForward, supports=has_supported_size)
+EXTRA_NORM = ReplaceForward(RMSNormPromoting, has_supported_size, yields=True)
 indexer = partial(ReplaceForward, supports=indexers.has_supported_heads)
 mla = partial(ReplaceForward, supports=latent.can_absorb)
 
@@ -138,6 +144,10 @@ LAYER_RULES = (
     *delta_rules("kda", "kimi_linear", "KimiLinearDeltaAttention", KimiLinearDeltaAttention),
     *delta_rules("kda", "bailing_hybrid", "BailingHybridDeltaAttention", BailingHybridDeltaAttention),
     *delta_rules("kda", "glm5_next", "Glm5NextTextLinearAttention", Glm5NextTextLinearAttention),
+    Rule("kda", "kimi_linear", "KimiLinearAttention", mla(hybrid.KimiLinearAttention, yields=True)),
+    Rule("kda", "bailing_hybrid", "BailingHybridAttention", mla(hybrid.BailingHybridAttention, yields=True)),
+    Rule("kda", "kimi_linear", "KimiLinearRMSNorm", EXTRA_NORM),
+    Rule("kda", "bailing_hybrid", "BailingHybridRMSNorm", EXTRA_NORM),
     *delta_rules("gdn", "qwen3_next", "Qwen3NextGatedDeltaNet", Qwen3NextGatedDeltaNet),
     *delta_rules("gdn", "qwen3_5", "Qwen3_5GatedDeltaNet", Qwen3_5GatedDeltaNet),
     *delta_rules("gdn", "qwen3_5_moe", "Qwen3_5MoeGatedDeltaNet", Qwen3_5GatedDeltaNet),
@@ -185,7 +195,15 @@ LAYER_RULES = (
     Rule("dsa", "deepseek_v4", "DeepseekV4Attention", V4_ATTENTION),
     Rule("dsa", "deepseek_v4", "DeepseekV4Compressor", V4_COMPRESSOR),
     Rule("dsa", "deepseek_v4", "DeepseekV4Indexer", indexer(compressed.DeepseekV4Indexer)),
-    Rule("dsa", "deepseek_v4", "DeepseekV4RMSNorm", norm(RMSNorm)),
+    Rule("dsa", "deepseek_v4", "DeepseekV4RMSNorm", norm(RMSNorm, yields=True)),
+    Rule("dsa", "deepseek_v32", "DeepseekV32RMSNorm", EXTRA_NORM),
+    Rule("dsa", "glm_moe_dsa", "GlmMoeDsaRMSNorm", EXTRA_NORM),
+    Rule("dsa", "hy_v4", "HYV4RMSNorm", EXTRA_NORM),
+    Rule("dsa", "hy_v4_vl", "HYV4VLRMSNorm", EXTRA_NORM),
+    Rule("dsa", "glm5_next", "Glm5NextTextRMSNorm", EXTRA_NORM),
+    Rule("dsa", "axk2", "AXK2RMSNorm", EXTRA_NORM),
+    Rule("dsa", "mistral_large4", "MistralLarge4RMSNorm", EXTRA_NORM),
+    Rule("dsa", "dots3_note", "Dots3NoteRMSNorm", EXTRA_NORM),
 )
 # Whichever of its families is swapped in, a model keeps packed documents apart or refuses them.
 RULES = LAYER_RULES + tuple(

@@ -20,6 +20,18 @@ class RMSNorm(nn.Module):
         return _normed(self, hidden_states, self.variance_epsilon, zero_centered=False)
 
 
+class RMSNormPromoting(nn.Module):
+    """As in Llama, a weight of a wider type than the input widens the result."""
+
+    has_backward = True
+    can_torch_compile = True
+
+    def forward(self: Any, hidden_states: Tensor) -> Tensor:
+        if hidden_states.dtype != self.weight.dtype:
+            return type(self).forward(self, hidden_states)
+        return _normed(self, hidden_states, self.variance_epsilon, zero_centered=False)
+
+
 class RMSNormZeroCentered(nn.Module):
     """Its scale is 1 + weight."""
 

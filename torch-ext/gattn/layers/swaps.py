@@ -131,16 +131,27 @@ class ForwardGuard(dict[str, nn.Module]):
     So this puts gattn's forward back, and keeps the one that the user's mappings gave for `unkernelize`.
     """
 
-    def __init__(self, parent: nn.Module, layer: Layer) -> None:
+    yields = False  # for one from an older pickle
+
+    def __init__(self, parent: nn.Module, layer: Layer, yields: bool) -> None:
         super().__init__()
-        self.parent, self.layer = parent, layer
+        self.parent, self.layer, self.yields = parent, layer, yields
 
     def values(self) -> Any:
         state = vars(self.parent)
         forward = state.get("forward")
-        if forward is None or (isinstance(forward, MethodType) and forward.__func__ is not self.layer.forward):
+        if self.yields and is_mapped(self.parent):
+            state[DISPLACED_FORWARD] = forward
+        elif forward is None or (isinstance(forward, MethodType) and forward.__func__ is not self.layer.forward):
             state[DISPLACED_FORWARD], state["forward"] = forward, MethodType(self.layer.forward, self.parent)
         return super().values()
+
+
+def is_mapped(module: nn.Module) -> bool:
+    """Whether the `kernels` library has given it a forward from the user's mappings."""
+    bound = getattr(getattr(module, forward_attribute(module)), "__func__", type(module).forward)
+    is_ours = bound.__module__.startswith(f"{__package__}.")
+    return "_kernel_repo" in vars(module) and bound is not type(module).forward and not is_ours
 
 
 @dataclass(frozen=True)
@@ -149,6 +160,8 @@ class ReplaceForward:
 
     layer: Layer
     supports: Callable[[nn.Module], bool] = lambda module: True
+    # For a layer that is no part of its family's method. It gives way to the user's mappings, earlier or later.
+    yields: bool = False
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -162,7 +175,7 @@ class ReplaceForward:
                 return False
             function = getattr(function, "__wrapped__", None)
         bound = getattr(getattr(module, forward_attribute(module)), "__func__", None)
-        mapped = bound is not None and "_kernel_repo" in vars(module)  # by the `kernels` library
+        mapped = is_mapped(module) and not self.yields
         return (mapped or bound in (type(module).forward, self.layer.forward)) and self.supports(module)
 
     def prepare(self, module: nn.Module) -> Callable[[], None]:
@@ -177,7 +190,7 @@ class ReplaceForward:
             state[REPLICATE_METHOD] = MethodType(_replicate_for_data_parallel, module)
             if hasattr(type(module), "kernel_layer_name"):
                 guard = nn.Module().train(module.training)
-                vars(guard)["_kernel_funcs"] = ForwardGuard(module, self.layer)
+                vars(guard)["_kernel_funcs"] = ForwardGuard(module, self.layer, self.yields)
                 module.add_module(GUARD, guard)
 
         return apply

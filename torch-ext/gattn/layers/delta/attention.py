@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from ...ops.common.layer_step import HeadWeights, LayerSpec, layer_step
 from ...ops.norm.api import ACTIVATIONS
+from ...ops.utils.invariance import is_batch_invariant
 from ...ops.utils.op import needs_gradients
 from ..calls import refuse_op_keywords
 from ..hooks import is_plain_linear, is_watched, runs_stock_forward
+from ..packing.offsets import apart_from_left_padding
 from . import conv
 from .norm import RMSNormGated
 from .rows import DeltaOp, chunked, step_offsets
@@ -78,7 +80,7 @@ def attend(module: Any, parts: Parts, x: Tensor, cache: Any, mask: Tensor | None
     for submodule in moved:
         submodule._hf_hook.pre_forward(submodule)
     fields = Fields(parts, x)
-    o = _delta_rule(module, parts, fields, cache, step_offsets(x, kwargs))
+    o = _delta_rule(module, parts, fields, cache, step_offsets(x, kwargs), mask)
     o = _normed(parts, o, fields.take("gate", parts.gate_up).view(o.shape))
     for submodule in moved:
         submodule._hf_hook.post_forward(submodule, ())
@@ -87,7 +89,7 @@ def attend(module: Any, parts: Parts, x: Tensor, cache: Any, mask: Tensor | None
 
 def _fused_step(module: Any, parts: Parts, x: Tensor, cache: Any) -> Tensor | None:
     """A decode step that calls no submodule. None, with the cache untouched, where skipping a call could be noticed."""
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type):
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type) or is_batch_invariant():
         return None
     layer, conv1d, norm, ups = module.layer_idx, module.conv1d, parts.norm, (parts.forget_up, parts.gate_up)
     window, state = cache.get_conv_state(layer, state_idx=0), cache.get_recurrent_state(layer, state_idx=0)
@@ -116,7 +118,9 @@ def _gate_parameters(module: Any, parts: Parts) -> tuple[Tensor, Tensor]:
     return holder.A_log, holder.dt_bias
 
 
-def _delta_rule(module: Any, parts: Parts, fields: Fields, cache: Any, offsets: Tensor | None) -> Tensor:
+def _delta_rule(
+    module: Any, parts: Parts, fields: Fields, cache: Any, offsets: Tensor | None, mask: Tensor | None
+) -> Tensor:
     spec, (rows, length, _) = parts.spec, fields.x.shape
     state = None if cache is None else cache.get_recurrent_state(module.layer_idx, state_idx=0)
     q, k, v = _convolved(module, [fields.take(name) for name in "qkv"], cache, offsets)
@@ -137,6 +141,8 @@ def _delta_rule(module: Any, parts: Parts, fields: Fields, cache: Any, offsets: 
         o, state = parts.recurrent_op(q, k, v, g, beta=beta, initial_state=state, inplace_final_state=True, **options)
     else:
         options["output_final_state"] = cache is not None
+        if is_batch_invariant() and mask is not None and offsets is None and state is None:
+            offsets = apart_from_left_padding(mask)  # or its length would decide where the chunks begin
         o, state = chunked(parts.chunk_op, (q, k, v, g, beta), state, offsets, **options)
     if cache is not None:
         cache.update_recurrent_state(state, module.layer_idx)

@@ -7,15 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.dsa.common.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
+from ...ops.dsa.compress import Step, compress_step_op
 from ...ops.dsa.rope import Rotation, rotate
+from ...ops.utils.checks import FLOATS
+from ...ops.utils.invariance import is_batch_invariant
+from ...ops.utils.op import is_traced
 from ..calls import accepts_past_key_values
 from ..hooks import is_watched, runs_stock_forward
 from .attend import attend, checked_indexer_output, indices_of, reported
 from .groups import Groups, pool
-from .indexers import Scored, indexer_forward, topk_of, whole_ranges
+from .indexers import IndexerOutput, Scored, indexer_forward, selects_all, topk_of, whole_ranges
 from .losses import is_dense
 from .refusals import UnsupportedCall, attention_forward, refuse_unread_packing
-from .selection import query_counts, select_in_ranges, select_keys
+from .selection import all_visible, query_counts, select_in_ranges, select_keys
 from .window import with_dense_window
 
 # With this keyword a compressor returns its indexer's output, or None, in place of the stock attention's dense mask.
@@ -43,6 +47,12 @@ def _finished(module: Any, keys: Tensor, positions: Tensor) -> Tensor:
     return _rotated(keys[:, :, None], cos, sin).squeeze(2)
 
 
+def _takes_fused_step(values: Tensor, tail: Tensor, mask: Tensor, cache_layer: Any) -> bool:
+    """It rounds less often than a prefill does, and keeps no groups for a cache that records its past."""
+    is_step = values.shape[1] == 1 and mask.ndim == 2 and values.dtype == tail.dtype and values.dtype in FLOATS
+    return is_step and not (torch.is_grad_enabled() or cache_layer.record_past or is_traced() or is_batch_invariant())
+
+
 def _compressed_keys(
     module: Any, name: str, overlap: int, hidden_states: Tensor, mask: Tensor | Groups, cache: Any
 ) -> Tensor:
@@ -53,7 +63,11 @@ def _compressed_keys(
     if isinstance(mask, Groups):
         return _finished(module, pool(*projected, module.position_bias, mask, overlap), mask.positions)
     tail = None if cache is None else cache.get_compression_tail(module.layer_idx, name=name)
-    keys, positions, tail, groups = compress_kv(*projected, module.position_bias, mask, tail, overlap)
+    if tail is not None and _takes_fused_step(projected[0], tail, mask, cache.layers[module.layer_idx]):
+        step = Step._make(x.contiguous() for x in (*projected, module.position_bias, tail, mask[:, -2:]))
+        (keys, positions, tail), groups = compress_step_op(step), None
+    else:
+        keys, positions, tail, groups = compress_kv(*projected, module.position_bias, mask, tail, overlap)
     keys = _finished(module, keys, positions)
     if cache is None:
         return keys
@@ -76,8 +90,10 @@ class DeepseekV4Indexer(nn.Module):
         attention_mask: Tensor | Groups,
         cache: Any = None,
         **kwargs: Any,
-    ) -> Scored:
+    ) -> IndexerOutput:
         k = _compressed_keys(self, "indexer", 1, hidden_states, attention_mask, cache)
+        if isinstance(attention_mask, Tensor) and selects_all(self, k, kwargs, self.q_b_proj, self.scorer):
+            return all_visible(attention_mask, hidden_states.shape[1], self.index_topk, self.compress_rate)
         q = self.q_b_proj(q_residual).unflatten(2, (-1, self.head_dim))
         q = _rotated(q, *self.rotary_emb(hidden_states, position_ids=position_ids, layer_type="compress"))
         weights = self.scorer.weights_proj(hidden_states).float()

@@ -9,14 +9,18 @@ In DeepSeek V3.2 a key then costs 3.4 times as much. But all heads share it, so 
 alone. The expanded form reads every earlier key and masks the others, so it is for the queries early in a row.
 """
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...ops.dsa.absorb import Factored, absorb_op
 from ...ops.dsa.common.arguments import Expanded
 from ...ops.dsa.expanded.api import MAX_WIDTH, expanded_op, with_sink
 from ...ops.dsa.loss.warm_up import WarmUp, warm_up_op
+from ...ops.utils.invariance import is_batch_invariant
 from ...ops.utils.op import needs_gradients
 from ...ops.utils.private import is_exporting
 from .attend import Attended, attend, indices_of, losses_alone, reported
@@ -24,6 +28,7 @@ from .indexers import IndexerOutput, Scored
 from .losses import is_dense
 
 LEAST_QUERIES = 128  # of a row. Fewer would leave a tile of the dense kernels partly empty
+FEW_QUERIES = 64  # of a call. Up to here the host's time counts, and reading kv_b_proj takes longer than its matmul
 
 
 def count_expanded(attention: Any, length: int, keys: int, topk: int | None) -> int:
@@ -32,7 +37,7 @@ def count_expanded(attention: Any, length: int, keys: int, topk: int | None) -> 
     Costs are one head's multiply-adds. Query i sees at most keys − length + i + 1 keys.
     """
     nope, rope, value = attention.qk_nope_head_dim, attention.qk_rope_head_dim, attention.v_head_dim
-    if is_exporting() or length < LEAST_QUERIES or max(nope + rope, value) > MAX_WIDTH:
+    if is_exporting() or is_batch_invariant() or length < LEAST_QUERIES or max(nope + rope, value) > MAX_WIDTH:
         return 0
     sparse_key, dense_key = 2 * attention.kv_lora_rank + rope, nope + rope + value
     past, count = keys - length, length
@@ -46,20 +51,21 @@ def count_expanded(attention: Any, length: int, keys: int, topk: int | None) -> 
 
 
 def attend_in_either_form(
-    attention: Any, up: Tensor, q: Tensor, keys: dict[str, Tensor], selected: IndexerOutput, kwargs: dict[str, Any]
+    attention: Any, up: Factored, q: Tensor, keys: dict[str, Tensor], selected: IndexerOutput, kwargs: dict[str, Any]
 ) -> Tensor:
-    """From q [B, S, H, nope + R] to [B, S, H · V]. `up` is kv_b_proj as [H, nope + V, rank]."""
+    """From q [B, S, H, nope + R] to [B, S, H · V]. `up` is kv_b_proj."""
     length, total, dense = q.shape[1], keys["kv"].shape[1], is_dense(kwargs)
     count = count_expanded(attention, length, total, None if dense else indices_of(selected).shape[2])
     if count == 0:
-        attended = _absorbed(attention, up, q, keys, selected, dense)
+        attended = absorbed(attention, up, q, keys, _visible_keys(selected, dense), selected)
     elif count == length:
         attended = _expanded(attention, up, q, keys, selected, dense)
     else:
+        up, rest = Factored(up.matrix(q.dtype)), _of_queries(selected, slice(count, None))
         early_q, late_q = q.split([count, length - count], 1)
         early_keys = {name: x[:, : total - length + count] for name, x in keys.items()}
         early = _expanded(attention, up, early_q, early_keys, _of_queries(selected, slice(count)), dense)
-        late = _absorbed(attention, up, late_q, keys, _of_queries(selected, slice(count, None)), dense)
+        late = absorbed(attention, up, late_q, keys, _visible_keys(rest, dense), rest)
         loss = None if early.loss is None else early.loss + late.loss
         attended = Attended(torch.cat([early.out, late.out], 1), loss)
     return reported(attention, attended, selected, kwargs)
@@ -82,16 +88,36 @@ def _absorb(up_k: Tensor, q: Tensor) -> Tensor:
     return by_head.transpose(0, 1)
 
 
-def _absorbed(
-    attention: Any, up: Tensor, q: Tensor, keys: dict[str, Tensor], selected: IndexerOutput, dense: bool
+def _by_head(attention: Any, up: Factored, dtype: torch.dtype) -> Tensor:
+    """[H, nope + V, rank]."""
+    return up.matrix(dtype).unflatten(0, (-1, attention.qk_nope_head_dim + attention.v_head_dim))
+
+
+def absorbed(
+    attention: Any,
+    up: Factored,
+    q: Tensor,
+    keys: dict[str, Tensor],
+    visible: Mapping[str, Tensor | None],
+    selected: IndexerOutput | None,
 ) -> Attended:
-    up_k, up_v = up.split([attention.qk_nope_head_dim, attention.v_head_dim], 1)
+    nope, queries = attention.qk_nope_head_dim, {"q": q, **visible}
+    is_decoding = q.shape[0] * q.shape[1] <= FEW_QUERIES and not torch.is_grad_enabled()
+    if is_decoding and up.fits_kernel and not (is_batch_invariant() or is_exporting()):
+        return attend(
+            attention,
+            queries,
+            keys,
+            selected,
+            lambda q: absorb_op(q, up, nope, True),
+            lambda out: absorb_op(out, up, nope, False).flatten(1),
+        )
+    up_k, up_v = _by_head(attention, up, q.dtype).split([nope, attention.v_head_dim], 1)
 
     def expand(out: Tensor) -> Tensor:
         return torch.bmm(out.transpose(0, 1), up_v.mT).transpose(0, 1).flatten(1)
 
-    queries = {"q": q, **_visible_keys(selected, dense)}
-    return attend(attention, queries, keys, selected, lambda q: _absorb(up_k, q), expand)
+    return attend(attention, queries, keys, selected, partial(_absorb, up_k), expand)
 
 
 def _visible_keys(selected: IndexerOutput, dense: bool) -> dict[str, Tensor | None]:
@@ -113,8 +139,9 @@ def _expand(latents: Tensor, up: Tensor) -> Tensor:
 
 
 def _expanded(
-    attention: Any, up: Tensor, q: Tensor, keys: dict[str, Tensor], selected: IndexerOutput, dense: bool
+    attention: Any, factored: Factored, q: Tensor, keys: dict[str, Tensor], selected: IndexerOutput, dense: bool
 ) -> Attended:
+    up = _by_head(attention, factored, q.dtype)
     kv = _expand(keys["kv"], up)
     k_rope, sink = keys["k_rope"].to(kv.dtype) if "k_rope" in keys else None, getattr(attention, "sinks", None)
     x = Expanded(q.to(kv.dtype), kv, k_rope, sink, **_visible_keys(selected, dense), scale=float(attention.scaling))
@@ -126,7 +153,7 @@ def _expanded(
     lse = with_sink(keys_lse, None if sink is None else sink.detach())
     if not dense:
         up_k, queries = up.detach()[:, : attention.qk_nope_head_dim], {"q": q.detach(), "lse": lse.mT}
-        return Attended(out.flatten(2), losses_alone(attention, queries, keys, selected, lambda q: _absorb(up_k, q)))
+        return Attended(out.flatten(2), losses_alone(attention, queries, keys, selected, partial(_absorb, up_k)))
     # The target is normalised, so it may be relative to the head whose keys have the most weight beside the sink.
     shifts = lse if sink is None else lse + (keys_lse - lse).amax(1, keepdim=True)
     scoring = selected.scoring

@@ -4,7 +4,8 @@ They select the same keys as the stock indexers, but in ascending order, and wit
 In a dense warm-up they select nothing, and [B, S, 2] takes the indices' place: the start and end of a range of ranks.
 """
 
-from functools import wraps
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 
 from ...ops.dsa.common.arguments import MAX_INDEXER_WIDTH
 from ..calls import Forward, accepts_past_key_values
+from ..hooks import hooks_of
 from .losses import KEYWORD, is_dense
-from .rope import Rope, partly_rotated, rope_of
-from .selection import Scoring, select_keys, token_positions
+from .rope import Rope, partly_rotated, rope_of, rotated_key
+from .selection import Scoring, all_visible, select_keys, token_positions
 
 
 class Scored(NamedTuple):
@@ -44,13 +46,21 @@ def indexer_forward(forward: Forward) -> Forward:
         if KEYWORD in kwargs:
             return forward(self, *map(_detached, args), **{name: _detached(x) for name, x in kwargs.items()})
         with torch.no_grad():
-            return forward(self, *args, **kwargs).indices
+            selected = forward(self, *args, **kwargs)
+        return selected.indices if isinstance(selected, Scored) else selected
 
     return wrapped
 
 
 def topk_of(indexer: Any, kwargs: dict[str, Any], group: int = 1) -> int | None:
     return None if is_dense(kwargs) else indexer.index_topk // group
+
+
+def selects_all(indexer: Any, k: Tensor, kwargs: dict[str, Any], *projections: nn.Module) -> bool:
+    """Whether there are too few keys to choose among, and nobody would miss the scores or the calls that make them."""
+    if torch.compiler.is_compiling() or KEYWORD in kwargs or k.shape[1] > indexer.index_topk:
+        return False
+    return not any(hooks_of(module) for projection in projections for module in projection.modules())
 
 
 def whole_ranges(scoring: Scoring) -> Scored:
@@ -69,24 +79,28 @@ def _head_weights(indexer: Any, hidden_states: Tensor) -> Tensor:
 def _select_tokens(
     indexer: Any,
     hidden_states: Tensor,
-    q: Tensor,
+    make_q: Callable[[], Tensor],
     k: Tensor,
     rope: Rope | None,
     mask: Tensor,
     cache: Any,
     kwargs: dict[str, Any],
     rope_last: bool = False,
-) -> Scored:
+) -> IndexerOutput:
     """q [B, S, H · D] and k [B, S, D] are given before RoPE."""
     from transformers.models.deepseek_v32.modeling_deepseek_v32 import prepare_indexer_keys
 
-    q = q.unflatten(2, (-1, indexer.head_dim))
+    length = k.shape[1]
     if rope is not None:
-        k = k.to(torch.promote_types(k.dtype, rope.cos.dtype))  # the type in which the stock indexer caches it
-        q, k = partly_rotated(q, rope, rope_last), partly_rotated(k[:, :, None], rope, rope_last).squeeze(2)
-    k = prepare_indexer_keys(k, mask)
+        k = rotated_key(k[:, :, None], rope, rope_last).squeeze(2)
+    if length > 1 or mask.ndim == 1:  # a row's one key is in place. If it is padding, the next real one replaces it
+        k = prepare_indexer_keys(k, mask)
     if cache is not None:
-        k = cache.update_compressed_states(k, indexer.layer_idx, mask, q.shape[1])
+        k = cache.update_compressed_states(k, indexer.layer_idx, mask, length)
+    if selects_all(indexer, k, kwargs, indexer.wq_b, indexer.weights_proj):
+        return token_positions(all_visible(mask, length, indexer.index_topk), mask)
+    q = make_q().unflatten(2, (-1, indexer.head_dim))
+    q = q if rope is None else partly_rotated(q, rope, rope_last)
     scoring = select_keys(q, k, _head_weights(indexer, hidden_states), mask, topk_of(indexer, kwargs))
     if scoring.topk_indices is None:
         return whole_ranges(scoring)
@@ -107,8 +121,8 @@ class DeepseekV32Indexer(nn.Module):
         attention_mask: Tensor,
         cache: Any = None,
         **kwargs: Any,
-    ) -> Scored:
-        q, k = self.wq_b(q_resid), self.k_norm(self.wk(hidden_states))
+    ) -> IndexerOutput:
+        q, k = partial(self.wq_b, q_resid), self.k_norm(self.wk(hidden_states))
         return _select_tokens(
             self, hidden_states, q, k, rope_of(position_embeddings, "halves"), attention_mask, cache, kwargs
         )
@@ -127,8 +141,8 @@ class GlmMoeDsaIndexer(nn.Module):
         attention_mask: Tensor,
         cache: Any = None,
         **kwargs: Any,
-    ) -> Scored:
-        q, k = self.wq_b(q_resid), self.k_norm(self.wk(hidden_states))
+    ) -> IndexerOutput:
+        q, k = partial(self.wq_b, q_resid), self.k_norm(self.wk(hidden_states))
         rope = rope_of(position_embeddings, "interleaved")
         return _select_tokens(self, hidden_states, q, k, rope, attention_mask, cache, kwargs)
 
@@ -146,11 +160,11 @@ class HYV4Indexer(nn.Module):
         attention_mask: Tensor,
         cache: Any = None,
         **kwargs: Any,
-    ) -> Scored:
+    ) -> IndexerOutput:
         k = self.k_norm(self.wk(hidden_states).to(self.k_norm.weight.dtype)).to(hidden_states.dtype)
         rope = rope_of(position_embeddings, "interleaved")
         return _select_tokens(
-            self, hidden_states, self.wq_b(q_resid), k, rope, attention_mask, cache, kwargs, rope_last=True
+            self, hidden_states, partial(self.wq_b, q_resid), k, rope, attention_mask, cache, kwargs, rope_last=True
         )
 
 
@@ -167,9 +181,12 @@ class MistralLarge4TextIndexer(nn.Module):
         attention_mask: Tensor,
         cache: Any = None,
         **kwargs: Any,
-    ) -> Scored:
-        q = self.wq_b(self.q_input_norm(hidden_states)).unflatten(2, (-1, self.head_dim))
-        q = self.softmax_scaling(q, position_ids, head_dim_first=False).flatten(2)
+    ) -> IndexerOutput:
+        def q() -> Tensor:
+            heads = self.wq_b(normed).unflatten(2, (-1, self.head_dim))
+            return self.softmax_scaling(heads, position_ids, head_dim_first=False).flatten(2)
+
+        normed = self.q_input_norm(hidden_states)
         rope = rope_of(position_embeddings, "interleaved") if self.use_rope else None
         return _select_tokens(
             self, hidden_states, q, self.k_norm(self.wk(hidden_states)), rope, attention_mask, cache, kwargs

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...ops.dsa.absorb import Factored
 from ...ops.dsa.common.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
-from .absorb import matrix_of
+from .absorb import factors_of, probed_matrix
 from .attend import checked_indexer_output, indices_of
 from .forms import attend_in_either_form
 from .indexers import IndexerOutput
 from .losses import KEYWORD, is_dense
 from .refusals import OPTIONAL, UnsupportedCall, attention_forward
-from .rope import Rope, partly_rotated, rope_of, rotated
+from .rope import Rope, partly_rotated, rope_of, rotated_key
 from .selection import by_rank
 
 
@@ -30,12 +31,13 @@ def can_absorb(attention: Any) -> bool:
     return fits and str(getattr(attention.expand_kv, "__module__", None)).startswith("transformers.")
 
 
-def _up_projection(attention: Any, hidden_states: Tensor, kwargs: dict[str, Any]) -> Tensor:
-    """kv_b_proj as [H, nope + v, kv_lora_rank]. It may refuse the call, so call it before the cache is updated."""
-    matrix = matrix_of(attention.kv_b_proj, attention.kv_lora_rank, hidden_states, getattr(attention, OPTIONAL, False))
-    up = matrix.unflatten(0, (-1, attention.qk_nope_head_dim + attention.v_head_dim))
+def _up_projection(attention: Any, hidden_states: Tensor, kwargs: dict[str, Any]) -> Factored:
+    """kv_b_proj. It may refuse the call, so call it before the cache is updated."""
+    projection, optional = attention.kv_b_proj, getattr(attention, OPTIONAL, False)
+    up = factors_of(projection) or Factored(probed_matrix(projection, attention.kv_lora_rank, hidden_states, optional))
+    heads = len(up.weight) // (attention.qk_nope_head_dim + attention.v_head_dim)
     # The latents' gradient and the loss's target are sums over all heads, and this rank has only some.
-    if up.shape[0] != attention.num_heads and (torch.is_grad_enabled() or KEYWORD in kwargs):
+    if heads != attention.num_heads and (torch.is_grad_enabled() or KEYWORD in kwargs):
         raise UnsupportedCall(
             "under tensor parallelism gattn's attention needs torch.no_grad(), and gives no indexer_losses"
         )
@@ -54,9 +56,19 @@ def _with_past(attention: Any, kv: Tensor, k_rope: Tensor, cache: Any, kwargs: d
     return Latents(*(new if cache is None else cache.update(*new, attention.layer_idx, kwargs=kwargs)))
 
 
-def _latents(attention: Any, hidden_states: Tensor, rope: Rope | None, cache: Any, kwargs: dict[str, Any]) -> Latents:
+def new_latents(
+    attention: Any, hidden_states: Tensor, rope: Rope | None, cache: Any, kwargs: dict[str, Any]
+) -> Latents:
     kv, k_rope = _projected_latents(attention, hidden_states)
-    return _with_past(attention, kv, k_rope if rope is None else torch.cat(rotated(k_rope, rope), 3), cache, kwargs)
+    return _with_past(attention, kv, k_rope if rope is None else rotated_key(k_rope, rope), cache, kwargs)
+
+
+def latent_keys(attention: Any, latents: Latents, dtype: torch.dtype) -> dict[str, Tensor]:
+    """[B, N, D], by the op's names."""
+    keys = {"kv": latents.kv.squeeze(1).to(dtype)}
+    if attention.qk_rope_head_dim:
+        keys["k_rope"] = latents.k_rope.squeeze(1).to(dtype)
+    return keys
 
 
 def _selected_keys(attention: Any, previous: Tensor | None, kwargs: dict[str, Any], **inputs: Any) -> IndexerOutput:
@@ -71,7 +83,7 @@ def _selected_keys(attention: Any, previous: Tensor | None, kwargs: dict[str, An
 
 def _attend(
     attention: Any,
-    up: Tensor,
+    up: Factored,
     q: Tensor,
     latents: Latents,
     selected: IndexerOutput,
@@ -79,9 +91,7 @@ def _attend(
     kwargs: dict[str, Any],
 ) -> Tensor:
     """From the rotated q [B, S, H, nope + R] to [B, S, H · v]."""
-    keys = {"kv": latents.kv.squeeze(1).to(q.dtype)}
-    if attention.qk_rope_head_dim:
-        keys["k_rope"] = latents.k_rope.squeeze(1).to(q.dtype)
+    keys = latent_keys(attention, latents, q.dtype)
     return attend_in_either_form(attention, up, q, by_rank(keys, mask) if is_dense(kwargs) else keys, selected, kwargs)
 
 
@@ -107,7 +117,7 @@ def _latent_attention(
     if position_embeddings is not None:
         rope = rope_of(position_embeddings, "interleaved")
         q, inputs["position_embeddings"] = partly_rotated(q, rope, last=True), position_embeddings
-    latents = _latents(attention, hidden_states, rope, cache, kwargs)
+    latents = new_latents(attention, hidden_states, rope, cache, kwargs)
     selected = _selected_keys(attention, previous, kwargs, **inputs)
     return _attend(attention, up, q, latents, selected, attention_mask, kwargs), indices_of(selected)
 
@@ -231,9 +241,8 @@ class Dots3NoteTextAttention(nn.Module):
         q_resid = self.q_lora_scale * self.q_a_layernorm(self.q_a_proj(hidden_states))
         q = partly_rotated(self.q_b_proj(q_resid).unflatten(2, (-1, self.qk_head_dim)), rope, last=True)
         kv, k_rope = _projected_latents(self, hidden_states)
-        k_rope = self.k_rope_only_layernorm(k_rope)
         # The angles are fp32 even in a 16-bit model, and must not promote the cache to fp32.
-        k_rope = torch.cat(rotated(k_rope, rope), 3).to(k_rope.dtype)
+        k_rope = partly_rotated(self.k_rope_only_layernorm(k_rope), rope, last=True)
         latents = _with_past(self, self.kv_lora_scale * kv, k_rope, cache, kwargs)
         inputs = {"position_embeddings": position_embeddings, "attention_mask": attention_mask, "cache": cache}
         selected = _selected_keys(self, None, kwargs, hidden_states=hidden_states, q_resid=q_resid, **inputs)
@@ -267,7 +276,7 @@ class MistralLarge4TextAttention(nn.Module):
         if self.is_kv_shared_layer:
             latents = Latents(*shared_kv_states[kind])
         else:
-            latents = _latents(self, hidden_states, rope, cache, kwargs)
+            latents = new_latents(self, hidden_states, rope, cache, kwargs)
         if self.store_full_length_kv:
             shared_kv_states[kind] = tuple(latents)
         inputs = {"position_embeddings": position_embeddings, "position_ids": position_ids, "cache": cache}

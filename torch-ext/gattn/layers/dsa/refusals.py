@@ -14,17 +14,18 @@ class UnsupportedCall(ValueError):
     """Raised before the cache is touched."""
 
 
-def _check_call(attention: Any, kwargs: dict[str, Any]) -> None:
+def unsupported_reason(attention: Any, kwargs: dict[str, Any]) -> str | None:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     if kwargs.get("output_attentions", attention.config.output_attentions):
-        raise UnsupportedCall("gattn's sparse attention has no attention weights to give for output_attentions")
+        return "gattn's sparse attention has no attention weights to give for output_attentions"
     if attention.training and attention.attention_dropout:
-        raise UnsupportedCall(f"gattn's sparse attention has no attention_dropout, got {attention.attention_dropout}")
+        return f"gattn's sparse attention has no attention_dropout, got {attention.attention_dropout}"
     name = attention.config._attn_implementation
     function = ALL_ATTENTION_FUNCTIONS.get(name)
     if function is not None and not getattr(function, "func", function).__module__.startswith("transformers."):
-        raise UnsupportedCall(f"gattn's sparse attention would pass over the function registered as attention {name!r}")
+        return f"gattn's sparse attention would pass over the function registered as attention {name!r}"
+    return None
 
 
 def refuse_unread_packing(kwargs: dict[str, Any], name: str) -> None:
@@ -49,7 +50,8 @@ def attention_forward(forward: Forward, stock: Forward = stock_forward) -> Forwa
             refuse_unread_packing(kwargs, "seq_idx")
         check_request(self, kwargs)
         try:
-            _check_call(self, kwargs)
+            if reason := unsupported_reason(self, kwargs):
+                raise UnsupportedCall(reason)
             return forward(self, *args, **kwargs)
         except UnsupportedCall as refusal:
             if not getattr(self, OPTIONAL, False) or KEYWORD in kwargs:

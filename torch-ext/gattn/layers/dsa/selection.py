@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._ops import add_op_namespace_prefix
 from ...ops.dsa import indexer_topk
+from ...ops.utils.op import Op
 from .slabs import in_slabs
 
 
@@ -36,11 +36,25 @@ def query_counts(mask: Tensor, length: int) -> tuple[Tensor, Tensor]:
     return starts.cummax(1).values if length > 1 else starts, counts * (steps > 0)
 
 
+def key_ranges(mask: Tensor, length: int, group: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+    """Each query's range of keys: its own document's complete groups of tokens, up to itself. Then its count."""
+    starts, counts = query_counts(mask, length)
+    return (starts, counts, counts) if group == 1 else (starts // group, counts // group, counts)
+
+
+def all_visible(mask: Tensor, length: int, topk: int, group: int = 1) -> Tensor:
+    """The top-k indices [B, S, topk] where no query sees more than `topk` keys."""
+    keys = torch.arange(topk, dtype=torch.int32, device=mask.device)
+    if length == 1 and mask.ndim == 2:  # a decode step, in the fewest launches. Padding may see its row's keys
+        counts = mask[:, -1:, None]
+        return keys.where(keys < (counts if group == 1 else counts // group), -1)
+    starts, ends, _ = key_ranges(mask, length, group)
+    keys = keys + starts[..., None].int()
+    return keys.where(keys < ends[..., None], -1)
+
+
 def select_keys(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor, topk: int | None, group: int = 1) -> Scoring:
-    """Each query's top-k keys. It sees its own document's complete groups of tokens, up to itself."""
-    starts, counts = query_counts(mask, q.shape[1])
-    starts, ends = (starts, counts) if group == 1 else (starts // group, counts // group)
-    return select_in_ranges(q, k, weights, starts, ends, counts, topk)
+    return select_in_ranges(q, k, weights, *key_ranges(mask, q.shape[1], group), topk)
 
 
 def select_in_ranges(
@@ -63,17 +77,18 @@ def by_rank(keys: dict[str, Tensor], mask: Tensor) -> dict[str, Tensor]:
     return {name: x.gather(1, positions.expand(-1, -1, x.shape[2])) for name, x in keys.items()}
 
 
-@torch.library.custom_op(add_op_namespace_prefix("token_positions"), mutates_args=())
-def token_positions(ranks: Tensor, mask: Tensor) -> Tensor:
-    """The positions in the attention's cache of the tokens with these ranks [B, S, K]. −1 stays −1.
-
-    It is a custom op to hide it from Inductor, which in torch 2.11 fails on this search.
-    """
+def find_positions(ranks: Tensor, mask: Tensor) -> Tensor:
+    """The positions in the attention's cache of the tokens with these ranks [B, S, K]. −1 stays −1."""
     mask = torch.atleast_2d(mask).to(ranks.device, torch.int32).contiguous()
     found = torch.searchsorted(mask, ranks.flatten(1).contiguous(), right=True, out_int32=True)
     return found.add_(mask[:, :1] - 1).view(ranks.shape)  # a mask with room to spare starts below zero
 
 
-@token_positions.register_fake
-def _(ranks: Tensor, mask: Tensor) -> Tensor:
-    return ranks.new_empty(ranks.shape)
+# It is an op to hide it from Inductor, which in torch 2.11 fails on this search.
+token_positions = Op(
+    "token_positions",
+    kernels=find_positions,
+    reference=None,
+    fake=lambda ranks, mask: ranks.new_empty(ranks.shape),
+    eager=True,
+)

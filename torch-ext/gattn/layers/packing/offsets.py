@@ -39,6 +39,13 @@ def document_offsets(kwargs: dict[str, Any], device: torch.device) -> Tensor | N
     return offsets
 
 
+def apart_from_left_padding(mask: Tensor) -> Tensor:
+    """Offsets with two documents for each row of a mask [B, T]: any padding at its start, and the rest."""
+    edges = torch.arange(len(mask) + 1, device=mask.device) * mask.shape[1]
+    first_real = edges[:-1] + mask.bool().byte().argmax(1)
+    return torch.cat([edges[:1], torch.stack([first_real, edges[1:]], 1).flatten()])
+
+
 def join_rows(x: Tensor) -> Tensor:
     """[B, T, ...] as [1, B * T, ...]."""
     return x.flatten(0, 1).unsqueeze(0)

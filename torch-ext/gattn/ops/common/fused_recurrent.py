@@ -51,6 +51,11 @@ def plan_steps(
     sequences, (heads, key_size), (value_heads, value_size) = inputs.sequences, inputs.q.shape[2:], inputs.v.shape[2:]
     given = {name: getattr(inputs, name) for name in ("q", "k", "v", "g", "beta", "p")}
     tokens = {name: strided(x) for name, x in given.items() if x is not None}
+    if inputs.invariant and not in_place:
+        # The state's load decides its layout in registers, and so the order of the sums. A later call loads this.
+        if initial_state is None:
+            initial_state = inputs.new_final_state(True).zero_()
+        initial_state = initial_state.float().contiguous()
     state = inputs.strided_state(initial_state)
     key_block = power_of_two(key_size)
     final_state = (inputs.state_shape(sequences.total), torch.float32) if output_final_state and not in_place else None
@@ -76,6 +81,7 @@ def plan_steps(
         "SIGMOID_SCALE": inputs.beta_sigmoid_scale,
         "VALUES_FIRST": inputs.values_first,
         "IN_PLACE": in_place,
+        "ROUNDS": inputs.invariant and initial_state is not None and initial_state.dtype != torch.float32,
     }
     plan = Plan(
         steps_kernel,
@@ -147,6 +153,7 @@ def steps_kernel(
     SIGMOID_SCALE: tl.constexpr,
     VALUES_FIRST: tl.constexpr,
     IN_PLACE: tl.constexpr,
+    ROUNDS: tl.constexpr,  # the state after each token, as a 16-bit pool would between calls
 ) -> None:
     """One sequence and head, and BV of its value channels."""
     value_tiles: tl.constexpr = (V + BV - 1) // BV
@@ -196,6 +203,8 @@ def steps_kernel(
             predicted = tl.sum(read_key[:, None] * state, 0)
         state += key[:, None] * (strength * (value - predicted))[None, :]
         out = scale * tl.sum(query[:, None] * state, 0)
+        if ROUNDS:
+            state = state.to(initial_state.dtype.element_ty).to(tl.float32)
 
         kept = live
         if indices_per_row is not None:

@@ -33,6 +33,7 @@ class DeltaInputs(NamedTuple):
     beta_sigmoid_scale: float | None  # if given, beta is a logit, and its value is this times sigmoid(beta)
     normalize: bool  # whether q, k and p are scaled to unit length
     values_first: bool  # whether states are [N, HV, V, K]
+    invariant: bool  # `is_batch_invariant()` at the call, which its backward and a compiled graph must agree with
 
     def leaves(self, initial_state: Tensor | None) -> Leaves:
         tokens = given(initial_state=initial_state, q=self.q, k=self.k, v=self.v, g=self.g, beta=self.beta, p=self.p)
@@ -71,7 +72,7 @@ class DeltaInputs(NamedTuple):
 
     def finished(self) -> naive.Tokens:
         fields = self._asdict()
-        del fields["cu_seqlens"], fields["values_first"]
+        del fields["cu_seqlens"], fields["values_first"], fields["invariant"]
         if self.cu_seqlens is not None:  # a NaN in a token outside the sequences must not reach any gradient
             tokens = torch.arange(self.q.shape[1], device=self.q.device)
             outside = (tokens < self.cu_seqlens.min()) | (tokens >= self.cu_seqlens.max())

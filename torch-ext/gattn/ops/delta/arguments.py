@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..common.inputs import DeltaInputs
 from ..utils.checks import check_number, check_packing, check_range, check_rank, check_shape, check_tensor
+from ..utils.invariance import is_batch_invariant
 from .family import Family
 
 
@@ -59,6 +60,7 @@ def checked_tokens(
         beta_sigmoid_scale=None,
         normalize=False,
         values_first=False,
+        invariant=is_batch_invariant(),
     )
 
 

@@ -49,6 +49,8 @@ def call_chunk_op(
     op: Op, inputs: DeltaInputs, initial_state: Any, output_final_state: bool, cp_context: Any, setting: Any = None
 ) -> tuple[Any, ...]:
     """o, the final states or None, and any other results. `setting` stands in for the op's argument `training`."""
+    if inputs.invariant and cp_context is not None:
+        raise ValueError("cp_context can't be batch-invariant: its bits depend on where the ranks' shards end")
     shard = None if cp_context is None else Shard(cp_context, "q", inputs.q, inputs.cu_seqlens)
     check_initial_state(inputs, initial_state, inputs.sequences.total if shard is None else shard.documents)
     if shard is not None:

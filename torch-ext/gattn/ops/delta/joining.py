@@ -29,7 +29,7 @@ def most_sequences(length: int) -> int:
 
 def joined_shapes(inputs: DeltaInputs) -> DeltaInputs:
     """The shapes of `join_documents`' result, for the compiler."""
-    if inputs.cu_seqlens is None:
+    if inputs.cu_seqlens is None or inputs.invariant:
         return inputs
     count = torch.sym_min(inputs.sequences.total, most_sequences(inputs.q.shape[1]))
     return inputs._replace(cu_seqlens=inputs.cu_seqlens.new_empty(count + 1))
@@ -38,7 +38,7 @@ def joined_shapes(inputs: DeltaInputs) -> DeltaInputs:
 def join_documents(inputs: DeltaInputs) -> tuple[DeltaInputs, Tensor | None]:
     """The inputs with at most `most_sequences`, and for each token whether it has a reset, or None if none has."""
     cu_seqlens, length = inputs.cu_seqlens, inputs.q.shape[1]
-    if cu_seqlens is None or cu_seqlens.shape[0] - 1 <= (most := most_sequences(length)):
+    if cu_seqlens is None or inputs.invariant or cu_seqlens.shape[0] - 1 <= (most := most_sequences(length)):
         return inputs, None
     kept, resets = cu_seqlens.new_empty(most + 1), cu_seqlens.new_empty(length, dtype=torch.int8)
     launch(join_kernel, 1)(kept, resets, most, *inputs.sequences.kernel_arguments)

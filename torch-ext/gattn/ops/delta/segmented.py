@@ -10,7 +10,7 @@ from ..common.scan import scan_programs
 from ..common.segments import EVERY_SEQUENCE, Segments, plan_segments
 from ..common.states import ScanStates, StateIndices
 from ..common.summary import new_offsets
-from ..common.workspace import operand_type
+from ..common.workspace import CHUNK, operand_type
 from ..cp.exchange import ALONE, Link, pass_gradient, pass_state
 from ..cp.merge import merge
 from ..fused.forward import FusedForward, fused_programs, has_fused_shape
@@ -64,6 +64,8 @@ def identities(like: Tensor) -> Tensor:
 
 def segments_for(inputs: DeltaInputs, link: Link) -> Segments | None:
     """They depend on the shapes and types alone, whatever the card and kernel."""
+    if inputs.invariant:
+        return None
     sequences, ends = inputs.sequences, 0 if link.group is None else 1
     segments = plan_segments(sequences, scan_programs(inputs), ends)
     if segments is None or not has_fused_shape(inputs):
@@ -73,6 +75,8 @@ def segments_for(inputs: DeltaInputs, link: Link) -> Segments | None:
 
 def leading_segments(inputs: DeltaInputs) -> Segments | None:
     """The fused scans have fewer programs, so they also segment sequences that `segments_for` leaves whole."""
+    if inputs.invariant:
+        return None
     return plan_segments(inputs.sequences, fused_programs(inputs), 0, fused=True, leads=True)
 
 
@@ -166,6 +170,9 @@ def summarise_sequences(forward: Forward) -> tuple[Tensor, Tensor]:
     if sequences.length == 0:  # a dense batch then has no chunks
         return identities(inputs.new_transitions(len(every))).contiguous(), new_offsets(inputs, len(every)).zero_()
     segments = plan_segments(sequences, (fused_programs if fused else scan_programs)(inputs), EVERY_SEQUENCE, fused)
+    if inputs.invariant:
+        whole = (sequences.length // CHUNK + 1) * CHUNK
+        segments = Segments(whole, whole, EVERY_SEQUENCE)
     assert segments is not None
     transitions, offsets = forward.summarise(segments)
     if sequences.length < segments.length:  # nothing is segmented, and row n is sequence n's

@@ -43,6 +43,18 @@ def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x.float() / scale[..., None]).to(torch.float8_e4m3fn).contiguous(), scale.contiguous()
 
 
+def quantize_groups(x: Tensor, group: int, powers_of_two: bool) -> tuple[Tensor, Tensor]:
+    """x [T, D] in e4m3, and each group's scale: in fp32, or rounded up to an e8m0 exponent and then a spare byte."""
+    x = x.float().unflatten(1, (-1, group))
+    values, scales = quantize_fp8(x)
+    if powers_of_two:
+        mantissas, exponents = scales.frexp()
+        exponents = exponents - (mantissas == 0.5).int()
+        values = (x / exponents.float().exp2().where(scales.isfinite(), scales)[..., None]).to(values.dtype)
+        scales = torch.nn.functional.pad((exponents + 127).where(scales.isfinite(), 255), (0, 1)).to(torch.uint8)
+    return values.flatten(1), scales
+
+
 def indexer_logits(
     q: Tensor,
     k: Tensor,

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..utils.autograd import reference_gradients, save, saved
 from ..utils.launch import launch
 from ..utils.op import BackwardOp, Gradients, Op
+from ..utils.replay import replayed_tensor
 from ..utils.tiles import Strided, power_of_two, strided, token_pointers
 from . import naive
 
@@ -59,7 +60,13 @@ def backward(ctx: Any, d_out: Tensor) -> Gradients:
     return {"x": rope_backward_op(d_out, *saved(ctx))[0]}
 
 
-rope_op = Op("rope", kernels=run_kernel, reference=run_reference, fake=lambda x, _: x.new_empty(x.shape), eager=True)
+rope_op = Op(
+    "rope",
+    kernels=replayed_tensor(run_kernel),
+    reference=run_reference,
+    fake=lambda x, _: x.new_empty(x.shape),
+    eager=True,
+)
 rope_backward_op = BackwardOp(
     "rope_backward",
     kernels=run_backward_kernel,

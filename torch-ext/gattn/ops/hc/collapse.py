@@ -16,7 +16,7 @@ from ..utils.launch import launch
 from ..utils.tiles import dense, power_of_two
 from .arguments import Options, Weights
 from .gates import comb_cells, comb_from_logits, load_affine, normalised, sum_splits
-from .streams import FEW_TOKENS, Streams, fold_rows, load_streams
+from .streams import FEW_TOKENS, Streams, fold_rows, load_streams, tuned_for
 
 
 def collapse(
@@ -31,7 +31,7 @@ def collapse(
 ) -> None:
     """From `project`'s partial sums, write `mixes`, `collapsed`, and `post` and `comb` if they are given."""
     (tokens, n, width), (_, splits, columns) = x.data.shape, partial_sums.shape
-    if tokens <= FEW_TOKENS:
+    if tuned_for(tokens) <= FEW_TOKENS:
         block_tokens, block_splits, block_columns, warps = 1, min(4096 // columns, 128), 1024, 4
     elif splits > 8:
         block_tokens, block_splits, block_columns, warps = 4, 8, (2048 if n <= 4 else 1024), 2

@@ -37,6 +37,7 @@ from .streams import (
     mixes_width,
     stream_pointers,
     streams_of,
+    tuned_for,
 )
 
 # Up to this many tokens the new streams stay in the L2 cache, where an unfused `project` finds them.
@@ -49,11 +50,11 @@ def mix_and_project(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn:
     (n, width), columns = x.shape[-2:], mixes_width(len(fn))
     tokens = x.shape[:-2].numel()
     fits_registers = n <= 4 and x.itemsize == y.itemsize == 2
-    if not fits_registers or FEW_TOKENS < tokens <= CACHED_TOKENS:
+    if not fits_registers or FEW_TOKENS < tuned_for(tokens) <= CACHED_TOKENS:
         out = mix(y, x, post, comb)
         return out, project(streams_of(out), fn)
 
-    few, hopper = tokens <= FEW_TOKENS, current_card().mma == "wgmma"
+    few, hopper = tuned_for(tokens) <= FEW_TOKENS, current_card().mma == "wgmma"
     if few:
         block_tokens, warps, stages, programs_per_sm = 16, 4, 1, 4
     elif hopper:
@@ -63,7 +64,7 @@ def mix_and_project(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn:
     token_tiles, column_tiles = -(-tokens // block_tokens), -(-width // 32)
     # The splits come in groups of four, for the prefetch.
     split_groups = count_splits(
-        token_tiles * 4,
+        -(-tuned_for(tokens) // block_tokens) * 4,
         -(-column_tiles // 4),
         wave_size=programs_per_sm * current_card().multiprocessors,
         overhead=2,

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ..utils.autograd import Leaves, by_name, given, new_gradients, reference_gradients, save, saved
 from ..utils.op import BackwardOp, Op
+from ..utils.replay import replayed_tensor
 from . import naive
 from .arguments import Mix, check_mix
 from .mix import computed_gradients, mix, mix_backward
@@ -48,7 +49,7 @@ def post_gradients(d_out: Tensor, inputs: Mix) -> dict[str, Tensor]:
 
 post_op = Op(
     "hc_post",
-    kernels=run_kernel,
+    kernels=replayed_tensor(run_kernel),
     reference=lambda inputs: naive.post(*inputs),
     fake=lambda inputs: inputs.x.new_empty(inputs.x.shape),
     eager=True,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..utils.autograd import by_name, save, saved
 from ..utils.op import Gradients, Op
+from ..utils.replay import replayed
 from . import naive, pre
 from .arguments import (
     Mix,
@@ -74,5 +75,5 @@ def backward(ctx: Any, d_results: list[Tensor]) -> Gradients:
     return gradients | post_gradients(gradients["x"], mix)  # there, x is the streams before the mix
 
 
-post_pre_op = Op("hc_post_pre", kernels=run_kernels, reference=run_reference, fake=new_results, eager=True)
+post_pre_op = Op("hc_post_pre", kernels=replayed(run_kernels), reference=run_reference, fake=new_results, eager=True)
 post_pre_op.define_backward(prepare_backward, backward)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..utils.autograd import Leaves, as_allocated, by_name, new_gradients, reference_gradients, save, saved
 from ..utils.op import BackwardOp, Gradients, Op
+from ..utils.replay import replayed
 from . import naive
 from .arguments import Options, Weights, check_streams, check_weights, checked_options
 from .collapse import collapse, collapse_backward
@@ -127,7 +128,7 @@ def backward(ctx: Any, d_results: list[Tensor]) -> Gradients:
 def define_pre_op(name: str) -> Op:
     op = Op(
         name,
-        kernels=run_kernels,
+        kernels=replayed(run_kernels),
         reference=run_reference,
         fake=lambda x, weights, options: new_results(x, weights.fn),
         eager=True,

@@ -18,24 +18,25 @@ from ..utils.hopper import safe_stages
 from ..utils.launch import launch
 from ..utils.tiles import opaque
 from .matmul import add_halves, dot_halves, dot_stacked_halves, halves
-from .streams import FEW_TOKENS, Streams, count_splits, fold_rows, load_streams, mixes_width
+from .streams import FEW_TOKENS, Streams, count_splits, fold_rows, load_streams, mixes_width, tuned_for
 
 
 def project(x: Streams, fn: Tensor) -> Tensor:
     """The partial sums [T, splits, mixes' width]: over each split of the columns, x @ fnᵀ and then Σ x²."""
     (tokens, n, width), rows = x.data.shape, len(fn)
-    few = tokens <= FEW_TOKENS
+    few = tuned_for(tokens) <= FEW_TOKENS
     if few:
         block_tokens, block_columns, stages, programs_per_sm = 16, 128, 2, 2
     elif x.data.dtype == torch.bfloat16:
         block_tokens, block_columns, stages, programs_per_sm = 128, 64, 4, 2
     else:
         block_tokens, block_columns, stages, programs_per_sm = 64, 64, 3, 3
-    work_tiles = -(-tokens // block_tokens) * -(-(rows + 1) // 32)
+    row_tiles = -(-(rows + 1) // 32)
+    work_tiles = -(-tuned_for(tokens) // block_tokens) * row_tiles
     steps, wave_size = n * -(-width // block_columns), programs_per_sm * current_card().multiprocessors
     splits = count_splits(work_tiles, steps, wave_size=wave_size, overhead=2, least=2, most=128 if few else 32)
     partial_sums = x.data.new_empty((tokens, splits, mixes_width(rows)), dtype=torch.float32)
-    launch(project_kernel, work_tiles * splits)(
+    launch(project_kernel, -(-tokens // block_tokens) * row_tiles * splits)(
         x,
         fn.contiguous(),
         partial_sums,

@@ -7,10 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..utils.invariance import is_batch_invariant
 from ..utils.tiles import Buffer, power_of_two
 
 # Up to this many tokens a call is bound by latency, not bandwidth, so each token is spread over many programs.
 FEW_TOKENS = 64
+INVARIANT_TOKENS = 4096  # under batch invariance, every call is tiled and split as one of this many
 
 
 class Streams(NamedTuple):
@@ -27,6 +29,11 @@ def streams_of(x: Tensor) -> Streams:
     x = x if x.stride(2) == 1 else x.contiguous()
     _, n, width = x.shape
     return Streams(x, x.stride(0), tl.constexpr(width) if n == 1 or x.stride(1) == width else x.stride(1))
+
+
+def tuned_for(tokens: int) -> int:
+    """The number of tokens that chooses the order of a forward's sums."""
+    return INVARIANT_TOKENS if is_batch_invariant() else tokens
 
 
 def mixes_width(rows: int) -> int:

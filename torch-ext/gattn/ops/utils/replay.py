@@ -27,7 +27,14 @@ ALLOCATIONS = {
     torch.empty_like: Tensor.new_empty,
     Tensor.new_zeros: Tensor.new_zeros,
 }
-VIEWS = ("__get__", "__getitem__", "contiguous")  # these may return a view of their first argument
+VIEWS = (
+    "__get__",
+    "__getitem__",
+    "contiguous",
+    "expand",
+    "reshape",
+    "unsqueeze",
+)  # these may return a view of their first argument
 SEEN_ONCE, NOT_REPLAYABLE = "seen once", "not replayable"
 
 
@@ -129,11 +136,11 @@ def record(body: Body, arguments: Sequence[Any], inputs: list[Tensor]) -> tuple[
     return results, recorder.finish(results)
 
 
-def replayed(body: Body, variant: Callable[..., Hashable]) -> Body:
+def replayed(body: Body, variant: Callable[..., Hashable] | None = None) -> Body:
     """An op's `kernels`, which must write only to the tensors that it makes, with repeated calls replayed.
 
-    `variant` maps the arguments to whatever selects the kernels' specializations. The first call of each variant
-    compiles them all in parallel (see `precompile.py`).
+    `variant` maps the arguments to whatever selects the kernels' specializations. If it is given, the first call of
+    each variant compiles them all in parallel (see `precompile.py`).
     """
 
     @functools.wraps(body)
@@ -153,6 +160,14 @@ def replayed(body: Body, variant: Callable[..., Hashable]) -> Body:
             return results
         if known is None:
             remember(key, SEEN_ONCE)
+        if variant is None:
+            return body(*arguments)
         return run_precompiled((body, inputs[0].device, variant(*arguments)), lambda: body(*arguments))
 
     return run
+
+
+def replayed_tensor(body: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`replayed` for an op with one result."""
+    run = replayed(lambda *arguments: [body(*arguments)])
+    return functools.wraps(body)(lambda *arguments: run(*arguments)[0])

@@ -16,6 +16,7 @@ from ..common.arguments import (
     check_indices_and_ranges,
     checked_fp8_cache,
     checked_scale,
+    table_for_each_query,
 )
 from ..common.fp8_cache import dequantized
 from .bwd import attend_backward
@@ -50,7 +51,8 @@ def sparse_attention(
         sink: [H], one more logit for each head, which has no value.
         k_rope: [N, R] or [blocks, page, R], the keys' last R columns. kv then has only the first D − R.
         starts, ends: [Q]. Query i also attends to the keys starts[i] <= j < ends[i].
-        block_table: [Q, pages], the block that holds each page of a query's keys. N is then pages · page.
+        block_table: [Q / S, pages], the block that holds each page of the keys. N is then pages · page. A row serves
+            S consecutive queries.
 
     Returns:
         [Q, H, value_dim] in q's type, with zeros for a query with no key. With `return_lse`, also the natural log of
@@ -67,6 +69,7 @@ def sparse_attention(
     value_dim = q.shape[2] if value_dim is None else value_dim
     value_dim = checked_count("value_dim", value_dim, 1, q.shape[2])
     scale = checked_scale(scale, q)
+    block_table = table_for_each_query(block_table, q.shape[0])
     out, lse = attention_op(Attention(q, kv, k_rope, sink, indices, starts, ends, block_table, scale, value_dim))
     return (out, lse) if return_lse else out
 

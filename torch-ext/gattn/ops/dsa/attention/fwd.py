@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ...utils.card import current_card
 from ...utils.hopper import gluon_for_hopper
+from ...utils.invariance import is_batch_invariant
 from ...utils.launch import launch
 from ...utils.stage import Stage, portable
 from ...utils.tiles import LOG2_E, dense, power_of_two, to_operand
@@ -51,17 +52,18 @@ from . import hopper
 MOST_SPLITS = 64
 FEWEST_KEYS = 128  # in a split. With fewer, writing and merging its result costs more than it saves.
 MERGE_TILE = 8192
+MANY_WAVES = 8  # beside these, a last one that is partly empty counts for little
 
 
 def choose_tiling(q: Tensor, keys: Keys) -> Tiling:
-    queries, heads, _ = q.shape
+    heads = q.shape[1]
     if has_fp32(q, keys):
         return Tiling(16, 16, warps=4, stages=1)
     if not copies_straight(q, keys):
         return Tiling(16, 32, warps=4)
     # With few heads or a lone query the gather is the limit. Two programs on an SM, with one key buffer each, then do
     # better than one with two buffers.
-    if heads <= 16 or queries == 1 or not supports_pipeline_hints():
+    if heads <= 16 or hopper.is_lone(q) or not supports_pipeline_hints():
         return current_card().first_fitting((93, Tiling(16, 64, warps=4)), (0, Tiling(16, 32, warps=4)))
     return Tiling(32 if heads <= 32 else 64, 64, warps=8, pipeline_hints=True, transposed=heads <= 32)
 
@@ -99,11 +101,22 @@ FORWARD: Stage[tuple[Callable[..., None], Tiling]] = Stage(
 )
 
 
+def count_resident(tiling: Tiling) -> int:
+    """The programs of a wave."""
+    return current_card().multiprocessors * max(8 // tiling.warps, 1)
+
+
+def has_long_lists(x: Attention) -> bool:
+    """Whether a wave is likely to outlast two more launches."""
+    return x.indices is None or x.indices.shape[1] >= 8 * FEWEST_KEYS
+
+
 def count_splits(x: Attention, tiling: Tiling) -> tuple[int, int]:
     """This call's splits, and the most that a longer cache would give. The latter chooses the compiled variants."""
+    if is_batch_invariant():
+        return 1, 1
     work_tiles = x.q.shape[0] * triton.cdiv(x.q.shape[1], tiling.heads)
-    resident_programs = current_card().multiprocessors * max(8 // tiling.warps, 1)
-    most = max(min(resident_programs // max(work_tiles, 1), MOST_SPLITS), 1)
+    most = max(min(count_resident(tiling) // max(work_tiles, 1), MOST_SPLITS), 1)
     topk = 0 if x.indices is None else x.indices.shape[1]
     if x.starts is None:
         splits = min(most, max(triton.cdiv(topk, FEWEST_KEYS), 1))
@@ -111,12 +124,26 @@ def count_splits(x: Attention, tiling: Tiling) -> tuple[int, int]:
     return min(most, max(triton.cdiv(topk + count_positions(x.kv, x.block_table), FEWEST_KEYS), 2)), most
 
 
+def count_in_whole_waves(queries: int, heads: int, tiling: Tiling) -> int:
+    """The queries before a last wave that would be at most half full. That one is split, in a launch of its own."""
+    head_blocks = triton.cdiv(heads, tiling.heads)
+    waves, left = divmod(queries * head_blocks, count_resident(tiling))
+    if is_batch_invariant() or not 0 < waves < MANY_WAVES or not 0 < 2 * left <= count_resident(tiling):
+        return queries
+    return waves * count_resident(tiling) // head_blocks or queries
+
+
 def attend(x: Attention, out: Tensor, lse: Tensor) -> None:
     """Write out [Q, H, value_dim] and lse [Q, H]."""
     keys = keys_of(x.kv, x.k_rope, x.block_table)
-    selection = selection_of(x.kv, x.indices, x.starts, x.ends, x.block_table)
     q, (queries, heads, _) = heads_of(x.q), x.q.shape
     launcher, tiling = FORWARD.choose(q, keys, x.scale, x.value_dim)
+    if (whole := count_in_whole_waves(queries, heads, tiling)) < queries and has_long_lists(x):
+        for part in (slice(whole), slice(whole, None)):
+            given = {name: getattr(x, name) for name in ("q", "indices", "starts", "ends", "block_table")}
+            attend(x._replace(**{name: y[part] for name, y in given.items() if y is not None}), out[part], lse[part])
+        return
+    selection = selection_of(x.kv, x.indices, x.starts, x.ends, x.block_table)
     splits, most_splits = count_splits(x, tiling)
     split_out, split_lse = out, lse
     if splits > 1:

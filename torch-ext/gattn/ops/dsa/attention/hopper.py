@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...utils.card import current_card
+from ...utils.invariance import is_batch_invariant
 from ...utils.launch import launch
 from ..common.cache import KeySelection, find_topk_length, load_indices
 from ..common.heads import Heads
@@ -38,13 +39,18 @@ def unmet_need(q: Heads, keys: Keys, scale: float, value_dim: int) -> str | None
     return None
 
 
+def is_lone(q: Tensor) -> bool:
+    """Whether the call may take a tiling for a single query."""
+    return q.shape[0] == 1 and not is_batch_invariant()
+
+
 def choose_tiling(q: Tensor) -> Tiling:
     """16 heads choose the narrow kernel, and 64 the wide one.
 
     A lone query takes the narrow kernel, which spreads it over more SMs. From 17 to 32 heads are padded to 64:
     transposed wgmmas would save them about 15%, at the price of a third kernel.
     """
-    return Tiling(16 if q.shape[1] <= 16 or q.shape[0] == 1 else 64, 64, warps=16)
+    return Tiling(16 if q.shape[1] <= 16 or is_lone(q) else 64, 64, warps=16)
 
 
 def attend(

@@ -85,6 +85,13 @@ def count_positions(keys: Tensor, block_table: Tensor | None) -> int:
     return math.prod(keys.shape[:-1]) if block_table is None else block_table.shape[1] * keys.shape[1]
 
 
+def table_for_each_query(block_table: Tensor | None, queries: int) -> Tensor | None:
+    """[Q, pages] from [Q / S, pages]."""
+    if block_table is None or block_table.shape[0] == queries:
+        return block_table
+    return block_table[:, None].expand(-1, queries // block_table.shape[0], -1).flatten(0, 1)
+
+
 def check_queries(name: str, q: Any, device: torch.device | None, width: int, *dtypes: torch.dtype) -> None:
     check_tensor(name, q, device, (*FLOATS, *dtypes))
     check_rank(name, q, "[Q, H, D]", 3)
@@ -128,7 +135,14 @@ def check_pages(name: str, keys: Tensor, q: Tensor, block_table: Any) -> None:
     if keys.ndim == 3:
         check_range(f"{name}'s page size", keys.shape[1], 1, MAX_KEYS)
     if block_table is not None:
-        check_per_query("block_table", block_table, q, "[Q, pages]", 2)
+        check_tensor("block_table", block_table, q.device, INDICES)
+        check_rank("block_table", block_table, "[Q / S, pages]", 2)
+        queries, rows = q.shape[0], block_table.shape[0]
+        if rows != queries and (rows == 0 or queries % rows):
+            raise ValueError(
+                f"block_table must have shape [Q / S, pages] for a whole S, with Q = {queries}, "
+                f"got {list(block_table.shape)}"
+            )
         check_range("block_table's pages · page", count_positions(keys, block_table), 0, MAX_KEYS)
 
 
@@ -165,18 +179,25 @@ def check_attention(q: Any, kv: Any, k_rope: Any, block_table: Any, device: torc
 def checked_fp8_cache(q: Any, kv: Tensor, k_rope: Any, block_table: Any) -> Tensor:
     """Check an fp8 cache. Returns kv without the dimension that FlashMLA has for its one key head."""
     check_queries("q", q, None, MAX_MAIN_WIDTH + MAX_REST_WIDTH)
-    check_tensor("kv", kv, q.device, (torch.uint8,))
     if k_rope is not None:
         raise ValueError("k_rope must be None with a uint8 kv, which holds the whole keys")
-    if q.shape[2] not in (576, 512):
-        raise ValueError(f"q's width D must be 576 or 512 with a uint8 kv, FlashMLA's fp8 cache, got {q.shape[2]}")
-    size = V32_KEY_BYTES if q.shape[2] == 576 else V4_KEY_BYTES
-    cache = kv.squeeze(2) if kv.ndim == 4 else kv
-    may_be_flat = size == V32_KEY_BYTES and block_table is None
+    cache = checked_cache_layout("kv", kv, "q's width", q.shape[2], q.device, may_be_flat=block_table is None)
+    check_pages("kv", cache, q, block_table)
+    return cache
+
+
+def checked_cache_layout(
+    name: str, given: Any, width_name: str, width: int, device: torch.device, may_be_flat: bool
+) -> Tensor:
+    check_tensor(name, given, device, (torch.uint8,))
+    if width not in (576, 512):
+        raise ValueError(f"{width_name} D must be 576 or 512 with a uint8 {name}, FlashMLA's fp8 cache, got {width}")
+    size = V32_KEY_BYTES if width == 576 else V4_KEY_BYTES
+    cache, may_be_flat = given.squeeze(2) if given.ndim == 4 else given, may_be_flat and size == V32_KEY_BYTES
     if cache.ndim not in ((2, 3) if may_be_flat else (3,)) or cache.shape[-1] != size:
         layouts = f"[N, {size}], " * may_be_flat + f"[blocks, page, {size}] or [blocks, page, 1, {size}]"
-        raise ValueError(f"a uint8 kv for q's width {q.shape[2]} must have shape {layouts}, got {list(kv.shape)}")
-    check_pages("kv", cache, q, block_table)
+        raise ValueError(f"a uint8 {name} for {width_name} {width} must have shape {layouts}, got {list(given.shape)}")
+    check_range(f"{name}'s number of rows", math.prod(cache.shape[:-1]), 0, MAX_KEYS)
     return cache
 
 

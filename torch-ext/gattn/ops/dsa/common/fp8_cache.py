@@ -31,9 +31,14 @@ class Fp8Views(NamedTuple):
         return 128 if self.scales.is_floating_point() else 64
 
 
+def has_dense_pages(cache: Tensor) -> bool:
+    """Whether its pages are contiguous, and aligned to 4 bytes."""
+    return cache.stride()[-2:] == (cache.shape[-1], 1) and cache.stride(0) % 4 == cache.storage_offset() % 4 == 0
+
+
 def views_of(cache: Tensor) -> Fp8Views:
-    """The cache is copied only if its pages are not contiguous, or not aligned to 4 bytes."""
-    if cache.stride()[-2:] != (cache.shape[-1], 1) or cache.stride(0) % 4 or cache.storage_offset() % 4:
+    """The cache is copied only if its pages are not dense."""
+    if not has_dense_pages(cache):
         cache = cache.clone(memory_format=torch.contiguous_format)
     if cache.shape[-1] == V32_KEY_BYTES:
         quantized, scales, rope = cache.split([512, 16, 128], -1)

@@ -1,15 +1,17 @@
 """`indexer_logits` and `indexer_topk`: the interfaces, and the loop over slabs of queries that bounds the memory."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from ...utils.checks import checked_count
+from ...utils.checks import check_flag, checked_count
 from ...utils.launch import check_fp8_support
 from ...utils.op import Op
 from .. import naive
-from ..common.arguments import FP8, MAX_KEYS, Indexer, check_indexer, count_positions
+from ..common.arguments import FP8, MAX_KEYS, Indexer, check_indexer, count_positions, table_for_each_query
 from ..common.slabs import even_slabs
-from ..topk.kernels import select, tile_for, workspace_size
+from ..topk.kernels import select, workspace_bytes
 from .logits import may_share_keys, score
 
 SLAB_BYTES = 768 * 2**20
@@ -34,7 +36,8 @@ def indexer_logits(
         weights: [Q, H].
         starts, ends: [Q]. Query i sees the keys starts[i] <= j < ends[i].
         k_scale: [N], or [blocks, page].
-        block_table: [Q, pages], the block that holds each page of a query's keys. N is then pages · page.
+        block_table: [Q / S, pages], the block that holds each page of the keys. N is then pages · page. A row serves
+            S consecutive queries, such as one sequence's drafted tokens, which then share their loads of the keys.
 
     Returns:
         fp32 [Q, N], with −inf outside each query's range.
@@ -54,6 +57,7 @@ def indexer_topk(
     *,
     k_scale: Tensor | None = None,
     block_table: Tensor | None = None,
+    sorted: bool = True,
 ) -> Tensor:
     """`topk_indices` of `indexer_logits`, with under 1 GiB of scores at a time.
 
@@ -62,6 +66,7 @@ def indexer_topk(
     """
     inputs = Indexer(q, k, weights, starts, ends, k_scale, block_table)
     check_indexer(*inputs)
+    check_flag("sorted", sorted)
     return indexer_topk_op(inputs, checked_count("topk", topk, 0, MAX_KEYS))
 
 
@@ -83,7 +88,7 @@ def run_logits_kernel(x: Indexer) -> Tensor:
 
 
 def run_logits_reference(x: Indexer) -> Tensor:
-    return naive.indexer_logits(**x._asdict())
+    return naive.indexer_logits(**x._asdict() | {"block_table": table_for_each_query(x.block_table, len(x.q))})
 
 
 def new_indices(x: Indexer, topk: int) -> Tensor:
@@ -95,8 +100,7 @@ def run_topk_kernels(x: Indexer, topk: int) -> Tensor:
     indices, length = new_indices(x, topk), count_positions(x.k, x.block_table)
     padded = -(-length // 16) * 16  # for wide loads
     x = x._replace(k=x.k if x.k.stride(-1) == 1 else x.k.contiguous())
-    for slab in even_slabs(len(indices), 4 * (padded + workspace_size(length, tile_for(topk))), SLAB_BYTES):
-        inputs = slab_inputs(x, slab)
+    for slab, inputs in slabs_of(x, 4 * padded + workspace_bytes(length, topk)):
         logits = x.q.new_empty(inputs.q.shape[0], padded, dtype=torch.float32)
         score(inputs, logits, may_share_keys(x), fill=False)
         select(logits, inputs.starts, inputs.ends, indices[slab], length)
@@ -105,9 +109,9 @@ def run_topk_kernels(x: Indexer, topk: int) -> Tensor:
 
 
 def run_topk_reference(x: Indexer, topk: int) -> Tensor:
-    indices, (queries, heads, width) = new_indices(x, topk), x.q.shape
-    for slab in even_slabs(queries, 4 * count_positions(x.k, x.block_table) * (2 * heads + width + 8), SLAB_BYTES):
-        indices[slab] = naive.topk_indices(run_logits_reference(slab_inputs(x, slab)), topk)
+    indices, (_, heads, width) = new_indices(x, topk), x.q.shape
+    for slab, inputs in slabs_of(x, 4 * count_positions(x.k, x.block_table) * (2 * heads + width + 8)):
+        indices[slab] = naive.topk_indices(run_logits_reference(inputs), topk)
     return indices
 
 
@@ -117,6 +121,16 @@ indexer_topk_op = Op(
 )
 
 
-def slab_inputs(x: Indexer, slab: slice) -> Indexer:
-    block_table = None if x.block_table is None else x.block_table[slab]
-    return Indexer(x.q[slab], x.k, x.weights[slab], x.starts[slab], x.ends[slab], x.k_scale, block_table)
+def slabs_of(x: Indexer, query_bytes: int) -> Iterator[tuple[slice, Indexer]]:
+    """Each slab's queries and inputs. It has all the queries of some rows of the block table, or some of one row's."""
+    queries, table = x.q.shape[0], x.block_table
+    if queries * query_bytes <= SLAB_BYTES:
+        yield slice(None), x
+        return
+    run = 1 if table is None else queries // len(table)
+    for rows in even_slabs(queries // run, run * query_bytes, SLAB_BYTES):
+        first, stop = rows.start * run, rows.stop * run
+        for part in even_slabs(run, query_bytes, SLAB_BYTES) if stop - first == run else [slice(0, stop - first)]:
+            slab = slice(first + part.start, min(first + part.stop, stop))
+            per_query = {name: getattr(x, name)[slab] for name in ("q", "weights", "starts", "ends")}
+            yield slab, x._replace(**per_query, block_table=None if table is None else table[rows])

@@ -66,18 +66,27 @@ def choose_config(x: Indexer, grouped: bool) -> Config:
     return Config(64, columns, stages=3, registers=registers, keys_in_registers=not INTERPRETED)
 
 
+def count_sharing(x: Indexer) -> int:
+    """How many consecutive queries read one cache: those of a row of the block table, or else all."""
+    queries, table = x.q.shape[0], x.block_table
+    return max(queries if table is None or table.stride(0) == 0 else queries // max(table.shape[0], 1), 1)
+
+
 def may_share_keys(x: Indexer) -> bool:
     """Whether a program should take a group of neighbouring queries, and load each key once for all of them."""
-    return x.q.shape[0] > FEW_QUERIES and (x.block_table is None or x.block_table.stride(0) == 0)
+    has_drafts = x.block_table is not None and x.block_table.shape[0] < x.q.shape[0]
+    return has_drafts or count_sharing(x) > FEW_QUERIES
 
 
 def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
     """Write logits [Q, at least N]. Without `fill`, what lies outside the ranges is undefined."""
     config, selection = choose_config(x, grouped), selection_of(x.k, None, x.starts, x.ends, x.block_table)
-    queries, heads, width = x.q.shape
+    (queries, heads, width), sharing = x.q.shape, count_sharing(x)
     heads = min(side(heads), config.columns)
     together = config.columns // heads if grouped else 1
-    groups = triton.cdiv(queries, together)
+    if sharing <= 2:
+        together = min(together, 2)
+    groups = queries // sharing * triton.cdiv(sharing, together)
     length = count_positions(x.k, x.block_table)
     splits = min(triton.cdiv(PROGRAMS, max(groups, 1)), triton.cdiv(length, 4 * config.keys))
     k = cache_of(x.k, x.block_table)
@@ -89,7 +98,8 @@ def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
         selection,
         logits,
         logits.stride(0),
-        queries,
+        sharing,
+        groups,
         splits,
         FILL=fill,
         QUERIES=together,
@@ -119,10 +129,11 @@ def relu(x: tl.tensor) -> tl.tensor:
 
 
 class Group(NamedTuple):
-    """A program's queries. Members past the call's last query repeat that query, and store nothing."""
+    """A program's queries. Members past the last query of their cache repeat that query, and store nothing."""
 
     first: tl.tensor
-    last: tl.tensor  # the call's last query
+    last: tl.tensor
+    table_row: tl.tensor
     logits: tl.tensor  # the first query's row
     stride: tl.tensor
     members: tl.tensor  # [1, queries]: 0, 1, ...
@@ -217,7 +228,7 @@ def score_tile(
     HEADS: tl.constexpr = q.shape[1] // group.members.shape[1]
     ALL_FOUND: tl.constexpr = end is None and not selection.PAGED
     positions = first + tl.arange(0, KEYS)
-    rows = rows_at(selection, group.first, positions if end is None else below(positions, end))
+    rows = rows_at(selection, group.table_row, positions if end is None else below(positions, end))
     if k_scale.WIDTH:
         scales = tl.load(row_pointers(k_scale, rows), mask=(rows >= 0) | ALL_FOUND).to(tl.float32)
     keys = load_rows(k, rows, 0, q.shape[0], ALL_FOUND)
@@ -241,7 +252,7 @@ def score_tile(
     store_logits(group, positions, tile, mask, first_head > 0 if H > HEADS else None)
 
 
-@triton.jit(do_not_specialize=["count", "splits"])
+@triton.jit(do_not_specialize=["sharing", "groups", "splits"])
 def score_kernel(
     q: Heads,
     k: Cache,
@@ -250,7 +261,8 @@ def score_kernel(
     selection: KeySelection,
     logits: tl.tensor,
     logits_stride: tl.tensor,
-    count: tl.tensor,
+    sharing: tl.tensor,  # from `count_sharing`. No group has queries of two caches
+    groups: tl.tensor,
     splits: tl.tensor,
     FILL: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -260,12 +272,12 @@ def score_kernel(
     IN_REGISTERS: tl.constexpr,
 ) -> None:
     """A program takes a group of QUERIES queries, and one split of the keys that any of them sees."""
-    groups = tl.cdiv(count, QUERIES)
     # Causal queries with the most keys go first, so that the card's last programs are short.
-    query, split = (groups - 1 - tl.program_id(0) % groups) * QUERIES, tl.program_id(0) // groups
-    group = Group(
-        query, count - 1, logits + query.to(tl.int64) * logits_stride, logits_stride, tl.arange(0, QUERIES)[None, :]
-    )
+    number, split = groups - 1 - tl.program_id(0) % groups, tl.program_id(0) // groups
+    table_row, nth = number // tl.cdiv(sharing, QUERIES), number % tl.cdiv(sharing, QUERIES)
+    query, last = table_row * sharing + nth * QUERIES, (table_row + 1) * sharing - 1
+    members = tl.arange(0, QUERIES)[None, :]
+    group = Group(query, last, table_row, logits + query.to(tl.int64) * logits_stride, logits_stride, members)
     low, high, all_start, all_end = visible_bounds(selection, group, 0)
     low = tl.minimum(low, high) // KEYS * KEYS
     if FILL:
@@ -279,7 +291,7 @@ def score_kernel(
 
     for first_head in range(0, q.H, HEADS):
         columns = tl.arange(0, QUERIES * HEADS)
-        owners, heads = tl.minimum(query + columns // HEADS, count - 1), first_head + columns % HEADS
+        owners, heads = tl.minimum(query + columns // HEADS, last), first_head + columns % HEADS
         q_tile, factors = load_heads(q, owners, heads, 0, WIDTH, q.WIDTH).T, load_scalars(weights, owners, heads)
         # First the tiles that need masks, skipping those that no query sees. Then the inner tiles.
         first = begin

@@ -1,17 +1,15 @@
-"""Exact top-k of each row of logits [Q, N], by a threshold search. It writes ascending int32 indices [Q, topk].
+"""Exact top-k of each row of logits [Q, N]. It writes ascending int32 indices [Q, topk].
 
-A program takes a row. It finds the k-th largest value by bisection on the float's bits, where a step only counts the
-values at or above a guess. That is cheap for one tile in registers, so a long row is first filtered down to one tile:
+The search in `threshold.py` is cheap for one tile in registers, so a long row is first filtered down to one tile:
 
-1. Take the elementwise maximum of the row's tiles. Its k-th largest value is a lower bound on the row's, and few values
-   reach that bound: about 1.4 k, for k = half a tile and a row in random order.
-2. Compact the columns that reach the bound into a list of candidates, and select among those.
+1. Estimate a bound from a sample of the row, such that somewhat over k values should reach it.
+2. In one pass over the row, list the *candidates* that do, in order.
+3. If there are from k to a tile of them, they hold the top k. Select among those.
 
-If the list overflows, as with massive ties, the bisection runs over the whole row instead.
+Otherwise steps 1 and 2 run again with the whole row as the sample, which gives a bound that k values surely reach. If
+that list overflows too, as with massive ties, the search runs over the whole row. No result depends on the estimate.
 
-With few long rows, a program takes one split of a row, and a second launch selects among the splits' winners.
-
-A float's *order* is an int32 that sorts as the float does: see `order_of`.
+With few long rows, `filter_kernel` first takes steps 1 and 2 with a program for each split of a row.
 """
 
 from typing import NamedTuple
@@ -21,13 +19,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.card import current_card
+from ...utils.card import INTERPRETED, current_card
 from ...utils.launch import launch
 from ...utils.tiles import Buffer, dense, power_of_two
 from ..common.cache import load_bound
+from .threshold import LOWEST_FLOAT, Row, extremes, find_threshold, load_columns, load_tile, order_of
 
-SMALLEST_TILE, LARGEST_TILE = 1024, 16384
-LOWEST = tl.constexpr(-0x7F7FFFFF)  # the order of the lowest finite float: see `value_of`
+SMALLEST_TILE, LARGEST_TILE = 4096, 16384
+MOST_SPLITS = tl.constexpr(32)
+RUN = tl.constexpr(8)  # neighbouring columns in a sample: a sector of memory
+SPARSEST_SAMPLE = tl.constexpr(32)  # it has at least one column in this many
+INLINE_PTX = tl.constexpr(not INTERPRETED)
 
 
 class Config(NamedTuple):
@@ -37,23 +39,29 @@ class Config(NamedTuple):
     registers: int | None = None
 
 
+class Logits(NamedTuple):
+    data: Buffer
+    row_stride: int
+    column_stride: int
+    starts: Buffer
+    ends: Buffer
+
+
 def tile_for(topk: int) -> int:
     return min(max(power_of_two(topk * 7 // 4), SMALLEST_TILE), LARGEST_TILE)
 
 
 def choose_config(rows: int, length: int, topk: int) -> Config:
     tile, multiprocessors = tile_for(topk), current_card().multiprocessors
-    warps = max(min(tile // 512, 16), 4)
     if rows > 2 * multiprocessors:
-        return Config(tile, warps, 1, registers=80 if tile <= 8192 else None)
-    # The splits' winners form the second round's row. With √(length / topk) splits, both rounds take equally long.
-    splits = min(int((length / topk) ** 0.5), multiprocessors // rows)
-    return Config(tile, warps, splits if splits >= 6 and length > tile else 1)
+        return Config(tile, min(tile // 512, 16), 1, registers=80 if tile <= 8192 else None)
+    splits = min(4 * multiprocessors // rows, MOST_SPLITS.value, triton.cdiv(length, tile))
+    return Config(tile, 16, splits if length > 4 * tile else 1)
 
 
-def workspace_size(length: int, tile: int) -> int:
-    """The 32-bit words that a program needs: its list of candidates, and a bit for each column."""
-    return 0 if length + 15 <= tile else tile + (length // tile + 2) * (tile // 32)
+def workspace_bytes(length: int, topk: int) -> int:
+    """A program's list of candidates. Each is a value's bits and, above them, its column."""
+    return 0 if length <= tile_for(topk) else 8 * tile_for(topk)
 
 
 def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: Tensor, length: int) -> None:
@@ -62,160 +70,111 @@ def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: 
     if indices.numel() == 0:
         return
     config = choose_config(rows, length, topk)
-
-    def select_round(x: Tensor, length: int, splits: int, out: Tensor, **optional: Tensor | None) -> None:
-        room = workspace_size(-(-length // splits), config.tile)
-        launch(select_kernel, rows * splits)(
-            x,
-            *x.stride(),
-            x.shape[1],
-            length,
-            splits,
-            topk,
-            out,
-            out.new_empty(rows * splits, room),
-            room,
-            **dict.fromkeys(("starts", "ends", "values_out", "names")) | optional,
-            TILE=config.tile,
-            num_warps=config.warps,
-            maxnreg=config.registers,
-        )
-
-    if config.splits == 1:
-        select_round(logits, length, 1, indices, starts=dense(starts), ends=dense(ends))
-        return
-    winners = indices.new_empty(rows, config.splits * topk)
-    values = torch.empty_like(winners, dtype=torch.float32)
-    select_round(logits, length, config.splits, winners, starts=dense(starts), ends=dense(ends), values_out=values)
-    select_round(values, values.shape[1], 1, indices, names=winners)
-
-
-class Row(NamedTuple):
-    """A program's logits, from `start` to `end`. Columns up to `width` may be read, which lets loads be vectorised."""
-
-    data: Buffer
-    stride: tl.tensor
-    width: tl.tensor
-    start: tl.tensor
-    end: tl.tensor
-
-
-class Result(NamedTuple):
-    indices: Buffer
-    logits: Buffer  # the winners' values, for a second round, or None
-    names: Buffer  # in a second round, each column's index in the original row. None writes the column itself
-    topk: tl.tensor
+    lists = indices.new_empty(rows * config.splits, workspace_bytes(length, topk) // 8, dtype=torch.int64)
+    counts = indices.new_empty(rows * config.splits) if config.splits > 1 else None
+    source = Logits(logits, *logits.stride(), dense(starts), dense(ends))
+    shared = source, logits.shape[1], length, topk, config.splits, lists, counts
+    if config.splits > 1:
+        launch(filter_kernel, rows * config.splits)(*shared, TILE=config.tile, num_warps=min(config.tile // 512, 16))
+    launch(select_kernel, rows)(*shared, indices, TILE=config.tile, num_warps=config.warps, maxnreg=config.registers)
 
 
 @triton.jit
-def value_of(order: tl.tensor) -> tl.tensor:
-    """The inverse of `order_of`. Consecutive orders give consecutive floats."""
-    return tl.where(order < 0, -order | -0x80000000, order).to(tl.float32, bitcast=True)
+def row_of(logits: Logits, query: tl.tensor, width: tl.tensor, length: tl.tensor) -> Row:
+    start = length * 0 if logits.starts is None else load_bound(logits.starts, query, length)
+    end = length if logits.ends is None else tl.maximum(load_bound(logits.ends, query, length), start)
+    return Row(logits.data + query * logits.row_stride, logits.column_stride, width, start // 16 * 16, start, end)
 
 
 @triton.jit
-def order_of(value: tl.tensor) -> tl.tensor:
-    """The bits of the float's magnitude as an int32, negated for a negative float."""
-    bits = value.to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-
-
-@triton.jit
-def load_tile(row: Row, first: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    columns = tl.multiple_of(first, 16) + tl.arange(0, TILE)
-    pointers = row.data + columns.to(tl.int64) * row.stride
-    if (first >= row.start) & (first + TILE <= row.end):
-        tile = tl.load(pointers).to(tl.float32)
+def scatter(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """`tl.store`, for which Triton would first pass all three through shared memory to another layout."""
+    if not INLINE_PTX:
+        tl.store(pointers, x, mask)
+    elif x.dtype == tl.int64:
+        wide: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p st.global.b64 [$1], $2; }"
+        tl.inline_asm_elementwise(wide, "=r,l,l,r", [pointers, x, mask.to(tl.int32)], tl.int32, False, 1)
     else:
-        tile = tl.load(pointers, mask=columns < tl.minimum(row.width, (row.end + 15) // 16 * 16)).to(tl.float32)
-        tile = tl.where((columns >= row.start) & (columns < row.end), tile, -float("inf"))
-    return tile
+        narrow: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p st.global.b32 [$1], $2; }"
+        tl.inline_asm_elementwise(narrow, "=r,l,r,r", [pointers, x, mask.to(tl.int32)], tl.int32, False, 1)
 
 
 @triton.jit
-def count_from(guess: tl.tensor, tile: tl.tensor, row: Row, rest: tl.tensor | None) -> tl.tensor:
-    """How many values are at least `guess`: in the tile, and in the row from column `rest` on."""
-    counts = tl.where(tile >= guess, 1.0, 0.0)
-    if rest is None:
-        total = tl.sum(counts).to(tl.int32)
-    else:
-        for first in range(rest, row.end, tile.shape[0]):
-            counts += tl.where(load_tile(row, first, tile.shape[0]) >= guess, 1.0, 0.0)
-        total = tl.sum(counts.to(tl.int32))
-    return total
+def find_bound(row: Row, topk: tl.tensor, is_sure: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """The sample is evenly spaced runs of the row. Its tiles are folded into one by their elementwise maximum."""
+    runs = tl.cdiv(row.end - row.begin, RUN)
+    tiles = tl.cdiv(runs, tl.where(is_sure, 1, SPARSEST_SAMPLE) * (TILE // RUN))
+    spacing = tl.maximum(runs / (tiles * (TILE // RUN)), 1.0)
+    largest = tl.full((TILE,), -float("inf"), tl.float32)
+    for number in range(tiles):
+        run = number * (TILE // RUN) + tl.arange(0, TILE // RUN)
+        run = tl.where(is_sure, run, (run * spacing).to(tl.int32))
+        tile = load_columns(row, row.begin + (run[:, None] * RUN + tl.arange(0, RUN)[None, :])).reshape(TILE)
+        largest = tl.where(tile > largest, tile, largest)
+    # The sample holds this many of the top k on average. Five standard deviations more leave room for correlations.
+    expected = topk / spacing
+    rank = tl.where(is_sure, topk, (expected + 5 * tl.sqrt(expected) + 4).to(tl.int32))
+    bound, _ = find_threshold(largest, row, None, *extremes(largest), rank, rank // 16)
+    return tl.where(tl.sum(tl.where(largest >= bound, 1, 0)) < rank, LOWEST_FLOAT, bound)
 
 
 @triton.jit
-def bisect(
-    tile: tl.tensor,
-    row: Row,
-    rest: tl.tensor | None,
-    low: tl.tensor,
-    high: tl.tensor,
-    topk: tl.tensor,
-    slack: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Raise the threshold `low` until at most topk + slack values reach it, or it is the k-th largest value itself.
-
-    `low` and `high` are orders, and no value reaches `high`. Returns the threshold, and how many of the values that
-    equal it may be taken.
-    """
-    reached, above = count_from(value_of(low), tile, row, rest), 0  # how many reach low and high
-    guess, by_value = low + 1, 1  # this first guess settles massive ties at once
-    while (reached > topk + slack) & (low + 1 < high):
-        count = count_from(value_of(guess), tile, row, rest)
-        # The midpoint of the values converges faster on ordinary logits. The midpoint of the orders needs at most 32
-        # steps on any logits, so the two alternate while the count makes no progress.
-        by_value = tl.where((count != reached) & (count != above), 1, 1 - by_value)
-        enough = count >= topk
-        low, reached = tl.where(enough, guess, low), tl.where(enough, count, reached)
-        high, above = tl.where(enough, high, guess), tl.where(enough, above, count)
-        guess = order_of(0.5 * value_of(low) + 0.5 * value_of(high))
-        guess = tl.where((by_value == 1) & (low < guess) & (guess < high), guess, (low & high) + ((low ^ high) >> 1))
-    return low, tl.where(reached > topk + slack, topk - above, topk)
-
-
-@triton.jit
-def count_bits(x: tl.tensor) -> tl.tensor:
-    x = x.to(tl.uint32, bitcast=True)
-    x -= (x >> 1) & 0x55555555
-    x = (x & 0x33333333) + ((x >> 2) & 0x33333333)
-    return ((((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
-
-
-@triton.jit
-def list_columns(
-    row: Row, begin: tl.tensor, bound: tl.tensor, columns: tl.tensor, marks: tl.tensor, TILE: tl.constexpr
+def list_candidates(
+    row: Row, begin: tl.tensor, end: tl.tensor, bound: tl.tensor, candidates: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """Stream compaction: count the values that reach `bound`, and list their columns in order if at most TILE do.
-
-    They are first marked in a bit mask of 32-bit words, so that the prefix sum has few terms and few stores are masked.
-    """
-    for first in range(begin, row.end, TILE):
-        reaches = tl.reshape(load_tile(row, first, TILE) >= bound, (TILE // 32, 32))
-        words = tl.sum(tl.where(reaches, 1 << tl.arange(0, 32)[None, :], 0), 1)
-        tl.store(marks + (first - begin) // 32 + tl.arange(0, TILE // 32), words)
-    tl.debug_barrier()  # the stores of `marks` come before other threads load them
-
-    listed, used = 0, tl.cdiv(row.end - begin, 32)
-    for first in range(0, used, TILE // 4):
-        word_ids = first + tl.arange(0, TILE // 4)
-        words = tl.load(marks + word_ids, mask=word_ids < used, other=0)
-        counts = count_bits(words)
-        positions = listed + tl.cumsum(counts) - counts
-        listed += tl.sum(counts)
-        for nth in range(tl.where(listed <= TILE, tl.max(counts), 0)):
-            lowest = words & -words
-            bit = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
-            tl.store(columns + positions + nth, begin + word_ids * 32 + bit, mask=words != 0)
-            words ^= lowest
-    tl.debug_barrier()  # the stores of `columns` come before the caller loads them
+    """Stream compaction of the tiles from `begin` to `end`. Returns the count, which is over TILE on an overflow."""
+    listed, following = 0, load_tile(row, begin, TILE)
+    for first in range(begin, end, TILE):
+        tile = following
+        if first + TILE < end:
+            following = load_tile(row, first + TILE, TILE)
+        flags = tl.where(tile >= bound, 1, 0)
+        positions = listed + tl.cumsum(flags) - flags
+        listed += tl.sum(flags)
+        if listed <= TILE:
+            columns = (first + tl.arange(0, TILE)).to(tl.int64)
+            scatter(candidates + positions, columns << 32 | tile.to(tl.uint32, bitcast=True).to(tl.int64), flags != 0)
     return listed
+
+
+@triton.jit(do_not_specialize=["length", "topk", "splits"])
+def filter_kernel(
+    logits: Logits,
+    width: tl.tensor,
+    length: tl.tensor,
+    topk: tl.tensor,
+    splits: tl.tensor,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """All splits of a row find the same bound, each for itself."""
+    program = tl.program_id(0).to(tl.int64)
+    row, listed = row_of(logits, program // splits, width, length), 0
+    share = tl.cdiv(tl.cdiv(row.end - row.begin, TILE), splits) * TILE
+    begin = row.begin + tl.program_id(0) % splits * share
+    if (row.end - row.begin > TILE) & (begin < row.end):
+        bound, end = find_bound(row, topk, False, TILE), tl.minimum(begin + share, row.end)
+        listed = list_candidates(row, begin, end, bound, lists + program * TILE, TILE)
+    tl.store(counts + program, tl.minimum(listed, TILE + 1))
+
+
+@triton.jit
+def join_splits(counts: tl.tensor, splits: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The row's number of candidates, and where each lies in the splits' lists."""
+    numbers, offsets = tl.arange(0, MOST_SPLITS), tl.arange(0, TILE)
+    each = tl.load(counts + numbers, numbers < splits, 0)
+    firsts, split, first = tl.cumsum(each) - each, offsets * 0, offsets * 0
+    for bit in tl.static_range(4, -1, -1):  # a binary search
+        its_first = tl.gather(firsts, split + (1 << bit), 0)
+        is_reached = its_first <= offsets
+        split, first = tl.where(is_reached, split + (1 << bit), split), tl.where(is_reached, its_first, first)
+    return tl.sum(each), split * TILE + offsets - first
 
 
 @triton.jit
 def write_winners(
-    result: Result,
+    indices: tl.tensor,
     tile: tl.tensor,
     columns: tl.tensor,
     threshold: tl.tensor,
@@ -227,76 +186,62 @@ def write_winners(
     flags = tl.where(tile > threshold, 1, tl.where(tile == threshold, 1 << 16, 0))
     before = tl.cumsum(flags) - flags
     chosen = (tile > threshold) | ((tile == threshold) & (before >> 16 < ties_left))
-    positions = written + (before & 0xFFFF) + tl.minimum(before >> 16, ties_left)
-    if result.names is not None:
-        columns = tl.load(result.names + columns, mask=chosen)
-    tl.store(result.indices + positions, columns, mask=chosen)
-    if result.logits is not None:
-        tl.store(result.logits + positions, tile, mask=chosen)
+    scatter(indices + (written + (before & 0xFFFF) + tl.minimum(before >> 16, ties_left)), columns, chosen)
     total = tl.sum(flags)
     ties = tl.minimum(total >> 16, ties_left)
     return written + (total & 0xFFFF) + ties, ties_left - ties
 
 
-@triton.jit(do_not_specialize=["length", "splits", "topk"])
+@triton.jit
+def select_from_tile(indices: tl.tensor, tile: tl.tensor, columns: tl.tensor, row: Row, topk: tl.tensor) -> tl.tensor:
+    threshold, ties_left = find_threshold(tile, row, None, *extremes(tile), topk, 0)
+    return write_winners(indices, tile, columns, threshold, 0, ties_left)[0]
+
+
+@triton.jit
+def select_from_row(indices: tl.tensor, row: Row, bound: tl.tensor, topk: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    low, high = order_of(bound), 0x7F800001  # past infinity
+    threshold, ties_left = find_threshold(load_tile(row, row.begin, TILE), row, row.begin + TILE, low, high, topk, 0)
+    written = 0
+    for first in range(row.begin, row.end, TILE):
+        tile, columns = load_tile(row, first, TILE), first + tl.arange(0, TILE)
+        written, ties_left = write_winners(indices, tile, columns, threshold, written, ties_left)
+    return written
+
+
+@triton.jit(do_not_specialize=["length", "topk", "splits"])
 def select_kernel(
-    logits: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
+    logits: Logits,
     width: tl.tensor,
     length: tl.tensor,
-    splits: tl.tensor,
     topk: tl.tensor,
-    indices: tl.tensor,
+    splits: tl.tensor,
     lists: tl.tensor,
-    room: tl.tensor,
-    starts: tl.tensor,
-    ends: tl.tensor,
-    values_out: tl.tensor,
-    names: tl.tensor,
+    counts: tl.tensor,  # of `filter_kernel`'s lists, or None
+    indices: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    program = tl.program_id(0).to(tl.int64)
-    query, split = program // splits, tl.program_id(0) % splits
-    start = 0 if starts is None else load_bound(starts, query, length)
-    end = length if ends is None else tl.maximum(load_bound(ends, query, length), start)
-    columns_per_split = tl.cdiv(end - start, splits)
-    start, end = (
-        tl.minimum(start + split * columns_per_split, end),
-        tl.minimum(start + (split + 1) * columns_per_split, end),
-    )
-    row = Row(logits + query * row_stride, column_stride, width, start, end)
-    result = Result(
-        indices + program * topk,
-        None if values_out is None else values_out + program * topk,
-        None if names is None else names + query * row_stride,
-        topk,
-    )
-    lists += program * room
-    offsets, begin = tl.arange(0, TILE), start // 16 * 16
-
-    largest = tl.full((TILE,), -float("inf"), tl.float32)
-    for first in range(begin, end, TILE):
-        tile = load_tile(row, first, TILE)
-        largest = tl.where(tile > largest, tile, largest)
-    low, high, listed = tl.full((), LOWEST, tl.int32), order_of(tl.max(largest)) + 1, TILE + 1
-    if end - begin > TILE:
-        low, _ = bisect(largest, row, None, low, high, topk, topk // 16)
-        listed = list_columns(row, begin, value_of(low), lists, lists + TILE, TILE)
-
-    written = 0
-    if listed <= TILE:
-        columns = tl.load(lists + offsets, mask=offsets < listed, other=0)
-        tile = tl.load(row.data + columns.to(tl.int64) * row.stride, mask=offsets < listed, other=-float("inf"))
-        low, ties_left = bisect(tile.to(tl.float32), row, None, low, high, topk, 0)
-        written, _ = write_winners(result, tile.to(tl.float32), columns, value_of(low), written, ties_left)
+    """A program takes a row."""
+    query, offsets = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
+    row = row_of(logits, query, width, length)
+    indices, lists = indices + query * topk, lists + query * splits * TILE
+    if row.end - row.begin <= TILE:
+        written = select_from_tile(indices, load_tile(row, row.begin, TILE), row.begin + offsets, row, topk)
     else:
-        low, ties_left = bisect(load_tile(row, begin, TILE), row, begin + TILE, low, high, topk, 0)
-        for first in range(begin, end, TILE):
-            tile = load_tile(row, first, TILE)
-            written, ties_left = write_winners(result, tile, first + offsets, value_of(low), written, ties_left)
-
+        listed, places, attempts, bound = TILE + 1, offsets, 0, LOWEST_FLOAT
+        if counts is not None:
+            listed, places = join_splits(counts + query * splits, splits, TILE)
+            attempts = 1
+        while ((listed < topk) | (listed > TILE)) & (attempts < 2):
+            bound = find_bound(row, topk, attempts == 1, TILE)
+            listed, places = list_candidates(row, row.begin, row.end, bound, lists, TILE), offsets
+            attempts += 1
+            tl.debug_barrier()  # the stores of the list come before other threads load them, or store over them
+        if listed <= TILE:
+            candidates = tl.load(lists + (offsets if counts is None else places), offsets < listed, -0x800000)
+            tile = candidates.to(tl.int32).to(tl.float32, bitcast=True)  # that default is −inf
+            written = select_from_tile(indices, tile, (candidates >> 32).to(tl.int32), row, topk)
+        else:
+            written = select_from_row(indices, row, bound, topk, TILE)
     for first in range(written, topk, TILE):
-        tl.store(result.indices + first + offsets, -1, mask=first + offsets < topk)
-        if values_out is not None:
-            tl.store(result.logits + first + offsets, -float("inf"), mask=first + offsets < topk)
+        tl.store(indices + first + offsets, -1, mask=first + offsets < topk)
