@@ -188,6 +188,13 @@ def deterministic():
 
 
 @pytest.fixture
+def batch_invariant():
+    gattn.set_batch_invariant(True)
+    yield
+    gattn.set_batch_invariant(False)
+
+
+@pytest.fixture
 def own_mapping():
     with kernels.use_kernel_mapping({}, inherit_mapping=False):
         yield

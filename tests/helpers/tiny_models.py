@@ -309,6 +309,11 @@ def snapshot(model):
     return [(identities(vars(module)), identities(vars(type(module)))) for module in model.modules()]
 
 
+def without_norms(swapped):
+    """What `kernelize` returned, apart from the text model's norms."""
+    return {path: layers for path, layers in swapped.items() if layers not in [("RMSNorm",), ("RMSNormPromoting",)]}
+
+
 def count_op_calls(monkeypatch):
     """A counter, by name, of the ops that gattn's layers call from now on."""
     calls = Counter()

@@ -26,7 +26,17 @@ from helpers.dsa_models import (
 )
 from helpers.promises import LargestTensor
 from helpers.support import DEVICE, gattn
-from helpers.tiny_models import CONFIGS, TOLERANCE, compiled, error, offsets_of, positions_of, tiny_model, tokens
+from helpers.tiny_models import (
+    CONFIGS,
+    TOLERANCE,
+    compiled,
+    error,
+    offsets_of,
+    positions_of,
+    tiny_model,
+    tokens,
+    without_norms,
+)
 
 pytestmark = pytest.mark.usefixtures("own_mapping")
 pieces = gattn.layers.dsa.slabs
@@ -41,9 +51,8 @@ def test_reports_its_swaps_and_keeps_signatures_and_checkpoint(name):
     swapped = gattn.kernelize(model, families=["dsa"])
     parts = (".self_attn", ".indexer", ".compressor")
     expected = {path for path, _ in model.named_modules() if path.endswith(parts) and "vision" not in path}
-    if name == "deepseek_v4":
-        expected |= {"model"} | {path for path, x in model.named_modules() if type(x).__name__ == "DeepseekV4RMSNorm"}
-    assert swapped.keys() == expected
+    assert without_norms(swapped).keys() == expected | ({"model"} if name == "deepseek_v4" else set())
+    assert any(path.endswith(".norm") for path in swapped) or name == "axk2"  # its last norm is gated
     for path, (layer,) in swapped.items():
         forward = model.get_submodule(path).forward
         assert gattn.layers.hooks.bound_forward(model.get_submodule(path)) is getattr(gattn.layers, layer).forward

@@ -21,7 +21,7 @@ from helpers.dsa_models import (
     stock_and_kernelized,
 )
 from helpers.support import DEVICE, gattn
-from helpers.tiny_models import TOLERANCE, compiled, error, process_group, tokens
+from helpers.tiny_models import TOLERANCE, compiled, error, process_group, tokens, without_norms
 
 pytestmark = pytest.mark.usefixtures("own_mapping")
 
@@ -363,7 +363,7 @@ def test_one_layer_of_deepseek_v4_may_go_back_to_stock(calls):
 
 def test_widths_past_the_ops_limits_stay_stock():
     model = dsa_model(kv_lora_rank=520)
-    assert set(gattn.kernelize(model).values()) == {("DeepseekV32Indexer",)}
+    assert set(without_norms(gattn.kernelize(model)).values()) == {("DeepseekV32Indexer",)}
     check_logits(dsa_model(kv_lora_rank=520), model)
     with pytest.raises(ValueError, match="sizes past the ops' limits"):
         gattn.kernelize(dsa_model(kv_lora_rank=520, index_head_dim=264))

@@ -54,7 +54,7 @@ def test_the_fused_decode_step_is_as_close_to_fp32_as_stock(name, dtype, calls):
         attention, cache = delta_attention(each), each(ids[:, :5]).cache
         calls.clear()
         steps = [attention(x, cache=cache) for x in (8 * each.get_input_embeddings()(ids[:, 5:])).split(1, 1)]
-        assert not calls and cache.layers[0].get_seq_length() == 8
+        assert calls.keys() <= {"sparse_attention"} and cache.layers[0].get_seq_length() == 8
         found.append((torch.cat(steps, 1), cache.layers[0].recurrent_states[0], cache.layers[0].conv_states[0]))
     for ours, theirs, exact in zip(*found, strict=True):
         assert ours.dtype == theirs.dtype
@@ -171,7 +171,7 @@ def test_the_default_kernel_of_the_gated_norm_leaves_the_decode_step_fused(name,
     cache = model(tokens(2, 5)).cache
     calls.clear()
     model(tokens(2, 1), cache=cache)
-    assert not calls and cache.layers[0].get_seq_length() == 6
+    assert calls.keys() <= {"sparse_attention"} and cache.layers[0].get_seq_length() == 6
 
 
 def test_a_saved_model_is_the_stock_one_and_keeps_the_layer_under_the_default_kernels(tmp_path, forward_of):

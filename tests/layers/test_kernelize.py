@@ -37,6 +37,7 @@ from helpers.tiny_models import (
     stock_and_kernelized,
     tiny_model,
     tokens,
+    without_norms,
 )
 
 LAYERS = (
@@ -123,7 +124,10 @@ def test_reports_its_swaps_and_keeps_the_checkpoint(name):
     model = tiny_model(name)
     weights = copy.deepcopy(model.state_dict())
     path = "model.language_model.layers.0.self_attn" if name == "glm5_next" else "model.layers.0.self_attn"
-    assert gattn.kernelize(model, families=["kda"]) == {path: (*LAYERS, type(model.get_submodule(path)).__name__)}
+    expected = {path: (*LAYERS, type(model.get_submodule(path)).__name__)}
+    if name != "glm5_next":
+        expected["model.layers.1.self_attn"] = (type(model.model.layers[1].self_attn).__name__,)
+    assert without_norms(gattn.kernelize(model, families=["kda"])) == expected
     assert {swap.repo.load() for swap in kernels.get_kernelized_layers(model).funcs.values()} == {
         getattr(gattn.layers, layer) for layer in LAYERS
     }

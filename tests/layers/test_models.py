@@ -120,6 +120,8 @@ def test_cached_generation_with_left_padding(name, monkeypatch):
     mask = torch.ones(2, 9, dtype=torch.long, device=DEVICE)
     mask[1, :7] = 0
     generated = model.generate(tokens(2, 9) * mask, attention_mask=mask, max_new_tokens=4, **GREEDY)
+    if name in ("kimi_linear", "bailing_hybrid"):  # their MLA layer, on the short prompt too
+        assert calls.pop("sparse_attention") == 4
     assert calls == ops_of(name, steps=3)
     assert_steps_match_stock(stock, generated, 9, mask)
     unpadded = stock(generated.sequences[1:, 7:-1]).logits[0, 1:]

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from helpers.dsa_models import SETTINGS, check_training, dsa_model, same_topk_indices
 from helpers.packing import MIXED
 from helpers.support import DEVICE, gattn
-from helpers.tiny_models import COMMON, CONFIGS, IMAGE_TOKEN, TOLERANCE, TOWER, error, offsets_of, tokens
+from helpers.tiny_models import COMMON, CONFIGS, IMAGE_TOKEN, TOLERANCE, TOWER, error, offsets_of, tokens, without_norms
 
 pytestmark = pytest.mark.usefixtures("own_mapping")
 
@@ -98,6 +98,6 @@ def test_the_vision_tower_does_not_take_the_documents_offsets(build):
 
 def test_the_windowed_layers_of_dots3_note_stay_stock_with_no_warning(caplog):
     attention = "model.language_model.layers.0.self_attn"
-    swapped = gattn.kernelize(dots3_note())
+    swapped = without_norms(gattn.kernelize(dots3_note()))
     assert swapped == {attention: ("Dots3NoteTextAttention",), f"{attention}.indexer": ("GlmMoeDsaIndexer",)}
     assert "stay stock" not in caplog.text

@@ -62,7 +62,11 @@ def test_every_op_passes_and_is_printed(capsys):
     assert "The backward runs " in printed and "Sparse attention's forward runs " in printed
 
     ops = {name for name in gattn.__all__ if ".ops." in getattr(getattr(gattn, name), "__module__", "")}
-    ops = {name for name in ops if inspect.isfunction(getattr(gattn, name))} - {"build_cp_context"}
+    ops = {name for name in ops if inspect.isfunction(getattr(gattn, name))} - {
+        "build_cp_context",
+        "is_batch_invariant",
+        "set_batch_invariant",
+    }
     assert ops <= {outcome.name.partition(",")[0] for outcome in report.outcomes}
     trained = {outcome.name.partition(",")[0] for outcome in report.outcomes if outcome.gradient_error}
     assert len(trained) == 14

@@ -70,8 +70,9 @@ SCALE_FAULTS = [
 # The paged calls have 13 blocks of 16 keys.
 TABLE_FAULTS = [
     ({"block_table": zeros(3, 10)}, TypeError, "block_table must have dtype"),
-    ({"block_table": ints(10)}, ValueError, r"block_table must have shape \[Q, pages\], got \[10\]"),
-    ({"block_table": ints(1, 10)}, ValueError, r"block_table must have shape .*\[3, 10\], got \[1, 10\]"),
+    ({"block_table": ints(10)}, ValueError, r"block_table must have shape \[Q / S, pages\], got \[10\]"),
+    ({"block_table": ints(2, 10)}, ValueError, r"block_table must have shape .* Q = 3, got \[2, 10\]"),
+    ({"block_table": ints(0, 10)}, ValueError, r"block_table must have shape .* Q = 3, got \[0, 10\]"),
     ({"block_table": ints(3, 10, device="meta")}, ValueError, "block_table must be on .* got meta"),
     ({"block_table": ints(3, 2**26 + 1)}, ValueError, "block_table.* must be from 0 to 1073741824, got 1073741840"),
     ({"block_table": None}, ValueError, r"must have shape \[N, .\], got \[13, 16, "),

@@ -73,7 +73,9 @@ INDEXER_CALLS = [
 ]
 # Q, N and topk: for each tile, many rows, few rows, and a row in splits.
 TOPK_CALLS = [
-    (Q, times * topk + 3, topk) for topk in (300, 1024, 2048, 4096, 5000) for Q, times in [(300, 5), (FEW, 9), (1, 40)]
+    (Q, times * topk + 3, topk)
+    for topk in (300, 1024, 2048, 4096, 5000)
+    for Q, times in [(300, 5), (FEW, 3), (FEW, 9), (1, 40)]
 ]
 
 

@@ -8,7 +8,7 @@ import torch
 from helpers.cases import DTYPES, sampler
 from helpers.dsa_cases import TOPK, check_topk, integers, on_gpu
 from helpers.dsa_scores import SCORES, columns
-from helpers.support import DEVICE
+from helpers.support import DEVICE, gattn
 
 pytestmark = pytest.mark.usefixtures("each_path")
 
@@ -69,8 +69,8 @@ def test_16_bit_scores(path, dtype):
 def test_random_sizes_ranges_and_scores(seed):
     """Each row has its own kind of scores. Sizes gather around powers of two, where the paths diverge."""
     choose = random.Random(seed)
-    N = 2 ** choose.randint(8, 12) + choose.choice([-1, 1, 300])
-    topk = choose.choice([1, 2, 37, 585, 586, 1025, N - 1, N, N + 1])
+    N = 2 ** choose.randint(8, 14) + choose.choice([-1, 1, 300])
+    topk = choose.choice([1, 2, 37, 1025, 2340, 2341, N - 1, N, N + 1])
     Q = 300 if DEVICE == "cuda" else 3
     rows = [SCORES[choose.choice(list(SCORES))](row) for row in sampler(seed)(Q, 1, N)]
     starts = [choose.randint(-5, N // 2) for _ in rows]
@@ -90,6 +90,27 @@ def test_larger_scores_outside_the_range_are_not_chosen(path):
     outside = (columns(case["logits"]) < case["starts"][:, None]) | (columns(case["logits"]) >= case["ends"][:, None])
     case["logits"][outside] = torch.inf
     check_topk(case)
+
+
+@pytest.mark.parametrize("shift", [10, -10], ids=["too few candidates", "too many"])
+@pytest.mark.parametrize("N", [16384, 65536], ids=["one program", "splits"])
+def test_a_sample_that_misleads(N, shift):
+    logits = sampler(0)(1, N)
+    check_topk({"logits": logits + shift * (columns(logits) % (N // 512) < 8), "topk": 2048})
+
+
+def test_top_scores_that_all_lie_in_one_split():
+    logits = sampler(0)(2, 65536)
+    logits[0, -2500:] += 10
+    logits[1, 4000:6100] += 10
+    check_topk({"logits": logits, "topk": 2048})
+
+
+def test_any_order_gives_the_same_set():
+    case = TOPK.case()
+    assert torch.equal(gattn.topk_indices(**case, sorted=False).sort().values, check_topk(case).sort().values)
+    with pytest.raises(TypeError, match="sorted must be True or False, got int"):
+        gattn.topk_indices(**case, sorted=0)
 
 
 def test_ties_among_thousands_of_zeros_go_to_the_lowest_indices():

@@ -9,7 +9,9 @@ from torch.nn.functional import linear
 
 from ..ops import comba, cp, dsa, gated_delta_rule, hc, kda
 from ..ops.common.layer_step import FIELDS, ONE_FIELD_EACH, HeadWeights, LayerSpec, layer_step
+from ..ops.dsa.absorb import Factored, absorb_op
 from ..ops.dsa.common.arguments import Expanded
+from ..ops.dsa.compress import Step, compress_step_op
 from ..ops.dsa.expanded.api import expanded_op
 from ..ops.dsa.loss.warm_up import WarmUp, warm_up_op
 from ..ops.dsa.rope import Rotation, rotate
@@ -229,6 +231,7 @@ def dsa_cases(draw: Inputs) -> Iterator[Case]:
     small = {"q": draw.normal_fp32(2, 4, 64), "kv": draw.normal_fp32(90, 64), "indices": draw.integers(0, 90, 2, 40)}
     yield Case(dsa.sparse_attention, "fp32, keys of 64", small)
     if draw.has_fp8:
+        yield Case(write_fp8_cache, "", {"kv": draw.normal(3, 576), "positions": torch.tensor([2, -1, 0])})
         yield Case(dsa.quantize_fp8, "", {"x": draw.normal(5, 64, 128)})
         fields = draw.normal(300, 512, dtype=fp8), draw.normal_fp32(300, 4).sigmoid(), draw.normal(300, 64)
         cache = torch.cat([field.view(torch.uint8) for field in fields], 1)
@@ -259,6 +262,10 @@ def dsa_layer_cases(draw: Inputs) -> Iterator[Case]:
     indexer = {"index_q": draw.normal(1, length, 64, 128), "index_k": draw.normal(1, length, 128)}
     indexer["weights"] = draw.normal_fp32(1, length, 64, scale=0.01)
     yield Case(warm_up_loss, "", indexer | ranges | operands, tuple(indexer))
+    up = {"weight": draw.normal(2 * 256, 512, scale=0.05), "lora_a": draw.normal(8, 512), "lora_b": draw.normal(512, 8)}
+    yield Case(absorb_and_expand, "", up | {"q": draw.normal(3, 2, 192)})
+    step = {name: draw.normal(2, 1, 1024) for name in ("values", "gates")} | {"tail": draw.normal(2, 8, 2048)}
+    yield Case(compress_step, "", step | {"bias": draw.normal_fp32(4, 1024), "counts": torch.tensor([7, 8, 1, 2])})
     yield Case(normed_rope, "", {"x": draw.normal(2, 3, 64, 512), "angles": draw.normal_fp32(1, 3, 32)}, ("x",))
 
 
@@ -270,6 +277,23 @@ def expanded_attention(**tensors: Any) -> Tensor:
 def warm_up_loss(**tensors: Any) -> Tensor:
     shifts = tensors["q"].new_zeros(tensors["q"].shape[:3], dtype=torch.float32).mT
     return warm_up_op(WarmUp(**tensors, shifts=shifts, scale=0.07, group=1, with_gradients=True))[0]
+
+
+def write_fp8_cache(kv: Tensor, positions: Tensor) -> Tensor:
+    """Keys of 16 bits in both runs, so that both round them alike."""
+    cache = kv.new_zeros(4, 656, dtype=torch.uint8)
+    dsa.write_fp8_cache(kv.bfloat16(), cache, positions)
+    return cache
+
+
+def absorb_and_expand(q: Tensor, **factors: Any) -> Tensor:
+    up = Factored(**factors, lora_scale=0.01)
+    return absorb_op(absorb_op(q, up, 128, True)[..., :512], up, 128, False)
+
+
+def compress_step(**tensors: Any) -> tuple[Tensor, Tensor]:
+    key, _, tail = compress_step_op(Step(**tensors))
+    return key, tail
 
 
 def normed_rope(x: Tensor, angles: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import get_args
 from torch import nn
 
 from ..ops.utils.launch import logger
-from .agreement.verdict import doubts
+from .agreement.verdict import changed_extras, doubts
 from .dsa.refusals import OPTIONAL
 from .models import RULES, Rule
 from .swaps import PIP_COMMAND, SetAttribute, Swap, check_model
@@ -39,7 +39,8 @@ def kernelize(
     fitting = {rule.family for _, _, rule in matches if rule.is_essential}
     if not fitting:
         raise ValueError(f"no gattn layer fits {type(model).__name__}: {_why_nothing_fits(model, rules)}")
-    matches = [(path, module, rule) for path, module, rule in matches if rule.family in fitting]
+    unknown = changed_extras([(module, rule) for _, module, rule in matches])
+    matches = [(path, x, rule) for path, x, rule in matches if rule.family in fitting and type(x) not in unknown]
 
     # If DSA was not asked for and other families fit too, a call that it does not support falls back to the stock code.
     optional = SetAttribute(OPTIONAL, families is None and fitting != {"dsa"})
@@ -89,7 +90,8 @@ def _fits(module: nn.Module, rule: Rule, strict: bool) -> bool:
     try:
         return rule.swap.fits(module)
     except AttributeError as error:
-        _refuse_or_warn(f"{rule.class_name} has changed: it lacks what gattn's layer reads ({error})", strict)
+        if not rule.is_extra:
+            _refuse_or_warn(f"{rule.class_name} has changed: it lacks what gattn's layer reads ({error})", strict)
         return False
 
 

@@ -42,9 +42,14 @@ class Rule(NamedTuple):
         return is_named and self.only_if(module)
 
     @property
+    def is_extra(self) -> bool:
+        """Whether its layer only saves time beside the family's own. It then never makes `kernelize` raise."""
+        return isinstance(self.swap, ReplaceForward) and self.swap.yields
+
+    @property
     def is_essential(self) -> bool:
         """Whether its family counts as fitting a model if it does."""
-        return bool(self.swap.layers) and not getattr(self.swap, "yields", False)
+        return bool(self.swap.layers) and not self.is_extra
 
     @property
     def is_sparse_attention(self) -> bool:

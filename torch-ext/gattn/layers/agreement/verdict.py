@@ -45,16 +45,27 @@ def doubts(model: nn.Module, matches: Sequence[Match]) -> Iterator[str]:
             yield doubt
 
 
+def changed_extras(matches: Sequence[Match]) -> set[type]:
+    """The classes that an extra layer would replace, but whose code is new. They stay stock, which is no fault."""
+    examples = {type(module): (module, rule) for module, rule in matches if rule.is_extra}
+    return {kind for kind, example in examples.items() if _unknown_functions(*example)}
+
+
+def _unknown_functions(module: nn.Module, rule: Rule) -> list[FunctionType]:
+    known = FINGERPRINTS.get(rule.model_type, "").split()
+    return [each for each in replaced_functions(module, rule) if function_fingerprint(each.__code__) not in known]
+
+
 def _doubt(model: nn.Module, model_type: str, family: str, matches: list[Match]) -> str | None:
     known = FINGERPRINTS.get(model_type, "").split()
     changed: Changed = {}
     for module, rule in matches:
-        unknown = [f for f in replaced_functions(module, rule) if function_fingerprint(f.__code__) not in known]
+        unknown = _unknown_functions(module, rule)
         changed[rule.class_name] = tuple(dict.fromkeys([*changed.get(rule.class_name, ()), *unknown]))
     files = files_fingerprint(model_type)
     if files in known and not any(changed.values()):
         return None
-    for rule in _rules_for(model_type, family):
+    for rule in _rules_for(model_type, family, changed):
         if not hasattr(modeling_module(model_type), rule.class_name):
             return f"{rule.class_name} has changed: transformers has no class of that name"
     if doubt := next(filter(None, (_other_parameters(*match) for match in matches)), None):
@@ -74,8 +85,9 @@ def _doubt(model: nn.Module, model_type: str, family: str, matches: list[Match])
     return None
 
 
-def _rules_for(model_type: str, family: str) -> list[Rule]:
-    return [rule for rule in RULES if (rule.model_type, rule.family) == (model_type, family)]
+def _rules_for(model_type: str, family: str, matched: Changed) -> list[Rule]:
+    rules = [rule for rule in RULES if (rule.model_type, rule.family) == (model_type, family)]
+    return [rule for rule in rules if not rule.is_extra or rule.class_name in matched]
 
 
 def _floats_of(module: nn.Module) -> dict[str, float]:
@@ -100,7 +112,7 @@ def _other_parameters(module: nn.Module, rule: Rule) -> str | None:
 def _probe(
     model_type: str, family: str, config: Any, coefficients: dict[str, dict[str, float]], changed: Changed
 ) -> str | None:
-    rules, known = _rules_for(model_type, family), FINGERPRINTS.get(model_type, "").split()
+    rules, known = _rules_for(model_type, family, changed), FINGERPRINTS.get(model_type, "").split()
     coverage = Coverage(function.__code__ for functions in changed.values() for function in functions)
     try:
         stock = build_twin(model_type, config)

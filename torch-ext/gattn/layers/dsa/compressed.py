@@ -64,7 +64,7 @@ def _compressed_keys(
         return _finished(module, pool(*projected, module.position_bias, mask, overlap), mask.positions)
     tail = None if cache is None else cache.get_compression_tail(module.layer_idx, name=name)
     if tail is not None and _takes_fused_step(projected[0], tail, mask, cache.layers[module.layer_idx]):
-        step = Step._make(x.contiguous() for x in (*projected, module.position_bias, tail, mask[:, -2:]))
+        step = Step._make(x.contiguous() for x in (*projected, module.position_bias, tail, mask[:, -2:].flatten()))
         (keys, positions, tail), groups = compress_step_op(step), None
     else:
         keys, positions, tail, groups = compress_kv(*projected, module.position_bias, mask, tail, overlap)

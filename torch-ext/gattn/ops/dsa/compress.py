@@ -27,7 +27,7 @@ class Step(NamedTuple):
     gates: Tensor
     bias: Tensor  # [rate, G · D], for the gates
     tail: Tensor
-    counts: Tensor  # [B, 2]: the real tokens before this one, and with it
+    counts: Tensor  # [2 B]: for each row, the real tokens before this one and with it
 
 
 def new_results(x: Step) -> list[Tensor]:
@@ -47,7 +47,7 @@ def run_kernel(x: Step) -> list[Tensor]:
 
 
 def run_reference(x: Step) -> list[Tensor]:
-    (rate, span), tokens, (before, count) = x.bias.shape, x.tail.shape[1], x.counts[:, None].split(1, 2)
+    (rate, span), tokens, (before, count) = x.bias.shape, x.tail.shape[1], x.counts.view(-1, 1, 2).split(1, 2)
     token, first, width = torch.arange(tokens)[:, None], before // rate * rate, span * rate // tokens
     is_new = (token == tokens - rate + before - first) & (count > before)
     tail = torch.cat([x.values, x.gates], 2).where(is_new, x.tail)

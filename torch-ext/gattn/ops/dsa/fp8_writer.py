@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..utils.checks import check_rank, check_shape, check_tensor
+from ..utils.checks import check_rank, check_shape, check_tensor, check_writable
 from ..utils.launch import check_fp8_support, launch
 from ..utils.op import Op
 from . import naive
@@ -35,6 +35,7 @@ def write_fp8_cache(kv: Tensor, cache: Tensor, positions: Tensor, *, k_rope: Ten
         check_shape("k_rope", k_rope, "[T, 64]", (kv.shape[0], ROPE.value))
     width = kv.shape[1] + (0 if k_rope is None else ROPE.value)
     cache = checked_cache_layout("cache", cache, "a key's width", width, kv.device, may_be_flat=True)
+    check_writable("cache", cache)
     if k_rope is None:
         kv, k_rope = kv.split([width - ROPE.value, ROPE.value], 1)
     if torch.is_grad_enabled() and (kv.requires_grad or k_rope.requires_grad):
