@@ -8,24 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from package import load_gattn
+from released_models import released_model
 from report import figure, table, write_document
 from timing import Call, time_and_peak
-
-YARN = {"type": "yarn", "beta_fast": 32, "beta_slow": 1}
-# Where the released configs differ from transformers' defaults. V3.2 has dense MLPs only, and V4 has eight experts.
-SETTINGS: dict[str, dict[str, Any]] = {
-    "deepseek_v32": {
-        "first_k_dense_replace": 61,
-        "rope_scaling": YARN
-        | {"factor": 40, "original_max_position_embeddings": 4096, "mscale": 1.0, "mscale_all_dim": 1.0},
-    },
-    "deepseek_v4": {
-        "compress_ratios": [0, 4, 128, 4, 128],
-        "num_hash_layers": 1,
-        "n_routed_experts": 8,
-        "rope_scaling": YARN | {"factor": 16, "original_max_position_embeddings": 65536},
-    },
-}
 
 
 class Case(NamedTuple):
@@ -51,21 +36,6 @@ CASES = (
 )
 
 
-def random_model(case: Case, device: str) -> Any:
-    """With bf16 weights, and a small vocabulary so that the LM head hides nothing."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    vocabulary = {"vocab_size": 1024, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    config = AutoConfig.for_model(case.model, num_hidden_layers=case.layers, **SETTINGS[case.model], **vocabulary)
-    torch.manual_seed(0)
-    with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        for key, experts in model.named_buffers():
-            if key.endswith("tid2eid"):  # V4's hash routing starts as zeros, which send every token to one expert
-                experts[:] = (torch.arange(len(experts))[:, None] + torch.arange(experts.shape[1])) % 8
-    return model.train()
-
-
 def train(model: Any, ids: torch.Tensor) -> None:
     model.zero_grad()
     model(ids, labels=ids, use_cache=False).loss.backward()
@@ -80,7 +50,7 @@ def warm_up(model: Any, ids: torch.Tensor) -> None:
 
 def step_of(case: Case, kernelized: bool, device: str = "cuda") -> Call:
     gc.collect()  # a kernelized model is a cycle of references, and the last one would count in this one's peak
-    model = random_model(case, device)
+    model = released_model(case.model, case.layers, device).train()
     if kernelized:
         load_gattn().kernelize(model)
     for name, parameter in model.named_parameters():
