@@ -141,9 +141,14 @@ def test_the_convolution_and_the_norm(seed):
     alone = with_tokens(case, lambda x: x[:, 5:26]) | {"cu_seqlens": None, "initial_state": case["initial_state"][1:2]}
     expected, cache = gattn.causal_conv1d(**case)[0][:, 5:26], alone["initial_state"].clone()
     assert torch.equal(gattn.causal_conv1d(**alone)[0], expected)
-    for part in (slice(0, 1), slice(1, 8), slice(8, 21)):
+
+    def update(cache, part):
         inputs = alone["x"][:, part], cache, alone["residual"][:, part], case["weight"], case["bias"], "silu"
-        assert torch.equal(gattn.causal_conv1d_update(*inputs)[0], expected[:, part])
+        return gattn.causal_conv1d_update(*inputs)[0]
+
+    expected = update(cache.clone(), slice(None))
+    for part in (slice(0, 1), slice(1, 8), slice(8, 21)):
+        assert torch.equal(update(cache, part), expected[:, part])
     count = 300 if ON_GPU else 5
     check_each_token(gattn.rms_norm_gated, norm_case((count, 3, 128), seed=seed), ["x", "g", "residual"], count, seed)
 

@@ -72,6 +72,22 @@ def test_queries_just_past_a_wave(Q, H):
     check_dsa(ATTENTION, ATTENTION.case(Q, H=H, N=2048, topk=1024, sink=True, **LATENT), backward=False)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [0, 5000], ids=["indices", "and a range"])
+@pytest.mark.parametrize("paged", [False, True], ids=["one row", "a page for each row"])
+def test_steps_on_a_growing_cache_share_a_replay(paged, window):
+    """Some indices lie past the cache's end, and one list is as long as the kernels' encoding of the first length."""
+    case, plans = ATTENTION.case(2, H=16, N=1500, topk=2063, R=64, window=window, **LATENT), gattn.ops.utils.plans.PLANS
+    for length in [1030, 1030, 1030, 1031, 1032, 1009, *range(1100, 1500, 25)]:
+        step = case | {name: case[name][:length].clone() for name in ("kv", "k_rope")}
+        if paged:
+            step |= {name: torch.stack([step[name], -step[name]]) for name in ("kv", "k_rope")}
+            step["block_table"] = integers([[1], [0]])
+        expected = results(ATTENTION.oracle, converted(step, torch.Tensor.double), False)
+        assert_accurate(ATTENTION(**step), expected, torch.bfloat16)
+    assert len(plans) <= 5 and any(isinstance(x, gattn.ops.utils.replay.Replay) for x in plans.values())
+
+
 def new_cache(size, blocks=3, page=4):
     generator = torch.Generator().manual_seed(0)
     return torch.randint(0, 120, (blocks, page, size), generator=generator, dtype=torch.uint8).to(DEVICE)

@@ -35,7 +35,16 @@ VIEWS = (
     "reshape",
     "unsqueeze",
 )  # these may return a view of their first argument
+GROWING_FIELDS = ("length", "page")
 SEEN_ONCE, NOT_REPLAYABLE = "seen once", "not replayable"
+
+
+class Growing(NamedTuple):
+    """What lets the calls on a cache that grows share one replay."""
+
+    caches: list[Tensor]  # contiguous, [..., N, D]. Their N is no part of the call's key
+    size: int  # N as the kernels get it, in their records' fields that are named in GROWING_FIELDS
+    choices: Hashable  # whatever else in the launches depends on N
 
 
 class Template(NamedTuple):
@@ -43,6 +52,7 @@ class Template(NamedTuple):
 
     constants: list[Any]
     pointers: list[tuple[int, int, int]]  # the position, the number of a tensor of the call, and an offset in bytes
+    # Among the tensors' addresses, the last number stands for `Growing.size`.
     records: list[tuple[int, "Template"]]
 
     def fill(self, addresses: list[int]) -> tuple[Any, ...]:
@@ -59,9 +69,9 @@ class Replay(NamedTuple):
     launches: list[tuple[Callable[..., None], Template]]
     results: list[int]  # among the allocations
 
-    def run(self, first_input: Tensor, input_addresses: list[int]) -> list[Tensor]:
+    def run(self, first_input: Tensor, input_addresses: list[int], size: int) -> list[Tensor]:
         made = [allocate(first_input, shape, dtype=dtype) for allocate, shape, dtype in self.allocations]
-        addresses = input_addresses + [x.data_ptr() for x in made]
+        addresses = input_addresses + [x.data_ptr() for x in made] + [size]
         for start, template in self.launches:
             start(*template.fill(addresses))
         return [made[number] for number in self.results]
@@ -74,9 +84,9 @@ def storage_of(x: Tensor) -> int:
 class Recorder(TorchFunctionMode):
     """It gives up at any torch call that is neither an allocation nor a view, since a replay would leave that out."""
 
-    def __init__(self, inputs: list[Tensor]) -> None:
+    def __init__(self, inputs: list[Tensor], size: int) -> None:
         super().__init__()
-        self.inputs, self.is_complete = inputs, True
+        self.inputs, self.size, self.is_complete = inputs, size, True
         self.made: list[tuple[Callable[..., Tensor], Tensor]] = []  # held, so that no two get one address
         self.launches: list[tuple[Callable[..., None], Sequence[Any]]] = []
 
@@ -98,12 +108,14 @@ class Recorder(TorchFunctionMode):
             self.launches.append((start, arguments))
 
     def template(self, arguments: Sequence[Any]) -> Template:
-        template = Template([], [], [])
+        template, names = Template([], [], []), getattr(arguments, "_fields", ())
         for position, x in enumerate(arguments):
             if isinstance(x, tuple):
                 template.records.append((position, self.template(x)))
             elif isinstance(x, Tensor) and x.data_ptr():
                 template.pointers.append((position, *self.locate(x)))
+            elif self.size and names and names[position] in GROWING_FIELDS and type(x) is int and x == self.size:
+                template.pointers.append((position, -1, 0))
             template.constants.append(0 if isinstance(x, Tensor | tuple) else x)
         return template
 
@@ -125,8 +137,8 @@ class Recorder(TorchFunctionMode):
         return Replay(allocations, launches, [numbers[id(x)] for x in results])
 
 
-def record(body: Body, arguments: Sequence[Any], inputs: list[Tensor]) -> tuple[list[Tensor], Replay | None]:
-    recorder = Recorder(inputs)
+def record(body: Body, arguments: Sequence[Any], inputs: list[Tensor], size: int) -> tuple[list[Tensor], Replay | None]:
+    recorder = Recorder(inputs, size)
     token = LAUNCH_OBSERVER.set(recorder.observe)
     try:
         with recorder:
@@ -136,7 +148,17 @@ def record(body: Body, arguments: Sequence[Any], inputs: list[Tensor]) -> tuple[
     return results, recorder.finish(results)
 
 
-def replayed(body: Body, variant: Callable[..., Hashable] | None = None) -> Body:
+def key_while_growing(inputs: list[Tensor], options: tuple[Hashable, ...], growing: Growing) -> Any:
+    caches = [(x.shape[:-2], x.shape[-1], x.dtype, x.data_ptr() % 16) for x in growing.caches]
+    others = [None if any(x is cache for cache in growing.caches) else x for x in inputs]
+    return call_key(others, (*options, *caches, growing.choices))
+
+
+def replayed(
+    body: Body,
+    variant: Callable[..., Hashable] | None = None,
+    find_growing: Callable[..., Growing | None] | None = None,
+) -> Body:
     """An op's `kernels`, which must write only to the tensors that it makes, with repeated calls replayed.
 
     `variant` maps the arguments to whatever selects the kernels' specializations. If it is given, the first call of
@@ -147,15 +169,19 @@ def replayed(body: Body, variant: Callable[..., Hashable] | None = None) -> Body
     def run(*arguments: Any) -> list[Tensor]:
         flat = [x for argument in arguments for x in (argument if isinstance(argument, list | tuple) else (argument,))]
         inputs = [x for x in flat if isinstance(x, Tensor)]
-        key = call_key(inputs, (body, *[Tensor if isinstance(x, Tensor) else x for x in flat]))
+        options, size = (body, *[Tensor if isinstance(x, Tensor) else x for x in flat]), 0
+        if find_growing is None or (growing := find_growing(*arguments)) is None:
+            key = call_key(inputs, options)
+        else:
+            key, size = key_while_growing(inputs, options, growing), growing.size
         known: Any = NOT_REPLAYABLE
         if not INTERPRETED and key is not None and PATHS_TAKEN.get() is None:
             addresses = [x.data_ptr() for x in inputs]
             key += tuple(map(addresses.index, addresses))  # which inputs are one tensor
             if isinstance(known := PLANS.get(key), Replay):
-                return known.run(inputs[0], addresses)
+                return known.run(inputs[0], addresses, size)
         if known is SEEN_ONCE:
-            results, replay = record(body, arguments, inputs)
+            results, replay = record(body, arguments, inputs, size)
             remember(key, replay or NOT_REPLAYABLE)
             return results
         if known is None:

@@ -1,5 +1,6 @@
 """`sparse_attention`: the interface and autograd."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from ...utils.autograd import Leaves, as_allocated, by_name, given, new_gradient
 from ...utils.checks import check_shape, check_tensor, checked_count
 from ...utils.launch import check_fp8_support
 from ...utils.op import BackwardOp, Gradients, Op
+from ...utils.replay import replayed
 from .. import naive
 from ..common.arguments import (
     Attention,
@@ -20,7 +22,7 @@ from ..common.arguments import (
 )
 from ..common.fp8_cache import dequantized
 from .bwd import attend_backward
-from .fwd import attend
+from .fwd import attend, growing_cache
 
 
 def sparse_attention(
@@ -78,11 +80,17 @@ def new_results(x: Attention) -> tuple[Tensor, Tensor]:
     return x.q.new_empty(*x.q.shape[:2], x.value_dim), x.q.new_empty(x.q.shape[:2], dtype=torch.float32)
 
 
+@partial(replayed, find_growing=growing_cache)
+def launch_forward(x: Attention) -> list[Tensor]:
+    out, lse = new_results(x)
+    attend(x, out, lse)
+    return [out, lse]
+
+
 def run_kernels(x: Attention) -> tuple[Tensor, Tensor]:
     if x.kv.dtype == torch.uint8:
         check_fp8_support("sparse_attention with a uint8 kv", x.q)
-    out, lse = new_results(x)
-    attend(x, out, lse)
+    out, lse = launch_forward(x)
     return out, lse
 
 

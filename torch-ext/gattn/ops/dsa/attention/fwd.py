@@ -10,6 +10,7 @@ With too few queries to fill the card it uses split-KV: each query's keys are di
 
 from collections.abc import Callable
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,10 +19,11 @@ from ...utils.card import current_card
 from ...utils.hopper import gluon_for_hopper
 from ...utils.invariance import is_batch_invariant
 from ...utils.launch import launch
+from ...utils.replay import Growing
 from ...utils.stage import Stage, portable
 from ...utils.tiles import LOG2_E, dense, power_of_two, to_operand
-from ..common.arguments import Attention, count_positions
-from ..common.cache import KeySelection, selection_of
+from ..common.arguments import MAX_KEYS, Attention, count_positions
+from ..common.cache import KeySelection, encode_size, selection_of
 from ..common.heads import Heads, heads_of
 from ..common.keys import (
     Keys,
@@ -122,6 +124,18 @@ def count_splits(x: Attention, tiling: Tiling) -> tuple[int, int]:
         splits = min(most, max(triton.cdiv(topk, FEWEST_KEYS), 1))
         return splits, splits
     return min(most, max(triton.cdiv(topk + count_positions(x.kv, x.block_table), FEWEST_KEYS), 2)), most
+
+
+def growing_cache(x: Attention) -> Growing | None:
+    """For a cache [N, D], or [B, N, D] with a page for each row, as transformers' decode steps pass it."""
+    caches, length = [x.kv] if x.k_rope is None else [x.kv, x.k_rope], x.kv.shape[-2]
+    is_one_page = x.kv.ndim == 2 if x.block_table is None else x.block_table.shape[1] == 1
+    if x.kv.dtype == torch.uint8 or not is_one_page or not 1 < length < MAX_KEYS // 2:
+        return None
+    topk = 0 if x.indices is None else x.indices.shape[1]
+    splits = None if x.starts is None else min(triton.cdiv(topk + length, FEWEST_KEYS), MOST_SPLITS)
+    is_dense = all(each.stride() == (length * each.shape[-1], each.shape[-1], 1)[-each.ndim :] for each in caches)
+    return Growing(caches, encode_size(length), splits) if is_dense else None
 
 
 def count_in_whole_waves(queries: int, heads: int, tiling: Tiling) -> int:

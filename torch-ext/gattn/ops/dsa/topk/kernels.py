@@ -19,17 +19,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...utils.card import INTERPRETED, current_card
+from ...utils.card import current_card
 from ...utils.launch import launch
 from ...utils.tiles import Buffer, dense, power_of_two
 from ..common.cache import load_bound
-from .threshold import LOWEST_FLOAT, Row, extremes, find_threshold, load_columns, load_tile, order_of
+from .threshold import (
+    INLINE_PTX,
+    LOWEST_FLOAT,
+    Row,
+    load_columns,
+    load_tile,
+    search_row,
+    search_tile,
+    threshold_of,
+    value_of,
+)
 
 SMALLEST_TILE, LARGEST_TILE = 4096, 16384
 MOST_SPLITS = tl.constexpr(32)
 RUN = tl.constexpr(8)  # neighbouring columns in a sample: a sector of memory
-SPARSEST_SAMPLE = tl.constexpr(32)  # it has at least one column in this many
-INLINE_PTX = tl.constexpr(not INTERPRETED)
+SPARSEST_SAMPLE = tl.constexpr(16)  # it has at least one column in this many
 
 
 class Config(NamedTuple):
@@ -54,8 +63,8 @@ def tile_for(topk: int) -> int:
 def choose_config(rows: int, length: int, topk: int) -> Config:
     tile, multiprocessors = tile_for(topk), current_card().multiprocessors
     if rows > 2 * multiprocessors:
-        return Config(tile, min(tile // 512, 16), 1, registers=80 if tile <= 8192 else None)
-    splits = min(4 * multiprocessors // rows, MOST_SPLITS.value, triton.cdiv(length, tile))
+        return Config(tile, tile // 1024, 1, registers=128)  # each warp repeats the search's scalar work
+    splits = min(2 * multiprocessors // rows, MOST_SPLITS.value, triton.cdiv(length, tile))
     return Config(tile, 16, splits if length > 4 * tile else 1)
 
 
@@ -87,16 +96,42 @@ def row_of(logits: Logits, query: tl.tensor, width: tl.tensor, length: tl.tensor
 
 
 @triton.jit
-def scatter(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    """`tl.store`, for which Triton would first pass all three through shared memory to another layout."""
-    if not INLINE_PTX:
-        tl.store(pointers, x, mask)
-    elif x.dtype == tl.int64:
-        wide: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p st.global.b64 [$1], $2; }"
-        tl.inline_asm_elementwise(wide, "=r,l,l,r", [pointers, x, mask.to(tl.int32)], tl.int32, False, 1)
+def append(
+    candidates: tl.tensor, places: tl.tensor, values: tl.tensor, columns: tl.tensor, bound: tl.tensor
+) -> tl.tensor:
+    """Store the values that reach the bound at their places, and return the places after them.
+
+    For a `tl.store`, Triton would pass its operands through shared memory, and keep every comparison since the count.
+    """
+    if INLINE_PTX:
+        places = tl.inline_asm_elementwise(
+            """{ .reg .pred p; .reg .b64 pointer;
+            setp.ge.f32 p, $3, $5;
+            mad.wide.s32 pointer, $2, 8, $1;
+            @p st.global.v2.b32 [pointer], {$3, $4};
+            mov.b32 $0, $2;
+            @p add.s32 $0, $2, 1; }""",
+            "=&r,l,r,r,r,r",
+            [candidates.to(tl.int64), places, values, columns, bound],
+            tl.int32,
+            False,
+            1,
+        )
     else:
-        narrow: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p st.global.b32 [$1], $2; }"
-        tl.inline_asm_elementwise(narrow, "=r,l,r,r", [pointers, x, mask.to(tl.int32)], tl.int32, False, 1)
+        pairs = columns.to(tl.int64) << 32 | values.to(tl.uint32, bitcast=True).to(tl.int64)
+        tl.store(candidates + places, pairs, values >= bound)
+        places += (values >= bound).to(tl.int32)
+    return places
+
+
+@triton.jit
+def scatter(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """`tl.store` of int32, in the layout that its operands have."""
+    if INLINE_PTX:
+        code: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p st.global.b32 [$1], $2; }"
+        tl.inline_asm_elementwise(code, "=r,l,r,r", [pointers, x, mask.to(tl.int32)], tl.int32, False, 1)
+    else:
+        tl.store(pointers, x, mask)
 
 
 @triton.jit
@@ -109,13 +144,15 @@ def find_bound(row: Row, topk: tl.tensor, is_sure: tl.tensor, TILE: tl.constexpr
     for number in range(tiles):
         run = number * (TILE // RUN) + tl.arange(0, TILE // RUN)
         run = tl.where(is_sure, run, (run * spacing).to(tl.int32))
-        tile = load_columns(row, row.begin + (run[:, None] * RUN + tl.arange(0, RUN)[None, :])).reshape(TILE)
+        tile = load_columns(row, row.begin, run[:, None] * RUN + tl.arange(0, RUN)[None, :]).reshape(TILE)
         largest = tl.where(tile > largest, tile, largest)
-    # The sample holds this many of the top k on average. Five standard deviations more leave room for correlations.
+    # The sample holds this many of the top k on average. Five standard deviations more leave room for correlations,
+    # unless that comes nearer to an overflow than to too few.
     expected = topk / spacing
-    rank = tl.where(is_sure, topk, (expected + 5 * tl.sqrt(expected) + 4).to(tl.int32))
-    bound, _ = find_threshold(largest, row, None, *extremes(largest), rank, rank // 16)
-    return tl.where(tl.sum(tl.where(largest >= bound, 1, 0)) < rank, LOWEST_FLOAT, bound)
+    rank = tl.minimum(expected + 5 * tl.sqrt(expected) + 4, tl.sqrt(expected * TILE / spacing)).to(tl.int32)
+    rank = tl.where(is_sure, topk, tl.maximum(rank, 1))
+    found = search_tile(largest, rank, rank // 16)
+    return tl.where(found.reached < rank, LOWEST_FLOAT, value_of(found.low))
 
 
 @triton.jit
@@ -128,12 +165,15 @@ def list_candidates(
         tile = following
         if first + TILE < end:
             following = load_tile(row, first + TILE, TILE)
-        flags = tl.where(tile >= bound, 1, 0)
-        positions = listed + tl.cumsum(flags) - flags
-        listed += tl.sum(flags)
+        fours = tile.reshape(TILE // 4, 4)  # a thread loads four neighbours, so only their counts need a prefix sum
+        counts = tl.sum(tl.where(fours >= bound, 1.0, 0.0), 1).to(tl.int32)
+        places = listed + tl.cumsum(counts) - counts
+        listed += tl.sum(counts)
         if listed <= TILE:
-            columns = (first + tl.arange(0, TILE)).to(tl.int64)
-            scatter(candidates + positions, columns << 32 | tile.to(tl.uint32, bitcast=True).to(tl.int64), flags != 0)
+            even, odd = tl.split(fours.reshape(TILE // 4, 2, 2))
+            evens, odds, columns = tl.split(even), tl.split(odd), first + 4 * tl.arange(0, TILE // 4)
+            for nth in tl.static_range(4):
+                places = append(candidates, places, (odds if nth % 2 else evens)[nth // 2], columns + nth, bound)
     return listed
 
 
@@ -193,15 +233,14 @@ def write_winners(
 
 
 @triton.jit
-def select_from_tile(indices: tl.tensor, tile: tl.tensor, columns: tl.tensor, row: Row, topk: tl.tensor) -> tl.tensor:
-    threshold, ties_left = find_threshold(tile, row, None, *extremes(tile), topk, 0)
+def select_from_tile(indices: tl.tensor, tile: tl.tensor, columns: tl.tensor, topk: tl.tensor) -> tl.tensor:
+    threshold, ties_left = threshold_of(search_tile(tile, topk, 0), topk)
     return write_winners(indices, tile, columns, threshold, 0, ties_left)[0]
 
 
 @triton.jit
 def select_from_row(indices: tl.tensor, row: Row, bound: tl.tensor, topk: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    low, high = order_of(bound), 0x7F800001  # past infinity
-    threshold, ties_left = find_threshold(load_tile(row, row.begin, TILE), row, row.begin + TILE, low, high, topk, 0)
+    threshold, ties_left = threshold_of(search_row(row, bound, topk, TILE), topk)
     written = 0
     for first in range(row.begin, row.end, TILE):
         tile, columns = load_tile(row, first, TILE), first + tl.arange(0, TILE)
@@ -226,7 +265,7 @@ def select_kernel(
     row = row_of(logits, query, width, length)
     indices, lists = indices + query * topk, lists + query * splits * TILE
     if row.end - row.begin <= TILE:
-        written = select_from_tile(indices, load_tile(row, row.begin, TILE), row.begin + offsets, row, topk)
+        written = select_from_tile(indices, load_tile(row, row.begin, TILE), row.begin + offsets, topk)
     else:
         listed, places, attempts, bound = TILE + 1, offsets, 0, LOWEST_FLOAT
         if counts is not None:
@@ -240,8 +279,8 @@ def select_kernel(
         if listed <= TILE:
             candidates = tl.load(lists + (offsets if counts is None else places), offsets < listed, -0x800000)
             tile = candidates.to(tl.int32).to(tl.float32, bitcast=True)  # that default is −inf
-            written = select_from_tile(indices, tile, (candidates >> 32).to(tl.int32), row, topk)
+            written = select_from_tile(indices, tile, (candidates >> 32).to(tl.int32), topk)
         else:
             written = select_from_row(indices, row, bound, topk, TILE)
-    for first in range(written, topk, TILE):
-        tl.store(indices + first + offsets, -1, mask=first + offsets < topk)
+    for first in range(written, topk, 512):
+        tl.store(indices + first + tl.arange(0, 512), -1, mask=first + tl.arange(0, 512) < topk)

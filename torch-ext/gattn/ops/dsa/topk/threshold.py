@@ -8,10 +8,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ...utils.card import INTERPRETED
 from ...utils.tiles import Buffer
 
 LOWEST_FLOAT = tl.constexpr(-3.4028234663852886e38)
-INTERPOLATIONS = tl.constexpr(8)  # the steps after which every other one halves the orders
+PAST_INFINITY = tl.constexpr(0x7F800001)  # as an order
+INTERPOLATIONS = tl.constexpr(10)  # at most. Ordinary logits take about six
+INLINE_PTX = tl.constexpr(not INTERPRETED)
 
 
 class Row(NamedTuple):
@@ -39,20 +42,20 @@ def order_of(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_columns(row: Row, columns: tl.tensor) -> tl.tensor:
+def load_columns(row: Row, first: tl.tensor, offsets: tl.tensor) -> tl.tensor:
     """With −inf outside the range. The load's own mask changes only at multiples of 16."""
-    mask = columns < tl.minimum(row.width, (row.end + 15) // 16 * 16)
-    tile = tl.load(row.data + columns.to(tl.int64) * row.stride, mask).to(tl.float32)
-    return tl.where((columns >= row.start) & (columns < row.end), tile, -float("inf"))
+    mask = offsets < tl.minimum(row.width, (row.end + 15) // 16 * 16) - first
+    tile = tl.load(row.data + first.to(tl.int64) * row.stride + offsets.to(tl.int64) * row.stride, mask)
+    return tl.where((offsets >= row.start - first) & (offsets < row.end - first), tile.to(tl.float32), -float("inf"))
 
 
 @triton.jit
 def load_tile(row: Row, first: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    columns = tl.multiple_of(first, 16) + tl.arange(0, TILE)
+    first, offsets = first // 16 * 16, tl.arange(0, TILE)  # the same number, but Triton knows its alignment
     if (first >= row.start) & (first + TILE <= row.end):
-        tile = tl.load(row.data + columns.to(tl.int64) * row.stride).to(tl.float32)
+        tile = tl.load(row.data + first.to(tl.int64) * row.stride + offsets.to(tl.int64) * row.stride).to(tl.float32)
     else:
-        tile = load_columns(row, columns)
+        tile = load_columns(row, first, offsets)
     return tile
 
 
@@ -65,53 +68,97 @@ def extremes(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def count_from(guess: tl.tensor, tile: tl.tensor, row: Row, rest: tl.tensor | None) -> tl.tensor:
-    """How many values are at least `guess`: in the tile, and in the row from column `rest` on."""
-    counts = tl.where(tile >= guess, 1, 0)
-    if rest is not None:
-        for first in range(rest, row.end, tile.shape[0]):
-            counts += tl.where(load_tile(row, first, tile.shape[0]) >= guess, 1, 0)
-    return tl.sum(counts)
+def count_from(order: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """A comparison gives a float in one instruction, and an integer in two."""
+    return tl.sum(tl.where(tile >= value_of(order), 1.0, 0.0)).to(tl.int32)
 
 
 @triton.jit
-def interpolated(low: tl.tensor, high: tl.tensor, reached: tl.tensor, above: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """The order that `wanted` values would reach if the count fell exponentially, as it nearly does in a tail."""
-    top = tl.log2(reached.to(tl.float32))
-    share = (top - tl.log2(tl.cast(wanted, tl.float32))) / (top - tl.log2(tl.cast(above, tl.float32) + 0.5))
-    return order_of((1 - share) * value_of(low) + share * value_of(high))
+def excess(count: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """log2(count / wanted), which in a distribution's tail is nearly linear in the threshold."""
+    ratio = tl.maximum(tl.cast(count, tl.float32), 0.5) / wanted
+    if INLINE_PTX:  # every warp repeats this at each step, and `tl.log2` takes dozens of instructions
+        result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [ratio], tl.float32, True, 1)
+    else:
+        result = tl.log2(ratio)
+    return result
+
+
+class Bracket(NamedTuple):
+    """Two orders, and how many values reach each."""
+
+    low: tl.tensor
+    high: tl.tensor
+    reached: tl.tensor
+    above: tl.tensor
 
 
 @triton.jit
-def find_threshold(
-    tile: tl.tensor,
-    row: Row,
-    rest: tl.tensor | None,
-    low: tl.tensor,
-    high: tl.tensor,
-    topk: tl.tensor,
-    slack: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Raise the threshold `low` until at most topk + slack values reach it, or it is the k-th largest value itself.
+def is_open(x: Bracket, most: tl.tensor) -> tl.tensor:
+    return (x.reached > most) & (x.low + 1 < x.high)
 
-    `low` and `high` are orders, and no value reaches `high`. Returns the threshold, and how many of the values that
-    equal it may be taken.
+
+@triton.jit
+def middle(x: Bracket) -> tl.tensor:
+    return (x.low & x.high) + ((x.low ^ x.high) >> 1)
+
+
+@triton.jit
+def narrowed(x: Bracket, guess: tl.tensor, count: tl.tensor, topk: tl.tensor) -> Bracket:
+    enough = count >= topk
+    low, high = tl.where(enough, guess, x.low), tl.where(enough, x.high, guess)
+    return Bracket(low, high, tl.where(enough, count, x.reached), tl.where(enough, x.above, count))
+
+
+@triton.jit
+def threshold_of(x: Bracket, topk: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The threshold of a closed bracket, and how many of the values that equal it may be taken."""
+    return value_of(x.low), tl.where(x.reached > topk, topk - x.above, topk)
+
+
+@triton.jit
+def search_tile(tile: tl.tensor, topk: tl.tensor, slack: tl.tensor) -> Bracket:
+    """Raise `low` until at most topk + slack values reach it, or it is the k-th largest value itself.
+
+    The guesses are by false position, with Anderson and Björck's damping of an end that stays. What they leave, as
+    with ties, goes to a bisection of the orders, which takes at most 32 steps on any logits.
     """
-    reached, above = count_from(value_of(low), tile, row, rest), 0  # how many reach low and high
-    steps = 0
-    while (reached > topk + slack) & (low + 1 < high):
-        guess = interpolated(low, high, reached, above, topk + slack // 2)
-        # Halving the orders takes at most 32 steps on any logits.
-        may_interpolate = ((steps < INTERPOLATIONS) | (steps % 2 == 1)) & (low < guess) & (guess < high)
-        guess = tl.where(may_interpolate, guess, (low & high) + ((low ^ high) >> 1))
-        if rest is not None:  # this first guess settles massive ties at the bound
-            guess = tl.where(steps == 0, low + 1, guess)
-        count = count_from(value_of(guess), tile, row, rest)
-        enough, is_stuck = count >= topk, (count == reached) | (count == above)
-        low, reached = tl.where(enough, guess, low), tl.where(enough, count, reached)
-        high, above = tl.where(enough, high, guess), tl.where(enough, above, count)
-        if rest is None and is_stuck:  # as with ties. Close in on the values that are left
-            is_left = (tile >= value_of(low)) & (tile <= value_of(high - 1))
-            low, high = extremes(tl.where(is_left, tile, -float("inf")))
-        steps += 1
-    return value_of(low), tl.where(reached > topk + slack, topk - above, topk)
+    low, high = extremes(tile)
+    x, wanted = Bracket(low, high, count_from(low, tile), low * 0), tl.cast(topk + slack // 2, tl.float32)
+    at_low, at_high, steps, last_raised = excess(x.reached, wanted), excess(x.above, wanted), 0, -1
+    while is_open(x, topk + slack) & (steps < INTERPOLATIONS):
+        share = at_low / (at_low - at_high)
+        guess = order_of((1 - share) * value_of(x.low) + share * value_of(x.high))
+        guess = tl.where((x.low < guess) & (guess < x.high), guess, middle(x))
+        count = count_from(guess, tile)
+        raises, at_guess = count >= topk, excess(count, wanted)
+        damping = 1 - at_guess / tl.where(raises, at_low, at_high)
+        damping = tl.where(raises.to(tl.int32) != last_raised, 1.0, tl.where(damping > 0, damping, 0.5))
+        at_low, at_high = tl.where(raises, at_guess, at_low * damping), tl.where(raises, at_high * damping, at_guess)
+        x, steps, last_raised = narrowed(x, guess, count, topk), steps + 1, raises.to(tl.int32)
+    while is_open(x, topk + slack):
+        is_left = (tile >= value_of(x.low)) & (tile <= value_of(x.high - 1))
+        low, high = extremes(tl.where(is_left, tile, -float("inf")))
+        x = Bracket(low, high, x.reached, x.above)
+        x = narrowed(x, middle(x), count_from(middle(x), tile), topk)
+    return x
+
+
+@triton.jit
+def count_in_row(order: tl.tensor, row: Row, TILE: tl.constexpr) -> tl.tensor:
+    total = 0
+    for first in range(row.begin, row.end, TILE):
+        total += count_from(order, load_tile(row, first, TILE))
+    return total
+
+
+@triton.jit
+def search_row(row: Row, bound: tl.tensor, topk: tl.tensor, TILE: tl.constexpr) -> Bracket:
+    """A bisection in which each step reads the whole row. Over `topk` values reach the bound."""
+    low = order_of(bound)
+    x = Bracket(low, low * 0 + PAST_INFINITY, topk + 1, low * 0)
+    guess = low + 1  # this first guess settles massive ties at the bound
+    while is_open(x, topk):
+        x = narrowed(x, guess, count_in_row(guess, row, TILE), topk)
+        guess = middle(x)
+    return x
