@@ -123,7 +123,13 @@ def hc_cases() -> Iterator[Case]:
             yield Case(f"hc_{op}", case.name, partial(hc_inputs, case, op), trains=not case.decodes)
 
 
+def fp8_writer_inputs() -> Inputs:
+    cache = torch.zeros(131_072, 656, dtype=torch.uint8, device="cuda")
+    return {"kv": random(4096, 576), "cache": cache, "positions": torch.randperm(len(cache), device="cuda")[:4096]}
+
+
 def dsa_cases() -> Iterator[Case]:
+    yield Case("write_fp8_cache", "4,096 keys", fp8_writer_inputs)
     yield Case("quantize_fp8", "Q4096 H64", lambda: {"x": random(4096, 64, dsa.INDEX_WIDTH)})
     fewer_heads = [dsa.Case(f"Indexer bf16 H{heads}", dsa.LOGITS, index_heads=heads) for heads in (32, 16)]
     for case in (*dsa.CASES, *fewer_heads):

@@ -22,7 +22,7 @@ TURN_MS = 20
 
 
 def tensors_of(results: Any) -> list[Tensor]:
-    return [results] if isinstance(results, Tensor) else [x for x in results if x is not None]
+    return [results] if isinstance(results, Tensor) else [x for x in results or () if x is not None]
 
 
 def timed_calls(gattn: ModuleType, case: Case, inputs: Inputs) -> dict[str, Call]:

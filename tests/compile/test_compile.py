@@ -81,7 +81,8 @@ def check_every_kernel(arch):
     assert_all_fit(launches, arch)
     has_gluon = arch == 90
     expected = {(module, name) for module, name in kernels_in_the_source() if has_gluon or not is_gluon(name)}
-    needing_fp8 = {("ops.dsa.indexer.quantize", "quantize_kernel")} if arch < 89 else set()
+    writing_fp8 = {("ops.dsa.indexer.quantize", "quantize_kernel"), ("ops.dsa.fp8_writer", "write_fp8_kernel")}
+    needing_fp8 = writing_fp8 if arch < 89 else set()
     needing_gluon = set() if has_gluon else BESIDE_GLUON
     assert {(launch["module"], launch["name"]) for launch in launches} == expected - needing_fp8 - needing_gluon
     return release
@@ -169,6 +170,7 @@ def test_an_untested_release_gets_no_kernel_that_relies_on_the_compiler(capfd):
     gluon = FUSED - {"fused_summary_kernel"} | {
         "prepare_sm90_kernel",
         "attend_wide_sm90_kernel",
+        "attend_narrow_sm90_kernel",
         "backward_sm90_kernel",
     }
     hinted = {"query_gradient_kernel", "target_kernel"}

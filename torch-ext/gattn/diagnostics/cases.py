@@ -214,7 +214,7 @@ def attention_arguments(
 def dsa_cases(draw: Inputs) -> Iterator[Case]:
     many = 3 if draw.interpreted else 140  # more queries than a card has SMs
     yield Case(dsa.indexer_logits, "", indexer_arguments(draw, many, 400, draw.dtype))
-    yield Case(dsa.topk_indices, "", {"logits": draw.normal_fp32(3, 9000), "topk": 2048})
+    yield Case(dsa.topk_indices, "", {"logits": draw.normal_fp32(3, 20_000), "topk": 2048})
     fp8 = torch.float8_e4m3fn if draw.has_fp8 else draw.dtype
     yield Case(dsa.indexer_topk, "fp8" * draw.has_fp8, indexer_arguments(draw, many, 400, fp8) | {"topk": 100})
 

@@ -15,11 +15,6 @@ from ..common.keys import Keys, prefetch_indices, step_rows
 from .pipeline_sm90 import TILE, Pipeline, advance, arrive, columns_at, producer_acquire, stage_of
 from .scheduler_sm90 import TileScheduler, get_work_tile
 
-PLACES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))  # each thread has its rows of ROWS
-PREFETCH = gl.constexpr(
-    "{ .reg .pred p; setp.ge.s32 p, $3, 0; @p prefetch.global.L2 [$1]; @p prefetch.global.L2 [$2]; }"
-)
-
 
 @gluon.jit
 def kv_producer(pipeline: Pipeline, scheduler: TileScheduler, selection: KeySelection, keys: Keys) -> None:
@@ -27,33 +22,17 @@ def kv_producer(pipeline: Pipeline, scheduler: TileScheduler, selection: KeySele
     for work_id in range(gl.program_id(0), scheduler.work_tiles, gl.num_programs(0)):
         work = get_work_tile(scheduler, selection, work_id)
         indices = prefetch_indices(selection, work.query, work.begin, offsets)
-        if keys.scales.data is None:
-            for step in range(work.begin, work.stop):
-                rows = step_rows(selection, work.query, work.bounds, step, indices, offsets)
-                indices = prefetch_indices(selection, work.query, step + 1, offsets)
+        for step in range(work.begin, work.stop):
+            rows = step_rows(selection, work.query, work.bounds, step, indices, offsets)
+            indices = prefetch_indices(selection, work.query, step + 1, offsets)
+            if keys.scales.data is None:
                 copy_keys(pipeline, state, keys, rows)
-                state = finish_step(pipeline, state, rows)
-        else:
-            rows = step_rows(selection, work.query, work.bounds, work.begin, indices, offsets)
-            for step in range(work.begin, work.stop):
-                indices = prefetch_indices(selection, work.query, step + 1, offsets)
-                tiles, scales = load_fp8(keys, rows)
-                dequantize_left(pipeline, state, keys, tiles, scales)
-                # Now there are registers for the next step's rows. Its loads will be waited for, so they had best hit.
-                following = step_rows(selection, work.query, work.bounds, step + 1, indices, offsets)
-                start_right(pipeline, state, keys, rows)
-                prefetch_keys(keys, gl.where(step + 1 < work.stop, following, -1))
-                dequantize(pipeline, state, keys, tiles, scales, pipeline.left.keys.shape[2], keys.main.WIDTH)
-                state = finish_step(pipeline, state, rows)
-                rows = following
-
-
-@gluon.jit
-def finish_step(pipeline: Pipeline, state: gl.tensor, rows: gl.tensor) -> gl.tensor:
-    pipeline.rows.index(stage_of(pipeline.scores_full, state)).store(rows)
-    # The stores of `rows`, and of any dequantised right half, come before the consumers' reads.
-    arrive(pipeline.right.full, state)
-    return advance(pipeline, state)
+            else:
+                dequantize_keys(pipeline, state, keys, rows)
+            pipeline.rows.index(stage_of(pipeline.scores_full, state)).store(rows)
+            # The stores of `rows`, and of any dequantised right half, come before the consumers' reads.
+            arrive(pipeline.right.full, state)
+            state = advance(pipeline, state)
 
 
 @gluon.jit
@@ -84,55 +63,29 @@ def copy_keys(pipeline: Pipeline, state: gl.tensor, keys: Keys, rows: gl.tensor)
 
 
 @gluon.jit
-def load_fp8(keys: Keys, rows: gl.tensor) -> tuple[gl.tuple, gl.tuple]:
-    """Tiles of 64 columns, and each group's scales. All the loads are in flight before the first wait."""
-    tiles, scales = (), ()
+def dequantize_keys(pipeline: Pipeline, state: gl.tensor, keys: Keys, rows: gl.tensor) -> None:
+    """Fill a stage from an fp8 cache. The fp8 loads are all in flight before the first wait.
+
+    The keys' bf16 columns are copied to just after the fp8 ones: into `rest` for DeepSeek V3.2, and into the end of the
+    right half for V4.
+    """
+    HALF: gl.constexpr = pipeline.left.keys.shape[2]
+    stage, tiles, scales = stage_of(pipeline.scores_full, state), (), ()
     pointers = row_pointers(keys.main, rows)[:, None] + gl.arange(0, TILE, gl.SliceLayout(0, ROWS))[None, :]
     for first in gl.static_range(0, keys.main.WIDTH, TILE):
         tiles += (gl.load(pointers + first, (rows >= 0)[:, None], 0.0),)
         if first % keys.COLUMN_BLOCK == 0:
             scales += (load_scales(keys.scales, rows, first // keys.COLUMN_BLOCK),)
-    return tiles, scales
 
-
-@gluon.jit
-def dequantize(
-    pipeline: Pipeline,
-    state: gl.tensor,
-    keys: Keys,
-    tiles: gl.tuple,
-    scales: gl.tuple,
-    BEGIN: gl.constexpr,
-    END: gl.constexpr,
-) -> None:
-    for first in gl.static_range(BEGIN, END, TILE):
-        exact = tiles[first // TILE].to(gl.float32) * scales[first // keys.COLUMN_BLOCK][:, None]
-        columns_at(pipeline, stage_of(pipeline.scores_full, state), first).store(exact.to(pipeline.rest.dtype))
-    fence_async_shared()  # makes this thread's stores visible to wgmma's async proxy
-
-
-@gluon.jit
-def dequantize_left(pipeline: Pipeline, state: gl.tensor, keys: Keys, tiles: gl.tuple, scales: gl.tuple) -> None:
     producer_acquire(pipeline.left, state)  # the left PV warpgroup's reads come before these stores
-    dequantize(pipeline, state, keys, tiles, scales, 0, pipeline.left.keys.shape[2])
-    arrive(pipeline.left.full, state)  # those stores come before QKᵀ reads them
-
-
-@gluon.jit
-def start_right(pipeline: Pipeline, state: gl.tensor, keys: Keys, rows: gl.tensor) -> None:
-    """Copy the bf16 columns to just after the fp8 ones: into `rest` for V3.2, and into the right half's end for V4."""
-    stage = stage_of(pipeline.scores_full, state)
-    producer_acquire(pipeline.right, state)  # the right PV warpgroup's reads come before this half's writes
-    copy_rows(columns_at(pipeline, stage, keys.main.WIDTH), row_pointers(keys.rest, rows), rows >= 0)
-    async_copy.mbarrier_arrive(pipeline.right.full.index(stage), increment_count=False)  # before QKᵀ reads them
-
-
-@gluon.jit
-def prefetch_keys(keys: Keys, rows: gl.tensor) -> None:
-    """Into the L2 cache. A row's eight threads spread over its fp8 columns, and then over its other bytes."""
-    rows = gl.convert_layout(rows, gl.SliceLayout(1, PLACES), assert_trivial=True)[:, None]
-    thread = gl.arange(0, 8, gl.SliceLayout(0, PLACES))[None, :]
-    main = row_pointers(keys.main, rows) + gl.minimum(thread * 73, keys.main.WIDTH - 1)
-    scales, rest = row_pointers(keys.scales, rows), row_pointers(keys.rest, rows) + thread * 9
-    others = gl.where(thread == 1, scales.to(gl.int64), rest.to(gl.int64))
-    gl.inline_asm_elementwise(PREFETCH, "=r,l,l,r", [main, others, rows], gl.int32, False, 1)
+    for first in gl.static_range(0, keys.main.WIDTH, TILE):
+        if first == HALF:
+            fence_async_shared()  # makes this thread's stores of the left half visible to wgmma's async proxy
+            arrive(pipeline.left.full, state)  # those stores come before QKᵀ reads them
+            producer_acquire(pipeline.right, state)  # the right PV warpgroup's reads come before the writes below
+            copy_rows(columns_at(pipeline, stage, keys.main.WIDTH), row_pointers(keys.rest, rows), rows >= 0)
+            # The copy of the bf16 columns comes before QKᵀ reads them.
+            async_copy.mbarrier_arrive(pipeline.right.full.index(stage), increment_count=False)
+        exact = tiles[first // TILE].to(gl.float32) * scales[first // keys.COLUMN_BLOCK][:, None]
+        columns_at(pipeline, stage, first).store(exact.to(pipeline.rest.dtype))
+    fence_async_shared()  # makes the right half's stores visible to wgmma, before the caller arrives on its barrier

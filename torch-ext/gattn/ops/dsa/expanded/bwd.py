@@ -18,7 +18,6 @@ from .blocks import (
     BLOCK,
     Tokens,
     add_weighted,
-    block_places,
     load_blocks,
     load_keys,
     load_queries,
@@ -31,6 +30,7 @@ from .blocks import (
     zero_blocks,
 )
 from .configs import Configured, in_gluon, in_triton, is_narrow, unmet_gluon_need
+from .softmax import row_dots
 from .visible import Visible, find_visible, is_seen, key_bounds, load_ranges, query_bounds, sees
 
 
@@ -64,17 +64,6 @@ def attend_backward(x: Expanded, out: Tensor, lse: Tensor, d_out: Tensor) -> tup
     for of_keys, of_values in [(True, True)] if is_narrow(x) else [(True, False), (False, True)]:
         by_keys.launch(x.kv, *shared, *results, sizes, of_keys, of_values)
     return [dq, dkv, *([] if by_head is None else [by_head.sum(2)])], delta
-
-
-@triton.jit
-def row_dots(x: Strided, y: Strided, tokens: Tokens, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """As many columns at a time as are given."""
-    total = 0.0
-    for first in tl.static_range(0, WIDTH, columns.shape[0]):
-        x_places, mask = block_places(x, tokens, first + columns[None, :], WIDTH)
-        y_places = block_places(y, tokens, first + columns[None, :], WIDTH)[0]
-        total += tl.load(x_places, mask, 0.0).to(tl.float32) * tl.load(y_places, mask, 0.0).to(tl.float32)
-    return tl.sum(total, 1)
 
 
 @triton.jit(do_not_specialize=["length", "key_count"])

@@ -9,7 +9,6 @@ from ...utils.sharing_sm90 import ROWS, VECTOR
 from ...utils.tiles import LOG2_E, Strided
 from ..attention.pipeline_sm90 import arrive, stage_of, wait
 from .blocks import own_tokens, statistics_of
-from .bwd import row_dots
 from .pipeline_sm90 import (
     HALF,
     Ring,
@@ -33,6 +32,7 @@ from .pipeline_sm90 import (
     wait_for_own_copies,
     zeros_like,
 )
+from .softmax import row_dots
 from .visible import Visible, in_ranges, key_bounds, load_ranges, query_bounds
 
 

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from ...utils.hopper import gluon_for_hopper
 from ...utils.stage import Stage, portable
-from ...utils.tiles import LOG2_E, Strided, dense, with_constant_stride
+from ...utils.tiles import Strided, dense, with_constant_stride
 from ..common.arguments import Expanded
 from ..common.keys import scaled
-from ..common.softmax import NO_LOGIT, reciprocal
+from ..common.softmax import NO_LOGIT
 from .blocks import (
     Tokens,
     add_weighted,
@@ -20,11 +20,11 @@ from .blocks import (
     own_tokens,
     pair_dots,
     sizes_of,
-    statistics_of,
     store_blocks,
     zero_blocks,
 )
 from .configs import Configured, in_gluon, in_triton, is_narrow, unmet_gluon_need
+from .softmax import add_scores, finish_softmax
 from .visible import Visible, find_visible, key_bounds, load_ranges, sees
 
 
@@ -54,34 +54,6 @@ def attend(x: Expanded, out: Tensor, lse: Tensor) -> None:
         x.kv.shape[1],
         sizes_of(x.q, x.kv, x.k_rope),
     )
-
-
-@triton.jit
-def add_scores(
-    scores: tl.tensor, mask: tl.tensor, scale: tl.tensor, largest: tl.tensor, denominator: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """`add_logits` for unscaled scores. It takes the maximum before it scales, which needs a positive scale."""
-    scores, scale = tl.where(mask, scores, -float("inf")), scale * LOG2_E
-    previous, largest = largest, tl.maximum(largest, tl.max(scores, 1) * scale)
-    weights, decay = tl.exp2(scores * scale - largest[:, None]), tl.exp2(previous - largest)
-    return largest, denominator * decay + tl.sum(weights, 1), weights, decay
-
-
-@triton.jit
-def finish_softmax(
-    largest: tl.tensor,
-    denominator: tl.tensor,
-    sink: tl.tensor,
-    lse: tl.tensor,
-    queries: Tokens,
-    stride: tl.tensor,
-    H: tl.constexpr,
-) -> tl.tensor:
-    """Store the keys' lse, and return the output's factor."""
-    tl.store(statistics_of(lse, queries, stride, H), (largest + tl.log2(denominator)) / LOG2_E)
-    if sink is not None:
-        denominator += tl.exp2(tl.load(sink + queries.head).to(tl.float32) * LOG2_E - largest)
-    return reciprocal(denominator)
 
 
 @triton.jit(do_not_specialize=["length", "key_count"])

@@ -10,7 +10,6 @@ from ...utils.tiles import Strided
 from ..attention.pipeline_sm90 import arrive, stage_of, wait
 from ..common.softmax import NO_LOGIT
 from .blocks import own_tokens
-from .fwd import add_scores, finish_softmax
 from .pipeline_sm90 import (
     HALF,
     Ring,
@@ -31,6 +30,7 @@ from .pipeline_sm90 import (
     wait_for_own_copies,
     zeros_like,
 )
+from .softmax import add_scores, finish_softmax
 from .visible import Visible, key_bounds, load_ranges
 
 

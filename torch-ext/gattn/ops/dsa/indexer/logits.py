@@ -25,6 +25,7 @@ from ..common.cache import (
     below,
     cache_of,
     decode_size,
+    load_list,
     load_range,
     load_rows,
     row_pointers,
@@ -36,6 +37,7 @@ from ..common.heads import Heads, heads_of, load_heads, load_scalars
 # Up to here a call is likely a decode step, whose queries have no keys in common.
 FEW_QUERIES = 128
 PROGRAMS = 8192  # the grid size to aim for: enough that the last wave leaves little of the card idle
+DRAFT_PROGRAMS = 16  # for each SM, in place of that. They load several queries each, so they take more keys
 FILL_TILE = tl.constexpr(512)
 
 
@@ -88,7 +90,8 @@ def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
         together = min(together, 2)
     groups = queries // sharing * triton.cdiv(sharing, together)
     length = count_positions(x.k, x.block_table)
-    splits = min(triton.cdiv(PROGRAMS, max(groups, 1)), triton.cdiv(length, 4 * config.keys))
+    programs = DRAFT_PROGRAMS * current_card().multiprocessors if grouped and sharing <= FEW_QUERIES else PROGRAMS
+    splits = min(triton.cdiv(programs, max(groups, 1)), triton.cdiv(length, 4 * config.keys))
     k = cache_of(x.k, x.block_table)
     launch(score_kernel, groups * splits)(
         heads_of(x.q),
@@ -107,6 +110,7 @@ def score(x: Indexer, logits: Tensor, grouped: bool, fill: bool) -> None:
         KEYS=config.keys,
         WIDTH=max(power_of_two(width), 32),
         IN_REGISTERS=config.keys_in_registers,
+        IN_ONE_PAGE=isinstance(selection.page, tl.constexpr) and x.k.shape[1] % config.keys == 0,
         num_stages=config.stages,
         maxnreg=config.registers,
     )
@@ -207,6 +211,11 @@ def sum_heads(scores: tl.tensor, weights: tl.tensor, QUERIES: tl.constexpr) -> t
 
 
 @triton.jit
+def load_block(selection: KeySelection, group: Group, first: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return load_list(selection.block_table, group.table_row, first // decode_size(selection.page), first < end)
+
+
+@triton.jit
 def score_tile(
     q: tl.tensor,
     weights: tl.tensor,
@@ -216,6 +225,7 @@ def score_tile(
     group: Group,
     first: tl.tensor,
     end: tl.tensor | None,
+    block: tl.tensor | None,
     first_head: tl.tensor,
     H: tl.constexpr,
     KEYS: tl.constexpr,
@@ -223,12 +233,17 @@ def score_tile(
 ) -> None:
     """Add a block of heads to the logits of the tile of keys that begins at `first`.
 
-    `end` is None for a tile that every query of the group sees in full, which needs no range masks.
+    `end` is None for a tile that every query of the group sees in full, which needs no range masks. `block` is the
+    block table's entry for the whole tile, if the caller has it.
     """
     HEADS: tl.constexpr = q.shape[1] // group.members.shape[1]
     ALL_FOUND: tl.constexpr = end is None and not selection.PAGED
     positions = first + tl.arange(0, KEYS)
-    rows = rows_at(selection, group.table_row, positions if end is None else below(positions, end))
+    if block is None:
+        rows = rows_at(selection, group.table_row, positions if end is None else below(positions, end))
+    else:
+        page, block = decode_size(selection.page), below(block, selection.blocks)
+        rows = tl.where(block >= 0, block * page + first % page + tl.arange(0, KEYS), -1)
     if k_scale.WIDTH:
         scales = tl.load(row_pointers(k_scale, rows), mask=(rows >= 0) | ALL_FOUND).to(tl.float32)
     keys = load_rows(k, rows, 0, q.shape[0], ALL_FOUND)
@@ -270,6 +285,7 @@ def score_kernel(
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
     IN_REGISTERS: tl.constexpr,
+    IN_ONE_PAGE: tl.constexpr,  # whether the cache is paged, and no tile crosses a page's end
 ) -> None:
     """A program takes a group of QUERIES queries, and one split of the keys that any of them sees."""
     # Causal queries with the most keys go first, so that the card's last programs are short.
@@ -302,9 +318,16 @@ def score_kernel(
                 fill_unseen(group, first, seen, FILL_TILE)
             if seen < end:
                 score_tile(
-                    q_tile, factors, k, k_scale, selection, group, seen, end, first_head, q.H, KEYS, IN_REGISTERS
+                    q_tile, factors, k, k_scale, selection, group, seen, end, None, first_head, q.H, KEYS, IN_REGISTERS
                 )
             first = seen + KEYS
+        # Read a step ahead, the block table takes none of the pipeline's stages from the keys.
+        following = load_block(selection, group, inner_begin, inner_end) if IN_ONE_PAGE else 0
         for first in range(inner_begin, inner_end, KEYS):
-            score_tile(q_tile, factors, k, k_scale, selection, group, first, None, first_head, q.H, KEYS, IN_REGISTERS)
+            block = following if IN_ONE_PAGE else None
+            if IN_ONE_PAGE:
+                following = load_block(selection, group, first + KEYS, inner_end)
+            score_tile(
+                q_tile, factors, k, k_scale, selection, group, first, None, block, first_head, q.H, KEYS, IN_REGISTERS
+            )
         tl.debug_barrier()  # these stores of the logits come before the next block of heads loads and adds to them

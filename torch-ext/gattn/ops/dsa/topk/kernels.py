@@ -63,9 +63,9 @@ def tile_for(topk: int) -> int:
 def choose_config(rows: int, length: int, topk: int) -> Config:
     tile, multiprocessors = tile_for(topk), current_card().multiprocessors
     if rows > 2 * multiprocessors:
-        return Config(tile, tile // 1024, 1, registers=128)  # each warp repeats the search's scalar work
+        return Config(tile, tile // 1024, 1, registers=168)  # each warp repeats the search's scalar work
     splits = min(2 * multiprocessors // rows, MOST_SPLITS.value, triton.cdiv(length, tile))
-    return Config(tile, 16, splits if length > 4 * tile else 1)
+    return Config(tile, min(tile // 512, 16), splits if length > 4 * tile else 1)
 
 
 def workspace_bytes(length: int, topk: int) -> int:
@@ -84,7 +84,7 @@ def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: 
     source = Logits(logits, *logits.stride(), dense(starts), dense(ends))
     shared = source, logits.shape[1], length, topk, config.splits, lists, counts
     if config.splits > 1:
-        launch(filter_kernel, rows * config.splits)(*shared, TILE=config.tile, num_warps=min(config.tile // 512, 16))
+        launch(filter_kernel, rows * config.splits)(*shared, TILE=config.tile, num_warps=config.warps)
     launch(select_kernel, rows)(*shared, indices, TILE=config.tile, num_warps=config.warps, maxnreg=config.registers)
 
 
@@ -135,17 +135,21 @@ def scatter(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
-def find_bound(row: Row, topk: tl.tensor, is_sure: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """The sample is evenly spaced runs of the row. Its tiles are folded into one by their elementwise maximum."""
+def find_bound(row: Row, topk: tl.tensor, is_sure: tl.tensor, TILE: tl.constexpr, AT_ONCE: tl.constexpr) -> tl.tensor:
+    """The sample is evenly spaced runs of the row. Its tiles are folded into one by their elementwise maximum.
+
+    It loads AT_ONCE tiles before it waits for any.
+    """
     runs = tl.cdiv(row.end - row.begin, RUN)
     tiles = tl.cdiv(runs, tl.where(is_sure, 1, SPARSEST_SAMPLE) * (TILE // RUN))
     spacing = tl.maximum(runs / (tiles * (TILE // RUN)), 1.0)
     largest = tl.full((TILE,), -float("inf"), tl.float32)
-    for number in range(tiles):
-        run = number * (TILE // RUN) + tl.arange(0, TILE // RUN)
-        run = tl.where(is_sure, run, (run * spacing).to(tl.int32))
-        tile = load_columns(row, row.begin, run[:, None] * RUN + tl.arange(0, RUN)[None, :]).reshape(TILE)
-        largest = tl.where(tile > largest, tile, largest)
+    for number in range(0, tiles, AT_ONCE):
+        for nth in tl.static_range(AT_ONCE):
+            run = (number + nth) * (TILE // RUN) + tl.arange(0, TILE // RUN)
+            run = tl.where(is_sure, run, tl.minimum(run * spacing, runs + 2.0).to(tl.int32))
+            tile = load_columns(row, row.begin, run[:, None] * RUN + tl.arange(0, RUN)[None, :]).reshape(TILE)
+            largest = tl.where(tile > largest, tile, largest)
     # The sample holds this many of the top k on average. Five standard deviations more leave room for correlations,
     # unless that comes nearer to an overflow than to too few.
     expected = topk / spacing
@@ -157,10 +161,16 @@ def find_bound(row: Row, topk: tl.tensor, is_sure: tl.tensor, TILE: tl.constexpr
 
 @triton.jit
 def list_candidates(
-    row: Row, begin: tl.tensor, end: tl.tensor, bound: tl.tensor, candidates: tl.tensor, TILE: tl.constexpr
+    row: Row,
+    first_tile: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    bound: tl.tensor,
+    candidates: tl.tensor,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
     """Stream compaction of the tiles from `begin` to `end`. Returns the count, which is over TILE on an overflow."""
-    listed, following = 0, load_tile(row, begin, TILE)
+    listed, following = 0, first_tile
     for first in range(begin, end, TILE):
         tile = following
         if first + TILE < end:
@@ -194,8 +204,9 @@ def filter_kernel(
     share = tl.cdiv(tl.cdiv(row.end - row.begin, TILE), splits) * TILE
     begin = row.begin + tl.program_id(0) % splits * share
     if (row.end - row.begin > TILE) & (begin < row.end):
-        bound, end = find_bound(row, topk, False, TILE), tl.minimum(begin + share, row.end)
-        listed = list_candidates(row, begin, end, bound, lists + program * TILE, TILE)
+        first_tile, end = load_tile(row, begin, TILE), tl.minimum(begin + share, row.end)
+        bound = find_bound(row, topk, False, TILE, 2)
+        listed = list_candidates(row, first_tile, begin, end, bound, lists + program * TILE, TILE)
     tl.store(counts + program, tl.minimum(listed, TILE + 1))
 
 
@@ -272,8 +283,9 @@ def select_kernel(
             listed, places = join_splits(counts + query * splits, splits, TILE)
             attempts = 1
         while ((listed < topk) | (listed > TILE)) & (attempts < 2):
-            bound = find_bound(row, topk, attempts == 1, TILE)
-            listed, places = list_candidates(row, row.begin, row.end, bound, lists, TILE), offsets
+            bound = find_bound(row, topk, attempts == 1, TILE, 1)
+            listed = list_candidates(row, load_tile(row, row.begin, TILE), row.begin, row.end, bound, lists, TILE)
+            places = offsets
             attempts += 1
             tl.debug_barrier()  # the stores of the list come before other threads load them, or store over them
         if listed <= TILE:

@@ -45,7 +45,7 @@ def order_of(value: tl.tensor) -> tl.tensor:
 def load_columns(row: Row, first: tl.tensor, offsets: tl.tensor) -> tl.tensor:
     """With −inf outside the range. The load's own mask changes only at multiples of 16."""
     mask = offsets < tl.minimum(row.width, (row.end + 15) // 16 * 16) - first
-    tile = tl.load(row.data + first.to(tl.int64) * row.stride + offsets.to(tl.int64) * row.stride, mask)
+    tile = tl.load(row.data + tl.cast(first, tl.int64) * row.stride + offsets.to(tl.int64) * row.stride, mask)
     return tl.where((offsets >= row.start - first) & (offsets < row.end - first), tile.to(tl.float32), -float("inf"))
 
 
@@ -53,7 +53,8 @@ def load_columns(row: Row, first: tl.tensor, offsets: tl.tensor) -> tl.tensor:
 def load_tile(row: Row, first: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     first, offsets = first // 16 * 16, tl.arange(0, TILE)  # the same number, but Triton knows its alignment
     if (first >= row.start) & (first + TILE <= row.end):
-        tile = tl.load(row.data + first.to(tl.int64) * row.stride + offsets.to(tl.int64) * row.stride).to(tl.float32)
+        pointers = row.data + tl.cast(first, tl.int64) * row.stride + offsets.to(tl.int64) * row.stride
+        tile = tl.load(pointers).to(tl.float32)
     else:
         tile = load_columns(row, first, offsets)
     return tile
