@@ -122,7 +122,7 @@ def test_an_fp8_kv_b_proj_is_read_from_its_blocks(block, lora, no_identity):
         for key, x in model.named_parameters():
             x.data = stock.get_parameter(key).data if "lora_" in key else x.data
     assert error(decoded(model), decoded(stock)) < TOLERANCE
-    with torch.no_grad():  # too many tokens for the kernel
+    with torch.no_grad(), dsa_models.same_topk_indices(model, stock):  # too many tokens for the kernel
         assert error(model(tokens(4, 20)).logits, stock(tokens(4, 20)).logits) < TOLERANCE
 
 

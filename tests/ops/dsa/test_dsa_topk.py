@@ -125,3 +125,10 @@ def test_logits_that_track_a_gradient_give_plain_indices():
     case = TOPK.case()
     case["logits"].requires_grad_()
     assert not check_topk(case).requires_grad
+
+
+@pytest.mark.parametrize("rows", [1, 100_000])
+@pytest.mark.parametrize("topk", [1, 2048, 4096, 8192])
+def test_a_programs_registers_fit_a_multiprocessor(rows, topk):
+    config = gattn.ops.dsa.topk.kernels.choose_config(rows, 1 << 20, topk)
+    assert 32 * config.warps * (config.registers or 0) <= 65536

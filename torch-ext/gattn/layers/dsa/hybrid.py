@@ -41,7 +41,8 @@ def _is_served(attention: Any, hidden_states: Tensor, mask: Any, cache: Any, kwa
 
 def _visible_keys(mask: Tensor | None, q: Tensor, keys: int) -> dict[str, Tensor]:
     """As `sparse_attention` takes them, for each query [B, S]."""
-    (rows, length), options = q.shape[:2], {"dtype": torch.int32, "device": q.device}
+    rows, length = q.shape[:2]
+    options: dict[str, Any] = {"dtype": torch.int32, "device": q.device}
     if mask is None:
         ends = torch.full((1,), keys, **options) if length == 1 else torch.arange(1, length + 1, **options)
         return {"starts": torch.zeros(rows, length, **options), "ends": ends.expand(rows, -1)}

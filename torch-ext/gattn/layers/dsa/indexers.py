@@ -168,6 +168,11 @@ class HYV4Indexer(nn.Module):
         )
 
 
+def _scaled_queries(indexer: Any, normed: Tensor, position_ids: Tensor) -> Tensor:
+    heads = indexer.wq_b(normed).unflatten(2, (-1, indexer.head_dim))
+    return indexer.softmax_scaling(heads, position_ids, head_dim_first=False).flatten(2)
+
+
 class MistralLarge4TextIndexer(nn.Module):
     has_backward = True
     can_torch_compile = True
@@ -182,11 +187,7 @@ class MistralLarge4TextIndexer(nn.Module):
         cache: Any = None,
         **kwargs: Any,
     ) -> IndexerOutput:
-        def q() -> Tensor:
-            heads = self.wq_b(normed).unflatten(2, (-1, self.head_dim))
-            return self.softmax_scaling(heads, position_ids, head_dim_first=False).flatten(2)
-
-        normed = self.q_input_norm(hidden_states)
+        q = partial(_scaled_queries, self, self.q_input_norm(hidden_states), position_ids)
         rope = rope_of(position_embeddings, "interleaved") if self.use_rope else None
         return _select_tokens(
             self, hidden_states, q, self.k_norm(self.wk(hidden_states)), rope, attention_mask, cache, kwargs

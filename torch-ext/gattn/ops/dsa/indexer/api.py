@@ -88,7 +88,7 @@ def run_logits_kernel(x: Indexer) -> Tensor:
 
 
 def run_logits_reference(x: Indexer) -> Tensor:
-    return naive.indexer_logits(**x._asdict() | {"block_table": table_for_each_query(x.block_table, len(x.q))})
+    return naive.indexer_logits(**x._replace(block_table=table_for_each_query(x.block_table, len(x.q)))._asdict())
 
 
 def new_indices(x: Indexer, topk: int) -> Tensor:

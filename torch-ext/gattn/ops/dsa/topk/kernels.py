@@ -63,7 +63,8 @@ def tile_for(topk: int) -> int:
 def choose_config(rows: int, length: int, topk: int) -> Config:
     tile, multiprocessors = tile_for(topk), current_card().multiprocessors
     if rows > 2 * multiprocessors:
-        return Config(tile, tile // 1024, 1, registers=168)  # each warp repeats the search's scalar work
+        warps = tile // 1024  # few, since each repeats the search's scalar work
+        return Config(tile, warps, 1, registers=168 if warps < 16 else None)  # 16 warps leave a thread only 128
     splits = min(2 * multiprocessors // rows, MOST_SPLITS.value, triton.cdiv(length, tile))
     return Config(tile, min(tile // 512, 16), splits if length > 4 * tile else 1)
 
@@ -81,7 +82,7 @@ def select(logits: Tensor, starts: Tensor | None, ends: Tensor | None, indices: 
     config = choose_config(rows, length, topk)
     lists = indices.new_empty(rows * config.splits, workspace_bytes(length, topk) // 8, dtype=torch.int64)
     counts = indices.new_empty(rows * config.splits) if config.splits > 1 else None
-    source = Logits(logits, *logits.stride(), dense(starts), dense(ends))
+    source = Logits(logits, logits.stride(0), logits.stride(1), dense(starts), dense(ends))
     shared = source, logits.shape[1], length, topk, config.splits, lists, counts
     if config.splits > 1:
         launch(filter_kernel, rows * config.splits)(*shared, TILE=config.tile, num_warps=config.warps)

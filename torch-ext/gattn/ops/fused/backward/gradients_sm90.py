@@ -18,9 +18,9 @@ from .pipeline_sm90 import Pipeline, WorkList, list_work, loader, new_pipeline
 
 
 @gluon.constexpr_function
-def loader_registers(per_channel: bool, group: int, padded_keys: int) -> int:
+def loader_registers(per_channel: bool, group: int, padded_keys: int, values: int) -> int:
     """With 24 it may spill under Triton 3.9. With more, each of the consumer's threads has 8 fewer."""
-    return 40 if not per_channel and group == 1 and padded_keys == 128 else 24
+    return 40 if (values > 128 or not per_channel) and group == 1 and padded_keys == 128 else 24
 
 
 @gluon.jit
@@ -51,5 +51,5 @@ def fused_gradients_kernel(
             (loader, (pipeline, work, inputs, terms, scanned, VARIANT)),
         ],
         [4],
-        [loader_registers(VARIANT.PER_CHANNEL, inputs.GROUP, VARIANT.KP)],
+        [loader_registers(VARIANT.PER_CHANNEL, inputs.GROUP, VARIANT.KP, VARIANT.V)],
     )
