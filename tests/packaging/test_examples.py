@@ -221,3 +221,22 @@ def test_fine_tuning_refuses_bad_input(flags, data, exception, message, finetune
     (tmp_path / "empty.txt").write_text("\n")
     with pytest.raises(exception, match=message):
         finetune("kimi_linear", flags, data)
+
+
+def test_the_server_loads_a_kernelized_model(tmp_path, monkeypatch, own_mapping, no_interpreter):
+    monkeypatch.setitem(sys.modules, "gattn", gattn)
+    stock = tiny_model("kimi_linear")
+    stock.save_pretrained(tmp_path)
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE())).save_pretrained(tmp_path)
+    loader = runpy.run_path(str(ROOT / "examples" / "serve.py"))["KernelizingLoader"](device=str(DEVICE))
+    model, _ = loader.load_model_and_processor(str(tmp_path))
+    forwards = [getattr(module.forward, "__module__", "") for module in model.modules()]
+    assert any(name.startswith(gattn.__name__) for name in forwards)
+    assert error(model(tokens(2, 9)).logits, stock(tokens(2, 9)).logits) < TOLERANCE
+
+
+def test_the_server_refuses_continuous_batching(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gattn", gattn)
+    monkeypatch.setattr(sys, "argv", ["serve.py", "--continuous-batching"])
+    with pytest.raises(SystemExit, match="paged cache"):
+        runpy.run_path(str(ROOT / "examples" / "serve.py"), run_name="__main__")

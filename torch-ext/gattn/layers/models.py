@@ -43,7 +43,7 @@ class Rule(NamedTuple):
 
     @property
     def is_extra(self) -> bool:
-        """Whether its layer only saves time beside the family's own. It then never makes `kernelize` raise."""
+        """Whether its layer only saves time beside the family's own. If its class changes, it stays stock."""
         return isinstance(self.swap, ReplaceForward) and self.swap.yields
 
     @property
