@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 
 from helpers import dsa_cases as dsa
+from helpers import flashmla_cache, oracle
 from helpers import hc_cases as hc
-from helpers import oracle
 from helpers.cases import (
     check,
     conv_case,
@@ -26,7 +26,7 @@ from helpers.delta_checks import check_merge, check_pool_call, check_summary, ch
 from helpers.delta_rules import COMBA, GDN, KDA
 from helpers.draws import WithPlacedGradients
 from helpers.serving import POOL_SIZE, check_served
-from helpers.support import gattn
+from helpers.support import DEVICE, gattn
 
 # The fewest and most tokens of each call.
 TOKENS = [(24, 80), (24, 200), (200, 400), (400, 700)]
@@ -251,6 +251,26 @@ def quantize(draw):
         yield dsa.check_any(dsa.QUANTIZE, draw.placed(case))
 
 
+def write_fp8(draw):
+    (width, size, group), dtype = draw.choice([(576, 656, 128), (512, 584, 64)]), draw.dtype()
+    page, has_rope = draw.size(2, 64), draw.chance(0.5)
+    for queries, _ in DSA_QUERIES_AND_KEYS:
+        count, randn = draw.randint(*queries), sampler(draw.seed_of_values())
+        cache = torch.zeros(count // page + 2, page, size, dtype=torch.uint8, device=DEVICE)
+        keys, rows = randn(count, width).to(dtype), len(cache) * page
+        positions = torch.tensor(draw.sample(range(-1, rows), count), device=DEVICE)
+        parts = {"kv": keys[:, :-64], "k_rope": keys[:, -64:]} if has_rope else {"kv": keys}
+        gattn.write_fp8_cache(cache=cache, **draw.placed(parts | {"positions": positions}))
+        expected = keys.new_zeros(rows, width, dtype=torch.float64)
+        expected[positions[positions >= 0]] = keys[positions >= 0].double()
+        found = flashmla_cache.unpacked(cache).flatten(0, 1)
+        assert torch.equal(found[:, -64:], expected[:, -64:].bfloat16().double())
+        # e4m3 keeps four bits, and its subnormals are 2^-9 of a scale that is at most twice the least one.
+        found, exact = (x[:, :-64].unflatten(1, (-1, group)) for x in (found, expected))
+        assert ((found - exact).abs() <= exact.abs() / 16 + exact.abs().amax(2, keepdim=True) / 448 * 2**-9).all()
+        yield
+
+
 def attention_sizes(draw):
     if draw.as_in_a_model():
         D, R = draw.choice([(576, 0), (576, 64), (512, 0)])
@@ -311,6 +331,7 @@ SWEEP = {
     ("DSA", "indexer_logits"): partial(indexer, dsa.LOGITS),
     ("DSA", "topk_indices"): topk,
     ("DSA", "quantize_fp8"): quantize,
+    ("DSA", "write_fp8_cache"): write_fp8,
     ("KDA", "merge_summaries"): merge,
     ("KDA", "rms_norm_gated"): norm,
     ("KDA", "causal_conv1d_update"): conv_update,
