@@ -17,6 +17,7 @@ from helpers.cases import (
     conv_case,
     merge_case,
     norm_case,
+    poisoned_memory,
     remembering,
     sampler,
     with_pair,
@@ -260,7 +261,8 @@ def write_fp8(draw):
         keys, rows = randn(count, width).to(dtype), len(cache) * page
         positions = torch.tensor(draw.sample(range(-1, rows), count), device=DEVICE)
         parts = {"kv": keys[:, :-64], "k_rope": keys[:, -64:]} if has_rope else {"kv": keys}
-        gattn.write_fp8_cache(cache=cache, **draw.placed(parts | {"positions": positions}))
+        with poisoned_memory():
+            gattn.write_fp8_cache(cache=cache, **draw.placed(parts | {"positions": positions}))
         expected = keys.new_zeros(rows, width, dtype=torch.float64)
         expected[positions[positions >= 0]] = keys[positions >= 0].double()
         found = flashmla_cache.unpacked(cache).flatten(0, 1)

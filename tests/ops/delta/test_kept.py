@@ -53,7 +53,7 @@ def test_no_shape_keeps_more_than_fla(name, fuses_gate, in_gluon, monkeypatch):
             q = torch.empty(batch, length, heads, 128, dtype=torch.bfloat16, device="meta")
             g = q.new_empty(q.shape if name == "kda" else q.shape[:3], dtype=q.dtype if fuses_gate else torch.float32)
             cu_seqlens = q.new_empty(documents + 1, dtype=torch.int32) if documents else None
-            options = (cu_seqlens, 1.0, -5.0 if fuses_gate else None, None, True, False)
+            options = (cu_seqlens, 1.0, -5.0 if fuses_gate else None, None, True, False, False)
             inputs = gattn.ops.common.inputs.DeltaInputs(q, q, q, g, q[..., 0], None, None, None, *options)
             keeping = kept.plan_keeping(family, inputs, alone, kept.Training(True, True, True))
             tensors = kept.new_kept(keeping, inputs, None, alone)
