@@ -1,6 +1,5 @@
 """Training steps of DeepSeek V3.2 and V4-Flash at their released widths, and the dense warm-up."""
 
-import argparse
 import gc
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import torch
 
 from package import load_gattn
 from released_models import released_model
-from report import figure, table, write_document
+from report import figure, run_command, table
 from timing import Call, time_and_peak
 
 
@@ -64,18 +63,10 @@ def row_of(case: Case) -> list[str]:
     return [case.name, *(figure(each.get(key)) for key in ("ms", "gib") for each in (ours, stock))]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write-docs", action="store_true", help="rewrite the table in docs/benchmarks.md")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a CUDA GPU, and torch sees none")
+def tables() -> list[str]:
     header = ["Training step", "gattn, ms", "Stock, ms", "gattn, GiB", "Stock, GiB"]
-    text = f"One {torch.cuda.get_device_name()}, torch {torch.__version__}.\n\n{table(header, [*map(row_of, CASES)])}"
-    print(text)
-    if options.write_docs:
-        write_document("dsa training", text)
+    return [table(header, [*map(row_of, CASES)])]
 
 
 if __name__ == "__main__":
-    main()
+    run_command(__doc__, "dsa training", tables)

@@ -1,6 +1,5 @@
 """Decode steps and `generate` for four models at their released widths. Stock needs `fla-core`."""
 
-import argparse
 import copy
 import gc
 import statistics
@@ -16,7 +15,7 @@ from kda.fla_hooks import peers_hidden, use_fla
 from models.workloads import tokens
 from package import load_gattn
 from released_models import released_model
-from report import figure, table, write_document
+from report import figure, run_command, table
 from timing import Call, kernel_times, wall_times_in_turns
 
 LAYERS = {"qwen3_5_text": 8, "kimi_linear": 8, "deepseek_v32": 4, "deepseek_v4": 4}
@@ -91,20 +90,11 @@ def generation_table(rates: dict[str, list[float]]) -> str:
     return table(header, [[f"`{name}`", *map(figure, found)] for name, found in rates.items()])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write-docs", action="store_true", help="rewrite the tables in docs/benchmarks.md")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a CUDA GPU, and torch sees none")
+def tables() -> list[str]:
     kinds = [(kernelized, compiled) for compiled in (False, True) for kernelized in (True, False)]
     rates = {name: [generation_of(name, *kind)() for kind in kinds] for name in LAYERS}
-    tables = step_table({case: steps_of(*case) for case in STEPS}), generation_table(rates)
-    text = "\n\n".join([f"One {torch.cuda.get_device_name()}, torch {torch.__version__}.", *tables])
-    print(text)
-    if options.write_docs:
-        write_document("generation", text)
+    return [step_table({case: steps_of(*case) for case in STEPS}), generation_table(rates)]
 
 
 if __name__ == "__main__":
-    main()
+    run_command(__doc__, "generation", tables)

@@ -1,6 +1,5 @@
 """What packing costs a training step: DeepSeek V4 against one long document, and offsets that are padded."""
 
-import argparse
 import itertools
 import random
 from functools import partial
@@ -14,7 +13,7 @@ from gdn.workloads import BLOCK
 from kda import workloads as kda
 from models.workloads import tokens
 from package import load_gattn
-from report import figure, table, write_document
+from report import figure, run_command, table
 from timing import peak_memory, replay_time, wall_time
 
 LENGTH = 8192
@@ -94,19 +93,9 @@ def op_table() -> str:
     return table(["32 heads, no states", "Eager, ms", "In a CUDA graph, ms", "Extra MiB"], rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write-docs", action="store_true", help="rewrite the tables in docs/benchmarks.md")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a CUDA GPU, and torch sees none")
-    text = "\n\n".join(
-        [f"One {torch.cuda.get_device_name()}, torch {torch.__version__}.", op_table(), block_table(), model_table()]
-    )
-    print(text)
-    if options.write_docs:
-        write_document("packing", text)
+def tables() -> list[str]:
+    return [op_table(), block_table(), model_table()]
 
 
 if __name__ == "__main__":
-    main()
+    run_command(__doc__, "packing", tables)

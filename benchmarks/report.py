@@ -1,5 +1,6 @@
 """What every family's results share: their check, and their place in docs/benchmarks.md."""
 
+import argparse
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -56,6 +57,19 @@ def write_document(mark: str, markdown: str, page: Path | None = None) -> None:
     """Replace what stands between two comments with that mark, by default in docs/benchmarks.md."""
     page = page or DOCUMENT
     page.write_text(between_marks(mark).sub(lambda _: markdown, page.read_text()))
+
+
+def run_command(description: str, mark: str, measure: Callable[[], list[str]]) -> None:
+    """The command line of a benchmark whose tables stand at one mark."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--write-docs", action="store_true", help="rewrite the tables in docs/benchmarks.md")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a CUDA GPU, and torch sees none")
+    text = "\n\n".join([f"One {torch.cuda.get_device_name()}, torch {torch.__version__}.", *measure()])
+    print(text)
+    if options.write_docs:
+        write_document(mark, text)
 
 
 def with_earlier_tables(mark: str, markdown: str) -> str:

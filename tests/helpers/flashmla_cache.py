@@ -46,3 +46,11 @@ def unpacked(cache):
             (exponents.double() - 127).exp2().repeat_interleave(64, 2),
         )
     return torch.cat([e4m3_values(values) * scales, rope.contiguous().view(torch.bfloat16).double()], 2)
+
+
+def assert_rounded(found, keys):
+    """That unpacked rows are the fp64 keys [T, 576 or 512], rounded as the cache's format allows."""
+    assert torch.equal(found[:, -64:], keys[:, -64:].bfloat16().double())
+    # e4m3 keeps four bits, and its subnormals are 2^-9 of a scale that is at most twice the least one.
+    groups, exact = (x[:, :-64].unflatten(1, (-1, 128 if keys.shape[1] == 576 else 64)) for x in (found, keys))
+    assert ((groups - exact).abs() <= exact.abs() / 16 + exact.abs().amax(2, keepdim=True) / 448 * 2**-9).all()

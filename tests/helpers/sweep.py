@@ -253,7 +253,7 @@ def quantize(draw):
 
 
 def write_fp8(draw):
-    (width, size, group), dtype = draw.choice([(576, 656, 128), (512, 584, 64)]), draw.dtype()
+    (width, size), dtype = draw.choice([(576, 656), (512, 584)]), draw.dtype()
     page, has_rope = draw.size(2, 64), draw.chance(0.5)
     for queries, _ in DSA_QUERIES_AND_KEYS:
         count, randn = draw.randint(*queries), sampler(draw.seed_of_values())
@@ -265,11 +265,7 @@ def write_fp8(draw):
             gattn.write_fp8_cache(cache=cache, **draw.placed(parts | {"positions": positions}))
         expected = keys.new_zeros(rows, width, dtype=torch.float64)
         expected[positions[positions >= 0]] = keys[positions >= 0].double()
-        found = flashmla_cache.unpacked(cache).flatten(0, 1)
-        assert torch.equal(found[:, -64:], expected[:, -64:].bfloat16().double())
-        # e4m3 keeps four bits, and its subnormals are 2^-9 of a scale that is at most twice the least one.
-        found, exact = (x[:, :-64].unflatten(1, (-1, group)) for x in (found, expected))
-        assert ((found - exact).abs() <= exact.abs() / 16 + exact.abs().amax(2, keepdim=True) / 448 * 2**-9).all()
+        flashmla_cache.assert_rounded(flashmla_cache.unpacked(cache).flatten(0, 1), expected)
         yield
 
 

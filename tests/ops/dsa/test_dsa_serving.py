@@ -106,10 +106,7 @@ def test_written_keys_read_back_and_all_other_bytes_stay(width, size, dtype):
     found, expected = flashmla_cache.unpacked(cache).flatten(0, 1), keys[[0, 2, 4]].double()
     others = [row for row in range(12) if row not in (7, 0, 11)]
     assert torch.equal(found[others], before.flatten(0, 1)[others])
-    assert torch.equal(found[[7, 0, 11], -64:], expected[:, -64:].bfloat16().double())
-    # e4m3 keeps four bits, and its subnormals are 2^-9 of a scale that is at most twice the least one.
-    groups, exact = (x[:, :-64].unflatten(1, (-1, 128 if width == 576 else 64)) for x in (found[[7, 0, 11]], expected))
-    assert ((groups - exact).abs() <= exact.abs() / 16 + exact.abs().amax(2, keepdim=True) / 448 * 2**-9).all()
+    flashmla_cache.assert_rounded(found[[7, 0, 11]], expected)
 
 
 @each_layout

@@ -169,10 +169,11 @@ def summarise_sequences(forward: Forward) -> tuple[Tensor, Tensor]:
     sequences, every = inputs.sequences, range(inputs.sequences.total)
     if sequences.length == 0:  # a dense batch then has no chunks
         return identities(inputs.new_transitions(len(every))).contiguous(), new_offsets(inputs, len(every)).zero_()
-    segments = plan_segments(sequences, (fused_programs if fused else scan_programs)(inputs), EVERY_SEQUENCE, fused)
     if inputs.invariant:
         whole = (sequences.length // CHUNK + 1) * CHUNK
-        segments = Segments(whole, whole, EVERY_SEQUENCE)
+        segments: Segments | None = Segments(whole, whole, EVERY_SEQUENCE)
+    else:
+        segments = plan_segments(sequences, (fused_programs if fused else scan_programs)(inputs), EVERY_SEQUENCE, fused)
     assert segments is not None
     transitions, offsets = forward.summarise(segments)
     if sequences.length < segments.length:  # nothing is segmented, and row n is sequence n's

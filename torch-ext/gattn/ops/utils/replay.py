@@ -27,14 +27,8 @@ ALLOCATIONS = {
     torch.empty_like: Tensor.new_empty,
     Tensor.new_zeros: Tensor.new_zeros,
 }
-VIEWS = (
-    "__get__",
-    "__getitem__",
-    "contiguous",
-    "expand",
-    "reshape",
-    "unsqueeze",
-)  # these may return a view of their first argument
+# These may return a view of their first argument.
+VIEWS = ("__get__", "__getitem__", "contiguous", "expand", "reshape", "unsqueeze")
 GROWING_FIELDS = ("length", "page")
 SEEN_ONCE, NOT_REPLAYABLE = "seen once", "not replayable"
 

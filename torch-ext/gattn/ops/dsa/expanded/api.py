@@ -14,6 +14,7 @@ from ...utils.op import BackwardOp, Gradients, Op
 from .. import naive
 from ..common.arguments import Expanded
 from ..common.slabs import even_slabs
+from .blocks import sizes_of
 from .bwd import attend_backward
 from .fwd import attend
 from .visible import padded
@@ -23,10 +24,9 @@ REFERENCE_SLAB_BYTES = 2**28
 
 
 def new_results(x: Expanded) -> tuple[Tensor, Tensor]:
-    rows, length, heads, width = x.q.shape
-    value_dim = x.kv.shape[3] - width + (0 if x.k_rope is None else x.k_rope.shape[2])
+    rows, length, heads, _ = x.q.shape
     lse = x.q.new_zeros(rows, heads, padded(length), dtype=torch.float32)
-    return x.q.new_empty(rows, length, heads, value_dim), lse
+    return x.q.new_empty(rows, length, heads, sizes_of(x.q, x.kv, x.k_rope).V), lse
 
 
 def run_kernels(x: Expanded) -> tuple[Tensor, Tensor]:
