@@ -4,15 +4,19 @@
     python examples/finetune.py CHECKPOINT data.jsonl --packing --lora --output_dir tuned --learning_rate 2e-4
 
 Flags that are not listed below go to `TrainingArguments`, or with --trl to `SFTConfig`. For several GPUs, use torchrun.
+There --cp_size splits each sequence over that many of them, with FSDP2.
 """
 
 import argparse
 import json
+import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate import ParallelismConfig
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
@@ -33,9 +37,18 @@ def parse_flags() -> tuple[argparse.Namespace, TrainingArguments]:
     parser.add_argument("--lora", action="store_true", help="train and save only an adapter")
     parser.add_argument("--lora_rank", type=int, default=16, help="default: %(default)s")
     parser.add_argument("--trl", action="store_true", help="use SFTTrainer")
+    parser.add_argument("--cp_size", type=int, default=1, help="GPUs that share each batch; default: %(default)s")
     options, others = parser.parse_known_args()
     if options.max_length < 2:
         parser.error(f"--max_length must be at least 2, got {options.max_length}")
+
+    if options.cp_size < 1 or int(os.environ.get("WORLD_SIZE", 1)) % options.cp_size:
+        parser.error(f"--cp_size must divide the number of processes that torchrun starts, got {options.cp_size}")
+    if options.cp_size > 1 and options.trl:
+        parser.error("--cp_size takes no --trl: SFTTrainer computes its own loss, which may differ between ranks")
+    if options.cp_size > 1 and not torch.cuda.is_available():
+        parser.error("--cp_size needs GPUs: accelerate has no context parallelism on a CPU")
+    options.multiple = 2 * options.cp_size if options.cp_size > 1 else None  # of a row's length
 
     if options.trl:
         from trl import SFTConfig
@@ -45,6 +58,10 @@ def parse_flags() -> tuple[argparse.Namespace, TrainingArguments]:
     else:
         trainers_parser = transformers.HfArgumentParser(TrainingArguments)
     trainers_parser.set_defaults(bf16=torch.cuda.is_available())
+    if options.cp_size > 1:
+        groups = int(os.environ["WORLD_SIZE"]) // options.cp_size  # each takes batches of its own
+        parallelism = ParallelismConfig(cp_size=options.cp_size, dp_shard_size=groups)
+        trainers_parser.set_defaults(fsdp=True, parallelism_config=parallelism)
     (arguments,) = trainers_parser.parse_args_into_dataclasses(others)
     if arguments.n_gpu > 1:  # `Trainer` would use nn.DataParallel, which can't split a packed row
         parser.error(f"{arguments.n_gpu} GPUs are visible: start it with torchrun, or set CUDA_VISIBLE_DEVICES to one")
@@ -69,6 +86,15 @@ def tokenize(texts: list[str], tokenizer: PreTrainedTokenizerBase, max_length: i
         if len(ids) > 1:
             documents.append({"input_ids": ids, "labels": [-100, *ids[1:]]})
     return documents
+
+
+def pack(multiple: int | None, documents: list[Document]) -> dict[str, Any]:
+    """One row. Any tokens that make its length a `multiple` lie past the offsets, and so are padding."""
+    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
+    added = -batch["input_ids"].shape[1] % (multiple or 1)
+    for name, padding in (("input_ids", 0), ("position_ids", 0), ("labels", -100)):
+        batch[name] = nn.functional.pad(batch[name], (0, added), value=padding)
+    return batch
 
 
 def load_model(checkpoint: str, dtype: torch.dtype | str) -> PreTrainedModel:
@@ -143,8 +169,8 @@ def main() -> None:
 
         trainer_class, dataset, collator = SFTTrainer, Dataset.from_list(documents), None
     else:
-        packed = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-        padded = transformers.DataCollatorForSeq2Seq(tokenizer)
+        packed = partial(pack, options.multiple)
+        padded = transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=options.multiple)
         trainer_class, dataset, collator = transformers.Trainer, documents, packed if options.packing else padded
     if any(name.endswith("Indexer") for name in layers):
         trainer_class = with_indexer_losses(trainer_class)

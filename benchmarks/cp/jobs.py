@@ -9,7 +9,6 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from kda.contenders import delta_op
 from kda.exact import exact_scan
@@ -19,7 +18,7 @@ from package import load_gattn
 from report import OUTPUT_BOUND, Jobs, Row, checked_error
 from timing import Call, kernel_times, peak_memory
 
-from .workloads import FAMILIES, LENGTHS, RANKS, long_case, slice_case
+from .workloads import FAMILIES, LENGTHS, RANKS, long_case, pretended_rank, slice_case
 
 
 def gpu_time(call: Call) -> float:
@@ -58,11 +57,8 @@ def long_row(case: Case) -> Row:
 @contextlib.contextmanager
 def as_rank(rank: int, ranks: int, case: Case) -> Iterator[Any]:
     """The context of a rank whose all-gather only copies its own summary to every place."""
-    dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
-    try:
+    with pretended_rank(rank, ranks):
         yield load_gattn().build_cp_context(torch.tensor([0, ranks * case.lengths[0]], device="cuda"), None)
-    finally:
-        dist.destroy_process_group()
 
 
 def rank_row(case: Case, ranks: int) -> Row:

@@ -5,6 +5,7 @@
 With a GPU, all ranks keep their tensors on it.
 """
 
+import contextlib
 import importlib
 import os
 import random
@@ -16,6 +17,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from helpers import oracle
 from helpers.cases import (
@@ -39,6 +41,24 @@ OPS = {
 }
 
 
+@contextlib.contextmanager
+def pretending(rank, count):
+    """A group whose other ranks all send what this one does."""
+    dist.init_process_group("fake", rank=rank, world_size=count, store=FakeStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def own_runs(x, rank, ranks, layout):
+    """A rank's shard of x [B, T, ...]."""
+    if layout == "contiguous":
+        return x.tensor_split(ranks, 1)[rank]
+    runs = x.tensor_split(2 * ranks, 1)
+    return torch.cat([runs[rank], runs[-1 - rank]], 1)
+
+
 class Scenario(NamedTuple):
     op: str
     lengths: list[int]
@@ -46,6 +66,10 @@ class Scenario(NamedTuple):
     reference: bool = False  # on CPU tensors, without the interpreter
     compiled: bool = False
     interleaved: bool = False  # the even ranks form one group, and the odd ranks another
+    layout: str = "contiguous"
+
+    def tokens_of(self, rank, ranks):
+        return own_runs(torch.arange(sum(self.lengths))[None], rank, ranks, self.layout)[0]
 
     def case(self):
         make = OPS[self.op][2]
@@ -73,6 +97,11 @@ def scenarios(ranks):
         "conv, no states": Scenario("conv", mixed, no_states),
         "no tokens": Scenario("comba", [0, 0]),
         "conv, no tokens": Scenario("conv", [0, 0]),
+        "kda, zigzag, one document": Scenario("kda", [10 * ranks], no_states, layout="zigzag"),
+        "gdn, zigzag": Scenario("gdn", mixed, {"group": 2}, layout="zigzag"),
+        "conv, zigzag": Scenario("conv", mixed, layout="zigzag"),
+        "conv, zigzag, one token a run": Scenario("conv", [2 * ranks], {"W": 5}, layout="zigzag"),
+        "zigzag, no tokens": Scenario("comba", [0, 0], layout="zigzag"),
     }
     if ranks == 2 or DEVICE == "cuda":
         length = 2100 if DEVICE == "cuda" else 130
@@ -84,16 +113,18 @@ def scenarios(ranks):
             "gdn, fused gate, the reference": Scenario("gdn", mixed, GDN_FUSED, reference=True),
             "comba, compiled": Scenario("comba", [10 * ranks], compiled=True),
             "conv, compiled": Scenario("conv", mixed, compiled=True),
+            "comba, zigzag, compiled": Scenario("comba", [3, 10 * ranks - 3], compiled=True, layout="zigzag"),
+            "comba, zigzag, segmented": Scenario("comba", [7, 2 * length * ranks - 9, 2], layout="zigzag"),
         }
     if ranks == 4:
         found["two groups"] = Scenario("comba", [3, 17], reference=DEVICE == "cpu", interleaved=True)
-    for seed in range(16):
-        pick = random.Random(seed)
-        total = ranks * pick.choice([1, 2, 3, 8])
+    for seed in range(32):
+        pick, layout = random.Random(seed), "contiguous" if seed < 16 else "zigzag"
+        total = ranks * (1 + seed // 16) * pick.choice([1, 2, 3, 8])
         bounds = [0, *sorted(pick.choices(range(total + 1), k=pick.randrange(5))), total]
         lengths, op = [end - start for start, end in zip(bounds, bounds[1:], strict=False)], list(OPS)[seed % len(OPS)]
         options = {"W": pick.randrange(1, 8)} if op == "conv" else {"group": 2, "state_v_first": pick.random() < 0.5}
-        found[f"the reference, random {seed}"] = Scenario(op, lengths, options, reference=True)
+        found[f"the reference, random {seed}"] = Scenario(op, lengths, options, reference=True, layout=layout)
     return found
 
 
@@ -107,9 +138,8 @@ def upstream_gradients(case):
 
 def run_scenario(scenario, group):
     case, op = scenario.case(), OPS[scenario.op][0]
-    context = gattn.build_cp_context(case.pop("cu_seqlens"), group)
-    length = sum(scenario.lengths) // dist.get_world_size(group)
-    own = slice(dist.get_rank(group) * length, (dist.get_rank(group) + 1) * length)
+    context = gattn.build_cp_context(case.pop("cu_seqlens"), group, layout=scenario.layout)
+    own = scenario.tokens_of(dist.get_rank(group), dist.get_world_size(group))
     upstream = upstream_gradients(case)
     upstream["out"] = upstream["out"][:, own]
     if scenario.compiled:

@@ -4,8 +4,10 @@ import json
 import os
 import re
 import runpy
+import socket
 import string
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -40,7 +42,7 @@ def run_python(tmp_path):
     (tmp_path / "gattn").symlink_to(Path(gattn.__file__).parent)
     import_path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": import_path, "GLOO_SOCKET_IFNAME": "lo"}
-    return lambda *arguments: run(sys.executable, *arguments, cwd=tmp_path, env=environment)
+    return lambda *arguments, **variables: run(sys.executable, *arguments, cwd=tmp_path, env=environment | variables)
 
 
 @pytest.mark.parametrize(
@@ -156,17 +158,46 @@ def test_fine_tuning_packed_gives_the_padded_loss_and_step(name, trl, finetune):
     flags = f"--max_steps 1 --optim sgd --learning_rate 100 --max_grad_norm 0 {with_trl(trl)}"
     (padded, [loss]), (packed, [packed_loss]) = finetune(name, flags), finetune(name, f"{flags} --packing")
     assert packed_loss == pytest.approx(loss, rel=TOLERANCE)
-    before, *after = (load_file(f"{folder}/model.safetensors") for folder in (name, padded, packed))
-    assert before.keys() == after[0].keys()
-    steps = [torch.cat([(each[key] - x).flatten() for key, x in before.items()]) for each in after]
-    assert error(*steps) < 2 * TOLERANCE
+    assert error(step_of(name, padded), step_of(name, packed)) < 2 * TOLERANCE
 
-    changed = [key for key, x in before.items() if not torch.equal(x, after[1][key])]
+    before, after = (load_file(f"{folder}/model.safetensors") for folder in (name, packed))
+    changed = [key for key, x in before.items() if not torch.equal(x, after[key])]
     assert changed and not [key for key in changed if re.search("visual|vision", key)]
     if any(".indexer." in key for key in before) and name not in GDN_MODELS:
         assert any(".indexer." in key for key in changed) and loss > language_loss(load(name, name))
     else:
         assert loss == pytest.approx(language_loss(load(name, name)), rel=TOLERANCE)
+
+
+def step_of(checkpoint, output):
+    before, after = (load_file(f"{folder}/model.safetensors") for folder in (checkpoint, output))
+    assert before.keys() == after.keys()
+    return torch.cat([(after[key] - x).flatten() for key, x in before.items()])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("kimi_linear", ""), ("deepseek_v32", "--packing --gradient_checkpointing"), ("deepseek_v4", "--packing")],
+)
+def test_fine_tuning_with_context_parallelism_takes_the_same_step(name, flags, finetune, run_python, tmp_path):
+    """NCCL refuses two ranks on one card, unless they seem to be on different hosts."""
+    flags += " --max_steps 1 --optim sgd --learning_rate 100 --max_grad_norm 0"
+    flags += " --per_device_train_batch_size 2 --gradient_accumulation_steps 2"
+    (alone, [loss]), shared = finetune(name, flags), tmp_path / "shared"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        launcher = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {free.getsockname()[1]}"
+    script = [ROOT / "examples" / "finetune.py", name, "data.jsonl", f"--output_dir={shared}", "--cp_size=2"]
+
+    def run_node(rank):
+        arguments = [*launcher.split(), f"--node-rank={rank}", *script, *f"{USUAL} {flags}".split()]
+        return run_python(*arguments, NCCL_SOCKET_IFNAME="lo", NCCL_HOSTID=f"rank{rank}")
+
+    with ThreadPoolExecutor() as nodes:
+        list(nodes.map(run_node, range(2)))
+    history = json.loads((shared / "trainer_state.json").read_text())["log_history"]
+    assert history[0]["loss"] == pytest.approx(loss, rel=TOLERANCE)
+    assert error(step_of(name, shared), step_of(name, alone)) < 2 * TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v32"])

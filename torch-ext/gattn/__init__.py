@@ -3,7 +3,7 @@
 from . import layers, ops
 from . import nn as nn  # not in __all__, or `from gattn import *` would shadow torch's
 from .diagnostics import self_check
-from .layers import indexer_losses, kernelize, unkernelize
+from .layers import indexer_losses, kernelize, shard_batch, unkernelize
 from .ops.comba import chunk_comba, comba_summary, fused_recurrent_comba
 from .ops.cp import CPContext, build_cp_context, merge_summaries
 from .ops.dsa import (
@@ -51,6 +51,7 @@ __all__ = [
     "rms_norm_gated",
     "self_check",
     "set_batch_invariant",
+    "shard_batch",
     "sparse_attention",
     "topk_indices",
     "unkernelize",

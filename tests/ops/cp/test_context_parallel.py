@@ -1,12 +1,10 @@
 """Ranks that share a packed batch get, between them, what one process gets."""
 
-import contextlib
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from helpers import oracle, ranks
 from helpers.cases import (
@@ -26,37 +24,42 @@ from helpers.cases import (
 )
 from helpers.isolated import run
 from helpers.promises import check_no_host_sync, check_refusal, step
+from helpers.ranks import pretending
 from helpers.support import DEVICE, ROOT, gattn
 
 
-def joined(shards):
-    """Tokens are concatenated. States and the parameters' gradients are summed."""
+def joined(shards, scenario):
+    """Tokens are put in order. States and the parameters' gradients are summed."""
     per_token = {"out", *(f"d{name}" for name in TOKEN_INPUTS)}
+    order = torch.cat([scenario.tokens_of(rank, len(shards)) for rank in range(len(shards))]).argsort()
     return {
-        name: torch.cat([shard[name] for shard in shards], 1)
+        name: torch.cat([shard[name] for shard in shards], 1)[:, order]
         if name in per_token
         else sum(shard[name].double() for shard in shards)
         for name in shards[0]
     }
 
 
-def check_owners(shards, lengths):
+def check_owners(shards, scenario):
     """Only the rank with a document's last token has its final state, and that with its first the initial gradient."""
-    bounds, length = boundaries(lengths).tolist(), max(sum(lengths) // len(shards), 1)
+    bounds = boundaries(scenario.lengths).tolist()
+    holders = {token: rank for rank in range(len(shards)) for token in scenario.tokens_of(rank, len(shards)).tolist()}
     for name in shards[0].keys() & {"state", "dinitial_state"}:
-        for n, count in enumerate(lengths):
+        for n, count in enumerate(scenario.lengths):
             owners = [rank for rank, shard in enumerate(shards) if shard[name][n].any()]
             token = bounds[n + 1] - 1 if name == "state" else bounds[n]
-            assert owners in ([], [token // length]) if count else len(owners) == 1, (name, n)
+            assert owners in ([], [holders.get(token)]) if count else len(owners) == 1, (name, n)
 
 
 def check_gathers(gathers, scenario, case):
-    """One each way. The backward sends no transition, and neither depends on the length."""
+    """One each way for each run. The backward sends no transition, and neither depends on the length."""
+    runs = 2 if scenario.layout == "zigzag" else 1
     if scenario.op == "conv":
-        assert gathers == [4 * case["weight"].numel()] * (2 if sum(scenario.lengths) else 0)
+        assert gathers == [4 * case["weight"].numel()] * (2 * runs if sum(scenario.lengths) else 0)
     else:
         key_size, (heads, value_size) = case["k"].shape[3], case["v"].shape[2:]
-        assert gathers == [4 * heads * key_size * (key_size + value_size), 4 * heads * key_size * value_size]
+        forward, backward = 4 * heads * key_size * (key_size + value_size), 4 * heads * key_size * value_size
+        assert gathers == [forward] * runs + [backward] * runs
 
 
 @pytest.mark.parametrize("count", [2, 4])
@@ -70,23 +73,13 @@ def test_real_processes_match_the_oracle(count, tmp_path):
         for group in (saved[::2], saved[1::2]) if scenario.interleaved else (saved,):
             shards, gathers = zip(*(each[name] for each in group), strict=True)
             try:
-                assert_all_close(joined(shards), expected, dtype)
-                check_owners(shards, scenario.lengths)
+                assert_all_close(joined(shards, scenario), expected, dtype)
+                check_owners(shards, scenario)
                 for each in gathers:
                     check_gathers(each, scenario, case)
             except AssertionError as error:
                 error.add_note(f"in the scenario {name!r}: {scenario}")
                 raise
-
-
-@contextlib.contextmanager
-def pretending(rank, count):
-    """A group whose other ranks all send what this one does."""
-    dist.init_process_group("fake", rank=rank, world_size=count, store=FakeStore())
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(("rank", "local"), [(0, [0, 3, 5]), (1, [0, 5]), (2, [0, 2, 5]), (3, [0, 5])])
@@ -99,6 +92,13 @@ def test_the_context_has_the_local_boundaries(rank, local):
     assert (context.cu_seqlens.dtype, context.cu_seqlens.device) == (torch.int32, whole.device)
 
 
+@pytest.mark.parametrize(("rank", "local"), [(0, [0, 3, 5, 10]), (1, [0, 5, 7, 10])])
+def test_a_zigzag_context_has_a_boundary_between_its_runs(rank, local):
+    with pretending(rank, 2):
+        context = gattn.build_cp_context(boundaries([3, 0, 9, 3, 5, 0]), None, layout="zigzag")
+    assert context.cu_seqlens.tolist() == context.cu_seqlens_cpu.tolist() == local
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -108,7 +108,8 @@ def test_the_context_has_the_local_boundaries(rank, local):
         ({"cu_seqlens": [0, 8]}, TypeError, "cu_seqlens must be a tensor"),
         ({"cu_seqlens": boundaries([8])[None]}, ValueError, r"cu_seqlens must have shape \[N \+ 1\]"),
         ({"cu_seqlens_cpu": torch.tensor([0, 4, 8])}, ValueError, r"cu_seqlens_cpu must have shape \[2\]"),
-        ({"layout": "zigzag"}, ValueError, "layout must be 'contiguous', got 'zigzag'"),
+        ({"layout": "striped"}, ValueError, "layout must be 'contiguous' or 'zigzag', got 'striped'"),
+        ({"layout": "zigzag", "cu_seqlens": boundaries([12])}, ValueError, "twice the group's 4 ranks, got 12"),
         ({"group": 0}, TypeError, "group must be a ProcessGroup"),
         ({"ranks": 4}, TypeError, "ranks"),
     ],

@@ -34,6 +34,7 @@ from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyper
 from .hc.decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
 from .install import kernelize, unkernelize
 from .norm import RMSNorm, RMSNormPromoting, RMSNormZeroCentered
+from .parallel.batch import shard_batch
 
 __all__ = [
     "DeepseekV4Attention",
@@ -81,5 +82,6 @@ __all__ = [
     "kernelize",
     "recurrent_gated_delta_rule",
     "recurrent_kimi_delta_attention",
+    "shard_batch",
     "unkernelize",
 ]

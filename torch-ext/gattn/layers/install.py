@@ -10,6 +10,8 @@ from ..ops.utils.launch import logger
 from .agreement.verdict import changed_extras, doubts
 from .dsa.refusals import OPTIONAL
 from .models import RULES, Rule
+from .parallel.accelerate import stop_claiming_sdpa
+from .parallel.language_models import prepare_language_models
 from .swaps import PIP_COMMAND, SetAttribute, Swap, check_model
 
 
@@ -52,6 +54,7 @@ def kernelize(
             changes.append(optional.prepare(module))
         for layer in rule.swap.layers:
             swapped[path] = (*swapped.get(path, ()), layer.__name__)
+    changes += prepare_language_models(model, [module for _, module, rule in matches if rule.wraps_text_model])
     for doubt in doubts(model, [(module, rule) for _, module, rule in matches]):
         _refuse_or_warn(doubt, strict)
     for apply in changes:
@@ -72,6 +75,7 @@ def unkernelize(model: nn.Module) -> None:
     for module in model.modules():
         for kind in get_args(Swap):
             kind.undo(module)
+        stop_claiming_sdpa(module)
 
 
 def _rules_of(families: Iterable[str] | None) -> list[Rule]:

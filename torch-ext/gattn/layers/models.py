@@ -16,8 +16,8 @@ from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyper
 from .hc.decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
 from .norm import RMSNorm, RMSNormPromoting, RMSNormZeroCentered, has_supported_size
 from .packing import add_document_offsets
-from .packing.forward import keep_documents_apart
 from .packing.multimodal import pass_documents_to_text_model
+from .parallel.forward import run_text_model
 from .swaps import AddPreHook, Layer, ReplaceForward, ReplaceHooks, SetAttribute, Swap, WrapForward
 
 
@@ -50,6 +50,10 @@ class Rule(NamedTuple):
     def is_essential(self) -> bool:
         """Whether its family counts as fitting a model if it does."""
         return bool(self.swap.layers) and not self.is_extra
+
+    @property
+    def wraps_text_model(self) -> bool:
+        return isinstance(self.swap, WrapForward) and self.swap.wrapper is run_text_model
 
     @property
     def is_sparse_attention(self) -> bool:
@@ -210,10 +214,10 @@ LAYER_RULES = (
     Rule("dsa", "mistral_large4", "MistralLarge4RMSNorm", EXTRA_NORM),
     Rule("dsa", "dots3_note", "Dots3NoteRMSNorm", EXTRA_NORM),
 )
-# Whichever of its families is swapped in, a model keeps packed documents apart or refuses them.
+# Whichever of its families is swapped in, a model serves packed documents and shards of a batch, or refuses them.
 RULES = LAYER_RULES + tuple(
     Rule(family, model_type, classes[model_type], WrapForward(wrapper))
     for family, model_type in dict.fromkeys((rule.family, rule.model_type) for rule in LAYER_RULES)
-    for classes, wrapper in ((TEXT_MODELS, keep_documents_apart), (MULTIMODAL_MODELS, pass_documents_to_text_model))
+    for classes, wrapper in ((TEXT_MODELS, run_text_model), (MULTIMODAL_MODELS, pass_documents_to_text_model))
     if model_type in classes
 )

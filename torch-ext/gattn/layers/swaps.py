@@ -315,17 +315,24 @@ class SetAttribute:
 
     def fits(self, module: nn.Module) -> bool:
         """A value that someone else gave it is not ours to drop."""
-        is_ours = self.name in vars(module).get("_gattn_attributes", ())
-        return (is_ours or not hasattr(module, self.name)) and self.supports(module)
+        return (self.name in _own_attributes(module) or not hasattr(module, self.name)) and self.supports(module)
 
     def prepare(self, module: nn.Module) -> Callable[[], None]:
-        names = {*vars(module).get("_gattn_attributes", ()), self.name}
-        return lambda: vars(module).update({self.name: self.value, "_gattn_attributes": names})
+        new = {self.name: self.value}
+        return lambda: vars(module).update(new, _gattn_attributes=_own_attributes(module) | new)
 
     @staticmethod
     def undo(module: nn.Module) -> None:
-        for name in vars(module).pop("_gattn_attributes", ()):
-            vars(module).pop(name, None)
+        for name in _own_attributes(module):
+            del vars(module)[name]
+        vars(module).pop("_gattn_attributes", None)
+
+
+def _own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Those that `SetAttribute` set, and that nobody has replaced since. An older pickle has only their names."""
+    state = vars(module)
+    given = state.get("_gattn_attributes", {})
+    return {name: state[name] for name in given if name in state and (type(given) is set or state[name] is given[name])}
 
 
 # `prepare` makes every check and changes nothing; what it returns makes the change and can't fail.

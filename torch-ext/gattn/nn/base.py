@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.conv.arguments import MAX_WIDTH
-from ..ops.cp.context import CPContext, Shard
+from ..ops.cp.context import CPContext
+from ..ops.cp.shard import Shard
 from ..ops.utils.checks import check_finite, check_packing, check_rank, check_shape, check_tensor, checked_count
 from . import sizes
 from .conv import ShortConvolution

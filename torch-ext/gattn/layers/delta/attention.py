@@ -16,6 +16,7 @@ from ...ops.utils.op import needs_gradients
 from ..calls import refuse_op_keywords
 from ..hooks import is_plain_linear, is_watched, runs_stock_forward
 from ..packing.offsets import apart_from_left_padding
+from ..parallel.shard import SHARD
 from . import conv
 from .norm import RMSNormGated
 from .rows import DeltaOp, chunked, step_offsets
@@ -80,7 +81,8 @@ def attend(module: Any, parts: Parts, x: Tensor, cache: Any, mask: Tensor | None
     for submodule in moved:
         submodule._hf_hook.pre_forward(submodule)
     fields = Fields(parts, x)
-    o = _delta_rule(module, parts, fields, cache, step_offsets(x, kwargs), mask)
+    context = kwargs[SHARD].context if SHARD in kwargs else None
+    o = _delta_rule(module, parts, fields, cache, step_offsets(x, kwargs), mask, context)
     o = _normed(parts, o, fields.take("gate", parts.gate_up).view(o.shape))
     for submodule in moved:
         submodule._hf_hook.post_forward(submodule, ())
@@ -119,11 +121,11 @@ def _gate_parameters(module: Any, parts: Parts) -> tuple[Tensor, Tensor]:
 
 
 def _delta_rule(
-    module: Any, parts: Parts, fields: Fields, cache: Any, offsets: Tensor | None, mask: Tensor | None
+    module: Any, parts: Parts, fields: Fields, cache: Any, offsets: Tensor | None, mask: Tensor | None, cp_context: Any
 ) -> Tensor:
     spec, (rows, length, _) = parts.spec, fields.x.shape
     state = None if cache is None else cache.get_recurrent_state(module.layer_idx, state_idx=0)
-    q, k, v = _convolved(module, [fields.take(name) for name in "qkv"], cache, offsets)
+    q, k, v = _convolved(module, [fields.take(name) for name in "qkv"], cache, offsets, cp_context)
     q, k = (each.view(rows, length, spec.key_heads, spec.key_size) for each in (q, k))
     v = v.view(rows, length, spec.value_heads, spec.value_size)
 
@@ -140,7 +142,7 @@ def _delta_rule(
     if length == 1 and state is not None and not needs_gradients(q, k, v, g, beta, state, A_log, dt_bias):
         o, state = parts.recurrent_op(q, k, v, g, beta=beta, initial_state=state, inplace_final_state=True, **options)
     else:
-        options["output_final_state"] = cache is not None
+        options |= {"output_final_state": cache is not None, "cp_context": cp_context}
         if is_batch_invariant() and mask is not None and offsets is None and state is None:
             offsets = apart_from_left_padding(mask)  # or its length would decide where the chunks begin
         o, state = chunked(parts.chunk_op, (q, k, v, g, beta), state, offsets, **options)
@@ -149,7 +151,7 @@ def _delta_rule(
     return o
 
 
-def _convolved(module: Any, qkv: list[Tensor], cache: Any, offsets: Tensor | None) -> Any:
+def _convolved(module: Any, qkv: list[Tensor], cache: Any, offsets: Tensor | None, cp_context: Any) -> Any:
     """It empties the list, and so frees each projection in its turn."""
     conv1d, layer, activation = module.conv1d, module.layer_idx, module.activation
     (rows, length, _), channels, width = qkv[0].shape, [each.shape[2] for each in qkv], conv1d.weight.shape[2]
@@ -165,7 +167,7 @@ def _convolved(module: Any, qkv: list[Tensor], cache: Any, offsets: Tensor | Non
     weights = conv1d.weight.squeeze(1).split(channels)
     biases = [None] * 3 if conv1d.bias is None else conv1d.bias.split(channels)
     return [
-        conv.convolve_tokens(qkv.pop(0), weight, bias, activation, offsets)
+        conv.convolve_tokens(qkv.pop(0), weight, bias, activation, offsets, cp_context)
         for weight, bias in zip(weights, biases, strict=True)
     ]
 

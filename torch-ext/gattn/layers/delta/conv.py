@@ -135,13 +135,18 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | N
 
 
 def convolve_tokens(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, offsets: Tensor | None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    offsets: Tensor | None,
+    cp_context: Any = None,
 ) -> Tensor:
     """x is [B, T, D]."""
     if activation not in FUSED_ACTIVATIONS:
-        return _activate(convolve_tokens(x, weight, bias, None, offsets), activation)
+        return _activate(convolve_tokens(x, weight, bias, None, offsets, cp_context), activation)
     if offsets is None:
-        return ops.causal_conv1d(x, weight, bias, activation=activation)[0]
+        return ops.causal_conv1d(x, weight, bias, activation=activation, cp_context=cp_context)[0]
     return ops.causal_conv1d(join_rows(x), weight, bias, activation=activation, cu_seqlens=offsets)[0].view(x.shape)
 
 

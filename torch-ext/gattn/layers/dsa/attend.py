@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from ...ops.dsa import indexer_kl_loss, sparse_attention
 from ...ops.dsa.common.arguments import RangeLoss
 from ...ops.dsa.loss.ranges import range_loss_op
+from ..parallel.shard import SHARD
 from .indexers import IndexerOutput, Scored
 from .losses import KEYWORD
 from .slabs import Named, in_slabs
@@ -72,7 +73,8 @@ def losses_alone(
 def reported(attention: Any, attended: Attended, selected: IndexerOutput | None, kwargs: dict[str, Any]) -> Tensor:
     """The output, once any loss is handed to `indexer_losses`."""
     if isinstance(selected, Scored):
-        kwargs[KEYWORD].answer(attention.layer_idx, attended.loss, (selected.scoring.counts > 0).sum())
+        tokens = kwargs[SHARD].loss_divisor if SHARD in kwargs else (selected.scoring.counts > 0).sum()
+        kwargs[KEYWORD].answer(attention.layer_idx, attended.loss, tokens)
     return attended.out
 
 

@@ -14,8 +14,9 @@ from ...ops.utils.invariance import is_batch_invariant
 from ...ops.utils.op import is_traced
 from ..calls import accepts_past_key_values
 from ..hooks import is_watched, runs_stock_forward
+from ..parallel.shard import SHARD
 from .attend import attend, checked_indexer_output, indices_of, reported
-from .groups import Groups, pool
+from .groups import Groups, halo_of, pool
 from .indexers import IndexerOutput, Scored, indexer_forward, selects_all, topk_of, whole_ranges
 from .losses import is_dense
 from .refusals import UnsupportedCall, attention_forward, refuse_unread_packing
@@ -54,14 +55,18 @@ def _takes_fused_step(values: Tensor, tail: Tensor, mask: Tensor, cache_layer: A
 
 
 def _compressed_keys(
-    module: Any, name: str, overlap: int, hidden_states: Tensor, mask: Tensor | Groups, cache: Any
+    module: Any, name: str, overlap: int, hidden_states: Tensor, mask: Tensor | Groups, cache: Any, shard: Any
 ) -> Tensor:
     """A compressor's or an indexer's [B, N, D], with what the cache holds under `name`. Packed keys are not cached."""
     from transformers.models.deepseek_v4.modeling_deepseek_v4 import compress_kv
 
     projected = module.kv_proj(hidden_states), module.gate_proj(hidden_states)
     if isinstance(mask, Groups):
-        return _finished(module, pool(*projected, module.position_bias, mask, overlap), mask.positions)
+        kv, gate = (
+            projected if shard is None else (shard.with_halo(x, halo_of(module.compress_rate)) for x in projected)
+        )
+        keys = _finished(module, pool(kv, gate, module.position_bias, mask, overlap), mask.positions)
+        return keys if shard is None else shard.gather(keys).index_select(1, mask.gathered_places)
     tail = None if cache is None else cache.get_compression_tail(module.layer_idx, name=name)
     if tail is not None and _takes_fused_step(projected[0], tail, mask, cache.layers[module.layer_idx]):
         step = Step._make(x.contiguous() for x in (*projected, module.position_bias, tail, mask[:, -2:].flatten()))
@@ -91,7 +96,7 @@ class DeepseekV4Indexer(nn.Module):
         cache: Any = None,
         **kwargs: Any,
     ) -> IndexerOutput:
-        k = _compressed_keys(self, "indexer", 1, hidden_states, attention_mask, cache)
+        k = _compressed_keys(self, "indexer", 1, hidden_states, attention_mask, cache, kwargs.get(SHARD))
         if isinstance(attention_mask, Tensor) and selects_all(self, k, kwargs, self.q_b_proj, self.scorer):
             return all_visible(attention_mask, hidden_states.shape[1], self.index_topk, self.compress_rate)
         q = self.q_b_proj(q_residual).unflatten(2, (-1, self.head_dim))
@@ -126,7 +131,9 @@ class DeepseekV4Compressor(nn.Module):
         inputs = hidden_states, q_residual, position_ids, attention_mask, cache
         if not kwargs.pop(AS_INDICES, False):
             return type(self).forward(self, *inputs, **kwargs)
-        keys = _compressed_keys(self, "compressor", self.overlap_groups, hidden_states, attention_mask, cache)
+        keys = _compressed_keys(
+            self, "compressor", self.overlap_groups, hidden_states, attention_mask, cache, kwargs.get(SHARD)
+        )
         return keys[:, None], None if self.indexer is None else checked_indexer_output(
             self.indexer(*inputs, **kwargs), kwargs
         )
@@ -173,6 +180,8 @@ class DeepseekV4Attention(nn.Module):
         kv = _rotated(self.kv_norm(self.kv_proj(hidden_states))[:, :, None], cos, sin).transpose(1, 2)
         if cache is not None:
             kv = cache.update(kv, kv, self.layer_idx, kwargs=kwargs)[0]
+        if SHARD in kwargs:
+            kv = kwargs[SHARD].with_halo(kv[:, 0], self.config.sliding_window - 1)[:, None]
 
         queries, selected = {"q": q, "indices": attention_mask["window"]}, None
         if self.compressor is not None:

@@ -24,6 +24,7 @@ from ...ops.dsa.loss.warm_up import WarmUp, warm_up_op
 from ...ops.utils.invariance import is_batch_invariant
 from ...ops.utils.op import needs_gradients
 from ...ops.utils.private import is_exporting
+from ..parallel.shard import SHARD
 from .attend import Attended, attend, indices_of, losses_alone, reported
 from .indexers import IndexerOutput, Scored
 from .losses import is_dense
@@ -55,29 +56,51 @@ def attend_in_either_form(
     attention: Any, up: Factored, q: Tensor, keys: dict[str, Tensor], selected: IndexerOutput, kwargs: dict[str, Any]
 ) -> Tensor:
     """From q [B, S, H, nope + R] to [B, S, H · V]. `up` is kv_b_proj."""
-    length, total, dense = q.shape[1], keys["kv"].shape[1], is_dense(kwargs)
+    dense, shard = is_dense(kwargs), kwargs.get(SHARD)
+    if shard is None:
+        return reported(attention, _attend_to_earlier_keys(attention, up, q, keys, selected, dense), selected, kwargs)
+    length, attended = shard.run_length, []
+    for turn, (run_q, end) in enumerate(zip(q.split(length, 1), shard.run_ends, strict=True)):
+        earlier = {name: x[:, : x.shape[1] - (shard.total - end)] for name, x in keys.items()}
+        own = _of_queries(selected, slice(turn * length, (turn + 1) * length))
+        attended.append(_attend_to_earlier_keys(attention, up, run_q, earlier, own, dense))
+    return reported(attention, _joined(attended), selected, kwargs)
+
+
+def _attend_to_earlier_keys(
+    attention: Any, up: Factored, q: Tensor, keys: dict[str, Tensor], selected: IndexerOutput, dense: bool
+) -> Attended:
+    """For queries that belong to the last of the keys' tokens."""
+    length, total = q.shape[1], keys["kv"].shape[1]
     count = count_expanded(attention, length, total, None if dense else indices_of(selected).shape[2])
     if count == 0:
-        attended = absorbed(attention, up, q, keys, _visible_keys(selected, dense), selected)
-    elif count == length:
-        attended = _expanded(attention, up, q, keys, selected, dense)
-    else:
-        up, rest = Factored(up.matrix(q.dtype)), _of_queries(selected, slice(count, None))
-        early_q, late_q = q.split([count, length - count], 1)
-        early_keys = {name: x[:, : total - length + count] for name, x in keys.items()}
-        early = _expanded(attention, up, early_q, early_keys, _of_queries(selected, slice(count)), dense)
-        late = absorbed(attention, up, late_q, keys, _visible_keys(rest, dense), rest)
-        loss = None if early.loss is None else early.loss + late.loss
-        attended = Attended(torch.cat([early.out, late.out], 1), loss)
-    return reported(attention, attended, selected, kwargs)
+        return absorbed(attention, up, q, keys, _visible_keys(selected, dense), selected)
+    if count == length:
+        return _expanded(attention, up, q, keys, selected, dense)
+    up, rest = Factored(up.matrix(q.dtype)), _of_queries(selected, slice(count, None))
+    early_q, late_q = q.split([count, length - count], 1)
+    early_keys = {name: x[:, : total - length + count] for name, x in keys.items()}
+    early = _expanded(attention, up, early_q, early_keys, _of_queries(selected, slice(count)), dense)
+    return _joined([early, absorbed(attention, up, late_q, keys, _visible_keys(rest, dense), rest)])
+
+
+def attend_in_ranges(attention: Any, up: Factored, q: Tensor, keys: dict[str, Tensor], ranges: Tensor) -> Tensor:
+    """For MLA with no indexer. `ranges` [B, S, 2] holds each query's first key, and the end of its keys."""
+    return _expanded(attention, up, q, keys, ranges, dense=True).out
+
+
+def _joined(parts: list[Attended]) -> Attended:
+    outs, losses = zip(*parts, strict=True)
+    return parts[0] if len(parts) == 1 else Attended(torch.cat(outs, 1), None if losses[0] is None else sum(losses))
 
 
 def _of_queries(selected: IndexerOutput, queries: slice) -> IndexerOutput:
     if not isinstance(selected, Scored):
         return selected[:, queries]
-    fields: dict[str, Any] = {name: x[:, queries] for name, x in selected.scoring._asdict().items() if name != "k"}
-    assert selected.members is not None
-    return Scored(selected.indices[:, queries], selected.scoring._replace(**fields), selected.members[:, queries])
+    given = {name: x for name, x in selected.scoring._asdict().items() if name != "k" and x is not None}
+    scoring = selected.scoring._replace(**{name: x[:, queries] for name, x in given.items()})
+    members = None if selected.members is None else selected.members[:, queries]
+    return selected._replace(indices=selected.indices[:, queries], scoring=scoring, members=members)
 
 
 def _absorb(up_k: Tensor, q: Tensor) -> Tensor:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..packing.documents import Documents
+from ..parallel.shard import BatchShard
 
 
 class Groups(NamedTuple):
@@ -20,6 +22,8 @@ class Groups(NamedTuple):
     starts: Tensor  # [1, T]: each query sees the keys from its document's first, ...
     ends: Tensor  # ... to the last group that it completes or follows
     real: Tensor  # [1, T]
+    # Under context parallelism the keys are those of this rank's runs. This finds the batch's among all ranks'.
+    gathered_places: Tensor | None = None
 
 
 def compressed_groups(documents: Documents, rate: int) -> Groups:
@@ -31,6 +35,24 @@ def compressed_groups(documents: Documents, rate: int) -> Groups:
     tokens = _marked(real)[members.clamp_min(0)].view(-1, 2, rate)
     starts = ends - (ranks + 1) // rate * real
     return Groups(tokens, (ranks[last] + 1 - rate).clamp_min(0)[None], starts[None], ends[None], real[None])
+
+
+def halo_of(rate: int) -> int:
+    """The tokens before a run that its keys may pool: all but the last of two groups."""
+    return 2 * rate - 1
+
+
+def sharded_groups(shard: BatchShard, rate: int) -> Groups:
+    """A run makes the keys of the groups that end in it, from its tokens and their halo. Each has room for as many."""
+    whole, length = compressed_groups(shard.documents, rate), shard.run_length
+    count, room, device = len(whole.tokens), -(-length // rate), whole.tokens.device
+    first_keys = pad(whole.ends[0, length - 1 :: length], (1, -1))  # of every rank's runs
+    keys = (first_keys[shard.runs, None] + torch.arange(room, device=device)).clamp_max(count - 1)
+    tokens = shard.places_with_halo(whole.tokens[keys], halo_of(rate)).flatten(0, 1)
+    owners = whole.tokens[:, 1, -1] // length
+    places = owners * room + (torch.arange(count, device=device) - first_keys[owners]).clamp(0, room - 1)
+    starts, ends, real = map(shard.own, (whole.starts, whole.ends, whole.real))
+    return Groups(tokens, whole.positions[:, keys.flatten()], starts, ends, real, places)
 
 
 def _marked(marks: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 The stock forward expands the whole cache for each token. It still runs every call that is not a decode step, or that
 these layers can't serve. Under batch invariance they take prefills too, so that a token has one form of attention.
+Under context parallelism they take every call, and gather the other ranks' latents.
 """
 
 from typing import Any
@@ -14,9 +15,10 @@ from ...ops.utils.checks import FLOATS
 from ...ops.utils.invariance import is_batch_invariant
 from ...ops.utils.private import is_exporting
 from ..calls import accepts_past_key_values
+from ..parallel.shard import SHARD
 from .absorb import factors_of
-from .forms import absorbed
-from .latent import latent_keys, new_latents
+from .forms import absorbed, attend_in_ranges
+from .latent import latent_keys, new_latents, up_projection
 from .refusals import unsupported_reason
 from .rope import Rope, partly_rotated, rope_of
 
@@ -58,7 +60,12 @@ def _attend(
     attention: Any, hidden_states: Tensor, rope: Rope | None, mask: Any, cache: Any, kwargs: dict[str, Any]
 ) -> Tensor | None:
     """Up to o_proj. None, with the cache untouched, for a call that the stock forward must take."""
-    if not _is_served(attention, hidden_states, mask, cache, kwargs) or (up := factors_of(attention.kv_b_proj)) is None:
+    up = None
+    if (shard := kwargs.get(SHARD)) is not None:
+        up = up_projection(attention, hidden_states, kwargs)
+    elif _is_served(attention, hidden_states, mask, cache, kwargs):
+        up = factors_of(attention.kv_b_proj)
+    if up is None:
         return None
     if attention.q_lora_rank is None:
         q = attention.q_proj(hidden_states)
@@ -67,6 +74,9 @@ def _attend(
     q = q.unflatten(2, (-1, attention.qk_head_dim))
     q = q if rope is None else partly_rotated(q, rope, last=True)
     keys = latent_keys(attention, new_latents(attention, hidden_states, rope, cache, kwargs), q.dtype)
+    if shard is not None:
+        earlier = {name: x[:, : shard.run_ends[-1]] for name, x in keys.items()}
+        return attend_in_ranges(attention, up, q, earlier, torch.stack(shard.visible, 2))
     return absorbed(attention, up, q, keys, _visible_keys(mask, q, keys["kv"].shape[1]), None).out
 
 

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from ...ops.dsa.common.arguments import MAX_INDEXER_WIDTH
 from ..calls import Forward, accepts_past_key_values
 from ..hooks import hooks_of
+from ..parallel.shard import SHARD, BatchShard
 from .losses import KEYWORD, is_dense
 from .rope import Rope, partly_rotated, rope_of, rotated_key
-from .selection import Scoring, all_visible, select_keys, token_positions
+from .selection import Scoring, all_visible, select_keys, token_positions, tokens_of_pools
 
 
 class Scored(NamedTuple):
@@ -58,7 +59,7 @@ def topk_of(indexer: Any, kwargs: dict[str, Any], group: int = 1) -> int | None:
 
 def selects_all(indexer: Any, k: Tensor, kwargs: dict[str, Any], *projections: nn.Module) -> bool:
     """Whether there are too few keys to choose among, and nobody would miss the scores or the calls that make them."""
-    if torch.compiler.is_compiling() or KEYWORD in kwargs or k.shape[1] > indexer.index_topk:
+    if torch.compiler.is_compiling() or KEYWORD in kwargs or SHARD in kwargs or k.shape[1] > indexer.index_topk:
         return False
     return not any(hooks_of(module) for projection in projections for module in projection.modules())
 
@@ -90,9 +91,11 @@ def _select_tokens(
     """q [B, S, H · D] and k [B, S, D] are given before RoPE."""
     from transformers.models.deepseek_v32.modeling_deepseek_v32 import prepare_indexer_keys
 
-    length = k.shape[1]
+    length, shard = k.shape[1], kwargs.get(SHARD)
     if rope is not None:
         k = rotated_key(k[:, :, None], rope, rope_last).squeeze(2)
+    if shard is not None:
+        k = shard.gather(k)
     if length > 1 or mask.ndim == 1:  # a row's one key is in place. If it is padding, the next real one replaces it
         k = prepare_indexer_keys(k, mask)
     if cache is not None:
@@ -101,7 +104,7 @@ def _select_tokens(
         return token_positions(all_visible(mask, length, indexer.index_topk), mask)
     q = make_q().unflatten(2, (-1, indexer.head_dim))
     q = q if rope is None else partly_rotated(q, rope, rope_last)
-    scoring = select_keys(q, k, _head_weights(indexer, hidden_states), mask, topk_of(indexer, kwargs))
+    scoring = select_keys(q, k, _head_weights(indexer, hidden_states), mask, topk_of(indexer, kwargs), shard=shard)
     if scoring.topk_indices is None:
         return whole_ranges(scoring)
     indices = token_positions(scoring.topk_indices, mask)
@@ -205,28 +208,25 @@ class Glm5NextTextIndexer(nn.Module):
         self: Any, hidden_states: Tensor, q_resid: Tensor, attention_mask: Tensor, cache: Any = None, **kwargs: Any
     ) -> Scored:
         size, q = self.index_kpool, self.wq_b(q_resid).unflatten(2, (-1, self.head_dim))
-        k, pools = _pooled_keys(self, hidden_states, attention_mask, cache), self.index_topk // size
-        scoring = select_keys(
-            q, k, _head_weights(self, hidden_states), attention_mask, topk_of(self, kwargs, size), size
-        )
+        shard, pools = kwargs.get(SHARD), self.index_topk // size
+        k, weights = _pooled_keys(self, hidden_states, attention_mask, cache, shard), _head_weights(self, hidden_states)
+        scoring = select_keys(q, k, weights, attention_mask, topk_of(self, kwargs, size), size, shard)
         if scoring.topk_indices is None:
             ends = scoring.counts if self.index_kpool_always_select_tail else scoring.ends * size
             return Scored(torch.stack([scoring.starts * size, ends], 2), scoring, None, group=size)
 
-        offsets, counts = torch.arange(size, dtype=torch.int32, device=q.device), scoring.counts[..., None].int()
-        tail = counts // size * size + offsets[: size - 1 if self.index_kpool_always_select_tail else 0]
-        pooled = (scoring.topk_indices[..., None] * size + offsets).flatten(2).clamp_min_(-1)
-        spare = pooled.new_full((*q.shape[:2], self.index_topk % size), -1)
-        indices = token_positions(torch.cat([tail.where(tail < counts, -1), pooled, spare], 2), attention_mask)
-        return Scored(indices, scoring, indices.narrow(2, tail.shape[2], pools * size).unflatten(2, (pools, size)))
+        tail = size - 1 if self.index_kpool_always_select_tail else 0
+        indices = tokens_of_pools(scoring, attention_mask, size, tail, self.index_topk % size)
+        return Scored(indices, scoring, indices.narrow(2, tail, pools * size).unflatten(2, (pools, size)))
 
 
-def _pooled_keys(indexer: Any, hidden_states: Tensor, mask: Tensor, cache: Any) -> Tensor:
+def _pooled_keys(indexer: Any, hidden_states: Tensor, mask: Tensor, cache: Any, shard: BatchShard | None) -> Tensor:
     """A pool's key is its tokens' keys, weighted by a softmax of their gates."""
     from transformers.models.glm5_next.modeling_glm5_next import prepare_compression_groups
 
     gates = nn.functional.linear(hidden_states, indexer.index_kpool_compress_gate)
     states = torch.cat([indexer.k_norm(indexer.wk(hidden_states)), gates], 2)
+    states = states if shard is None else shard.gather(states)
     tail = None if cache is None else cache.get_compression_tail(indexer.layer_idx)
     groups, tail = prepare_compression_groups(states, mask, indexer.index_kpool, tail)
     keys, gates = groups.chunk(2, 3)

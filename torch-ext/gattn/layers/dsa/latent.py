@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ...ops.dsa.absorb import Factored
 from ...ops.dsa.common.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
+from ..parallel.shard import SHARD
 from .absorb import factors_of, probed_matrix
 from .attend import checked_indexer_output, indices_of
 from .forms import attend_in_either_form
@@ -31,7 +32,7 @@ def can_absorb(attention: Any) -> bool:
     return fits and str(getattr(attention.expand_kv, "__module__", None)).startswith("transformers.")
 
 
-def _up_projection(attention: Any, hidden_states: Tensor, kwargs: dict[str, Any]) -> Factored:
+def up_projection(attention: Any, hidden_states: Tensor, kwargs: dict[str, Any]) -> Factored:
     """kv_b_proj. It may refuse the call, so call it before the cache is updated."""
     projection, optional = attention.kv_b_proj, getattr(attention, OPTIONAL, False)
     up = factors_of(projection) or Factored(probed_matrix(projection, attention.kv_lora_rank, hidden_states, optional))
@@ -52,6 +53,9 @@ def _projected_latents(attention: Any, hidden_states: Tensor) -> tuple[Tensor, T
 
 
 def _with_past(attention: Any, kv: Tensor, k_rope: Tensor, cache: Any, kwargs: dict[str, Any]) -> Latents:
+    """With the cache's latents, or with those of the other ranks."""
+    if SHARD in kwargs:
+        kv, k_rope = kwargs[SHARD].gather(kv), kwargs[SHARD].gather(k_rope) if k_rope.shape[3] else k_rope
     new = kv[:, None], k_rope.transpose(1, 2)
     return Latents(*(new if cache is None else cache.update(*new, attention.layer_idx, kwargs=kwargs)))
 
@@ -106,7 +110,7 @@ def _latent_attention(
     given_queries: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """DeepSeek V3.2's attention up to o_proj, and its top-k indices. A model may bring its own q_resid and q."""
-    up = _up_projection(attention, hidden_states, kwargs)
+    up = up_projection(attention, hidden_states, kwargs)
     if given_queries is None:
         q_resid = attention.q_a_layernorm(attention.q_a_proj(hidden_states))
         q = attention.q_b_proj(q_resid).unflatten(2, (-1, attention.qk_head_dim))
@@ -237,7 +241,7 @@ class Dots3NoteTextAttention(nn.Module):
         cache: Any = None,
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
-        up, rope = _up_projection(self, hidden_states, kwargs), rope_of(position_embeddings, "interleaved")
+        up, rope = up_projection(self, hidden_states, kwargs), rope_of(position_embeddings, "interleaved")
         q_resid = self.q_lora_scale * self.q_a_layernorm(self.q_a_proj(hidden_states))
         q = partly_rotated(self.q_b_proj(q_resid).unflatten(2, (-1, self.qk_head_dim)), rope, last=True)
         kv, k_rope = _projected_latents(self, hidden_states)
@@ -268,7 +272,7 @@ class MistralLarge4TextAttention(nn.Module):
         prev_topk_indices: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, None, Tensor]:
-        up = _up_projection(self, hidden_states, kwargs)
+        up = up_projection(self, hidden_states, kwargs)
         rope, kind = (rope_of(position_embeddings, "interleaved"), "rope") if self.use_rope else (None, "nope")
         q = self.q_proj(hidden_states).unflatten(2, (-1, self.qk_head_dim))
         q = self.softmax_scaling(q, position_ids, head_dim_first=False)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...ops.dsa import indexer_topk
 from ...ops.utils.op import Op
+from ..parallel.shard import BatchShard
 from .slabs import in_slabs
 
 
@@ -53,8 +54,21 @@ def all_visible(mask: Tensor, length: int, topk: int, group: int = 1) -> Tensor:
     return keys.where(keys < ends[..., None], -1)
 
 
-def select_keys(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor, topk: int | None, group: int = 1) -> Scoring:
-    return select_in_ranges(q, k, weights, *key_ranges(mask, q.shape[1], group), topk)
+def select_keys(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    mask: Tensor,
+    topk: int | None,
+    group: int = 1,
+    shard: BatchShard | None = None,
+) -> Scoring:
+    """With a `shard`, the queries are this rank's, and the keys and the mask are the whole batch's."""
+    if shard is None:
+        starts, ends, counts = key_ranges(mask, q.shape[1], group)
+    else:
+        starts, ends, counts = map(shard.own, key_ranges(mask, shard.total, group))
+    return select_in_ranges(q, k, weights, starts, ends, counts, topk)
 
 
 def select_in_ranges(
@@ -66,6 +80,16 @@ def select_in_ranges(
     queries = {"q": q.detach(), "weights": weights.detach(), "starts": starts, "ends": ends}
     (topk_indices,) = in_slabs(lambda **slab: (indexer_topk(**slab, topk=topk),), queries, {"k": k.detach()})
     return Scoring(q, k, weights, counts, starts, ends, topk_indices)
+
+
+def tokens_of_pools(scoring: Scoring, mask: Tensor, size: int, tail_size: int, spare: int) -> Tensor:
+    """The positions of the tokens of each query's unfinished pool, then of its selected pools, then `spare` −1s."""
+    assert scoring.topk_indices is not None
+    offsets, counts = torch.arange(size, dtype=torch.int32, device=scoring.q.device), scoring.counts[..., None].int()
+    tail = counts // size * size + offsets[:tail_size]
+    pooled = (scoring.topk_indices[..., None] * size + offsets).flatten(2).clamp_min_(-1)
+    padding = pooled.new_full((*pooled.shape[:2], spare), -1)
+    return token_positions(torch.cat([tail.where(tail < counts, -1), pooled, padding], 2), mask)
 
 
 def by_rank(keys: dict[str, Tensor], mask: Tensor) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..calls import accepts_past_key_values, has_plain_mask
 from ..packing.documents import find_layout
+from ..parallel.shard import SHARD, BatchShard
 from ..swaps import is_wrapped
 from .losses import runs_our_attention
 
@@ -39,6 +40,13 @@ def masks_of(
     if with_compression and any(kind != "sliding_attention" for kind in config.layer_types):
         masks["compression"] = create_compression_mask(config, tokens, mask, cache)
     return masks
+
+
+def sharded_window(shard: BatchShard, size: int) -> Tensor:
+    """As indices into the shard's keys, with a halo of size − 1 before each run."""
+    starts, ends = (x.mT for x in shard.visible)
+    window = shard.tokens[:, None] + torch.arange(1 - size, 1, device=starts.device)
+    return shard.places_with_halo(window, size - 1).where((window >= starts) & (window < ends), -1).int()[None]
 
 
 def with_dense_window(masks: Any, cache: Any, layer_idx: int, dtype: torch.dtype) -> Any:
@@ -80,7 +88,7 @@ class DeepseekV4Model(nn.Module):
                 if layout is not None and layout.documents is not None:
                     raise ValueError("DeepSeek V4 keeps packed documents apart only after gattn.kernelize(model)")
             attention_mask = masks_of(self.config, tokens, attention_mask, cache, None)
-        if not all(runs_our_attention(layer.self_attn) for layer in self.layers):
+        if SHARD not in kwargs and not all(runs_our_attention(layer.self_attn) for layer in self.layers):
             dtype = self.embed_tokens.weight.dtype if inputs_embeds is None else inputs_embeds.dtype
             attention_mask = with_dense_window(attention_mask, cache, 0, dtype)
         inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "position_ids": position_ids}

@@ -42,7 +42,7 @@ def keep_documents_apart(
     model: Any, forward: Forward, args: tuple[Any, ...], kwargs: Inputs, may_join_rows: bool = True
 ) -> Any:
     refuse_op_keywords(kwargs)
-    inputs = dict(**dict(zip(PARAMETERS[: len(args)], args, strict=True)), **kwargs)
+    inputs = inputs_by_name(args, kwargs)
     only_embeds = inputs.pop(ONLY_EMBEDS, has_only_embeds(inputs))
     images_lack_axes = inputs.pop(IMAGES_LACK_AXES, False)
     tokens = tokens_of(inputs)
@@ -73,6 +73,10 @@ def keep_documents_apart(
         output = _packed_forward(model, forward, inputs, layout, documents)
     note_padded_end(cache, documents)
     return output
+
+
+def inputs_by_name(args: tuple[Any, ...], kwargs: Inputs) -> Inputs:
+    return dict(**dict(zip(PARAMETERS[: len(args)], args, strict=True)), **kwargs)
 
 
 def tokens_of(inputs: Inputs) -> Tensor | None:
@@ -129,14 +133,14 @@ def _packed_forward(model: Any, forward: Forward, inputs: Inputs, layout: Layout
     past = cached_length(cache)
     # Without an indexer, positions enter only RoPE, and the caller's next ones will count on from those given.
     if has_indexer(config) or inputs.get("position_ids") is None:
-        inputs["position_ids"] = _positions(documents, inputs.get("position_ids"), past)
+        inputs["position_ids"] = document_positions(documents, inputs.get("position_ids"), past)
     noted = None
     if cache is not None and not documents.is_one_a_row:
         noted = last_document(documents, mask, inputs["position_ids"], past)
 
     if is_joined := joins_rows(config, documents):
         documents = documents.in_one_row()
-        inputs |= _in_one_row(inputs)
+        inputs |= inputs_in_one_row(inputs)
     if has_indexer(config):
         mask = documents.real
     tokens = tokens_of(inputs)
@@ -147,7 +151,7 @@ def _packed_forward(model: Any, forward: Forward, inputs: Inputs, layout: Layout
     output = forward(**inputs, **_layer_keywords(config, documents))
     if noted is not None:
         setattr(cache, LAST_DOCUMENT, noted)
-    return _in_rows(output, shape) if is_joined else output
+    return output_in_rows(output, shape) if is_joined else output
 
 
 def _layer_keywords(config: Any, documents: Documents) -> Inputs:
@@ -167,7 +171,7 @@ def _like_embeds(model: Any, tokens: Tensor) -> Tensor:
     return tokens.new_empty(*tokens.shape[:2], 0, dtype=dtype)
 
 
-def _positions(documents: Documents, given: Tensor | None, past: int) -> Tensor:
+def document_positions(documents: Documents, given: Tensor | None, past: int) -> Tensor:
     """Positions that are missing, or that count straight on through a boundary, start anew in each document."""
     if given is None:
         return documents.ranks() + past * (documents.numbers() <= 1)
@@ -177,23 +181,24 @@ def _positions(documents: Documents, given: Tensor | None, past: int) -> Tensor:
     numbers = documents.numbers()
     counts_on = documents.first & (numbers > 1) & (given == real_tokens_of(documents.real).at_previous(given) + 1)
     origins = given.new_zeros(len(given), given.shape[1] + 1).scatter_add_(1, numbers, given * counts_on)
-    return given - origins.gather(1, numbers)
+    positions = given - origins.gather(1, numbers)
+    return positions.where(documents.real, positions.clamp_min(0))  # Mistral takes their logarithm, at padding too
 
 
-def _in_one_row(inputs: Inputs) -> Inputs:
+def inputs_in_one_row(inputs: Inputs) -> Inputs:
     """The inputs that have a value for each token, as [1, B · T, ...]."""
     names = [name for name in ("input_ids", "inputs_embeds", "ple_input_ids") if inputs.get(name) is not None]
     positions = inputs["position_ids"].flatten(-2).unsqueeze(-2)
     return {name: join_rows(inputs[name]) for name in names} | {"position_ids": positions}
 
 
-def _in_rows(output: Any, shape: torch.Size) -> Any:
+def output_in_rows(output: Any, shape: torch.Size) -> Any:
     """The hidden states in a model's output, from [1, B · T, ...] to [B, T, ...]."""
     if isinstance(output, dict):
         for name in list(output.keys()):
-            output[name] = _in_rows(output[name], shape)
+            output[name] = output_in_rows(output[name], shape)
     elif isinstance(output, tuple):
-        return tuple(_in_rows(x, shape) for x in output)
+        return tuple(output_in_rows(x, shape) for x in output)
     elif isinstance(output, Tensor) and output.ndim > 2 and output.shape[:2] == (1, shape[0] * shape[1]):
         return output[0].unflatten(0, shape)
     return output

@@ -25,6 +25,10 @@ def has_indexer(config: Any) -> bool:
     return is_like_one or "indexed_attention" in config.layer_types
 
 
+def compression_rates(config: Any) -> set[int]:
+    return {config.compress_rates[kind] for kind in config.layer_types if kind in COMPRESSED}
+
+
 def joins_rows(config: Any, documents: Documents) -> bool:
     """Whether the batch runs as one row, since an indexer's mask can describe the documents of only one."""
     return has_indexer(config) and documents.real.shape[0] > 1 and not documents.is_one_a_row
@@ -43,9 +47,8 @@ def layer_masks(config: Any, embeds: Tensor, mask: Any, cache: Any, layout: Layo
     if config.model_type == "deepseek_v4":
         if documents is None or not is_packed:
             return masks_of(config, embeds, real, cache, None)
-        rates = {config.compress_rates[kind] for kind in config.layer_types if kind in COMPRESSED}
         window = masks_of(config, embeds, real, None, documents.numbers(), with_compression=False)
-        return window | {"groups": {rate: compressed_groups(documents, rate) for rate in rates}}
+        return window | {"groups": {rate: compressed_groups(documents, rate) for rate in compression_rates(config)}}
 
     masks: dict[str, Any] = {"indexed_attention": None}  # Qwen4 looks it up whatever layers it has
     for kind in dict.fromkeys(config.layer_types):

@@ -4,11 +4,14 @@ import inspect
 from typing import Any
 
 from ..calls import Forward, Inputs, rename_past_key_values
+from ..parallel.shard import is_sharded
 from .cache import continue_last_document
 from .forward import IMAGES_LACK_AXES, ONLY_EMBEDS, has_only_embeds, tokens_of
 from .offsets import given_offsets
 
 IMAGE_INPUTS = ("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw")
+# The positions that a multimodal model makes up for a shard would start anew on each rank.
+LACKS_POSITIONS = "gattn_lacks_positions"
 
 
 def pass_documents_to_text_model(model: Any, forward: Forward, args: tuple[Any, ...], kwargs: Inputs) -> Any:
@@ -18,6 +21,9 @@ def pass_documents_to_text_model(model: Any, forward: Forward, args: tuple[Any, 
     if tokens is None or tokens.numel() == 0:
         return forward(**inputs)
     rename_past_key_values(inputs)
+    if is_sharded(inputs):
+        refuse_images(inputs)
+        return forward(**inputs, **{LACKS_POSITIONS: inputs.get("position_ids") is None})
     if (offsets := given_offsets(inputs, tokens.device)) is not None:
         inputs.pop("cu_seqlens", None)  # the vision tower would take them for its images' offsets
         inputs |= {"cu_seq_lens_q": offsets, ONLY_EMBEDS: has_only_embeds(inputs)}
@@ -29,6 +35,14 @@ def pass_documents_to_text_model(model: Any, forward: Forward, args: tuple[Any, 
         elif inputs["position_ids"].ndim < 3 and _has_images(inputs):
             inputs[IMAGES_LACK_AXES] = True
     return forward(**inputs)
+
+
+def refuse_images(inputs: Inputs) -> None:
+    if _has_images(inputs):
+        raise ValueError(
+            "context parallelism takes no images or videos, whose tokens may lie on several ranks: "
+            "pass the whole batch's inputs_embeds and position_ids"
+        )
 
 
 def _has_images(inputs: Inputs) -> bool:

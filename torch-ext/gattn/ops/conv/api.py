@@ -1,12 +1,14 @@
 """The convolution over whole sequences: the interface and autograd."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..cp.context import CPContext, Shard, pad_rows
+from ..cp.context import CPContext, Run
 from ..cp.exchange import pass_window
+from ..cp.shard import Shard, pad_rows
 from ..utils.autograd import Leaves, by_name, given, new_gradients, reference_gradients, save, saved
 from ..utils.checks import check_packing, check_rank, check_shape, check_tensor
 from ..utils.op import BackwardOp, Gradients, Op
@@ -87,26 +89,34 @@ def causal_conv1d(
     if backend not in (None, "triton", "cuda", "mix"):
         raise ValueError(f"backend must be None, 'triton', 'cuda' or 'mix', got {backend!r}")
 
-    if shard is not None:
-        cu_seqlens, initial_state = shard.cu_seqlens, local_initial_state(x, initial_state, width, shard)
-    y = conv_op(ConvInputs(x, weight, bias, residual, initial_state, cu_seqlens, silu=activation is not None))
-    y = y if len(shape) == 3 else y.view(shape)
+    inputs = ConvInputs(x, weight, bias, residual, initial_state, cu_seqlens, silu=activation is not None)
+    if shard is None:
+        y, final_state = convolve_sequences(inputs, bool(output_final_state))
+    else:
+        tokens = {"x": x, "residual": residual}
+        y, final_state = shard.scan(partial(convolve_run, inputs), tokens, initial_state, bool(output_final_state))
+    return y if len(shape) == 3 else y.view(shape), final_state
+
+
+def convolve_sequences(inputs: ConvInputs, output_final_state: bool) -> tuple[Tensor, Tensor | None]:
+    x, before, y = inputs.x, inputs.initial_state, conv_op(inputs)
     if not output_final_state:
         return y, None
-    before = x.new_zeros(count, channels, width) if initial_state is None else initial_state.to(x.dtype)
-    final_state = last_tokens(x, before, cu_seqlens)
-    return y, final_state if shard is None else shard.global_final(final_state)
+    before = x.new_zeros(inputs.sequences.total, *inputs.weight.shape) if before is None else before.to(x.dtype)
+    return y, last_tokens(x, before, inputs.cu_seqlens)
 
 
-def local_initial_state(x: Tensor, initial_state: Tensor | None, width: int, shard: Shard) -> Tensor:
-    """The W tokens before each document of a rank's shard, in fp32, with those that lie on earlier ranks."""
-    count = shard.stop - shard.first
-    before = x.new_zeros(count, x.shape[2], width) if initial_state is None else shard.local_initial(initial_state)
-    before = before.float()
-    if x.shape[1] == 0:  # then no rank has tokens
-        return before
-    window = last_tokens(x, before[-1:], shard.cu_seqlens[-2:])
-    return before + pad_rows(pass_window(window, x.shape[1], False, shard.link), 0, count - 1)
+def convolve_run(
+    inputs: ConvInputs, run: Run, tokens: dict[str, Any], initial_state: Tensor | None, output_final_state: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The W tokens before the run's first document may lie on earlier ranks. They are passed in fp32."""
+    x = tokens["x"]
+    before = (x.new_zeros(run.documents, *inputs.weight.shape) if initial_state is None else initial_state).float()
+    if x.shape[1] > 0:  # or else no rank has tokens
+        window = last_tokens(x, before[-1:], run.cu_seqlens[-2:])
+        before = before + pad_rows(pass_window(window, x.shape[1], False, run.link), 0, run.documents - 1)
+    inputs = inputs._replace(**tokens, initial_state=before, cu_seqlens=run.cu_seqlens)
+    return convolve_sequences(inputs, output_final_state)
 
 
 def last_tokens(x: Tensor, before: Tensor, cu_seqlens: Tensor | None) -> Tensor:

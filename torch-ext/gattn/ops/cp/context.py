@@ -1,21 +1,45 @@
-"""One rank's *shard* of a packed batch. The ranks' shards are contiguous and of equal length."""
+"""The documents in one rank's *shard* of a packed batch, and how they join those of the other ranks."""
 
 import bisect
 import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..utils.checks import INDICES, check_boundaries, check_tensor
-from ..utils.private import assert_on_device
 from .exchange import Link
+from .partition import Partition, checked_group, count_runs
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+
+class Run(NamedTuple):
+    """The documents that reach into one of a rank's runs, or start in it. Empty ones count."""
+
+    cu_seqlens: Tensor  # int32, from the run's start
+    first: int  # the first one's number in the batch
+    link: Link  # to the other runs of its turn
+    continues: bool  # whether the first began in an earlier run
+    goes_on: bool  # whether the last ends in a later one
+
+    @property
+    def documents(self) -> int:
+        return self.cu_seqlens.shape[0] - 1
+
+    @property
+    def stop(self) -> int:
+        return self.first + self.documents
+
+
+class WholeBatch(NamedTuple):
+    """What a model needs to know of the batch that the ranks share."""
+
+    partition: Partition
+    bounds: tuple[int, ...]  # of its documents
+    checksum: int = 0  # of its tokens, where they are known
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,16 +47,24 @@ class CPContext:
     """What `build_cp_context` returns. `group`, `cu_seqlens` and `cu_seqlens_cpu` are for callers too."""
 
     group: "ProcessGroup"
-    cu_seqlens: Tensor  # int32: the boundaries of the documents that have tokens here, counted from the shard's start
+    cu_seqlens: Tensor  # int32: the boundaries of the runs, and of the documents in them, from the shard's start
     cu_seqlens_cpu: Tensor
-    _bounds: Tensor  # the same with the empty documents that lie here, so that the local ones are consecutive
+    _bounds: Tensor  # this, `_first_document` and the two counts of ranks describe the first run
     _first_document: int
     _documents: int  # in the whole batch
-    _length: int
+    _length: int  # of the shard
     _group_name: str
     _ranks_before: int
     _ranks_after: int
     _global_bounds: Tensor | None = None
+    _several_runs: tuple[Run, ...] = ()
+    _whole: WholeBatch | None = None
+
+    @property
+    def _runs(self) -> tuple[Run, ...]:
+        link = Link(self._group_name, self._ranks_before, self._ranks_after)
+        only = Run(self._bounds, self._first_document, link, link.ranks_before > 0, link.ranks_after > 0)
+        return self._several_runs or (only,)
 
 
 def build_cp_context(
@@ -45,48 +77,62 @@ def build_cp_context(
 ) -> CPContext:
     """The `cp_context` for this rank's shard of one packed batch. It runs no collective.
 
-    Of T = cu_seqlens[-1] tokens over P ranks, rank r holds those from r T / P to (r + 1) T / P.
-
     Args:
         cu_seqlens: [N + 1] boundaries of the whole batch, the same on every rank, on the device of the ops' inputs.
-        group: the ranks that share the batch, or None for all.
+        group: the P ranks that share the batch, or None for all.
         cu_seqlens_cpu: a copy on the CPU. Without it, reading the boundaries syncs.
-        layout: only "contiguous".
+        layout: with "contiguous", rank r holds run r of P equal runs of the tokens. With "zigzag" there are 2 P runs,
+            and it holds run r followed by run 2 P − 1 − r.
         conv1d_kernel_size, use_tf32x3_affine_chain: fla's hints, ignored. Summaries are always merged in fp32.
     """
-    if layout != "contiguous":
-        raise ValueError(f"layout must be 'contiguous', got {layout!r}")
-    bounds = checked_boundaries(cu_seqlens, cu_seqlens_cpu)
-    if not dist.is_initialized():
-        raise ValueError("group needs torch.distributed.init_process_group, which has not been called")
-    group = dist.group.WORLD if group is None else group
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group must be a ProcessGroup that this rank belongs to, got {type(group).__name__}")
-    rank, ranks = group.rank(), group.size()
-    length, remainder = divmod(bounds[-1], ranks)
-    if remainder:
-        raise ValueError(f"cu_seqlens must end at a multiple of the group's {ranks} ranks, got {bounds[-1]}")
+    bounds, group = checked_boundaries(cu_seqlens, cu_seqlens_cpu), checked_group(group)
+    if bounds[-1] % (runs := count_runs(group.size(), layout)):
+        twice = "twice " * (runs > group.size())
+        raise ValueError(
+            f"cu_seqlens must end at a multiple of {twice}the group's {group.size()} ranks, got {bounds[-1]}"
+        )
+    partition = Partition(group.rank(), group.size(), layout, rows=1, row_length=bounds[-1])
+    return context_of(WholeBatch(partition, tuple(bounds)), group, cu_seqlens)
 
-    # The documents that reach into the shard or start in it. Empty ones at the batch's end go to the last rank.
-    start, end = rank * length, (rank + 1) * length
-    first = bisect.bisect_left(bounds, start)
-    first -= bounds[first] > start
-    stop = len(bounds) - 1 if rank == ranks - 1 else bisect.bisect_left(bounds, end)
-    local = (torch.tensor(bounds[first : stop + 1], device="cpu").clamp(start, end) - start).int()
+
+def context_of(whole: WholeBatch, group: "ProcessGroup", cu_seqlens: Tensor) -> CPContext:
+    """`cu_seqlens` are `whole.bounds` on the device. Every row must begin a document."""
+    partition, device = whole.partition, cu_seqlens.device
+    runs = [find_run(whole, group.group_name, number) for number in partition.runs_of(partition.rank)]
+    local = torch.cat([run.cu_seqlens + turn * partition.run_length for turn, run in enumerate(runs)])
     distinct = local.unique_consecutive()
+    runs = [run._replace(cu_seqlens=run.cu_seqlens.to(device, non_blocking=True)) for run in runs]
     return CPContext(
         group,
-        cu_seqlens=distinct.to(cu_seqlens.device, non_blocking=True),
+        cu_seqlens=distinct.to(device, non_blocking=True),
         cu_seqlens_cpu=distinct,
-        _bounds=local.to(cu_seqlens.device, non_blocking=True),
-        _first_document=first,
-        _documents=len(bounds) - 1,
-        _length=length,
+        _bounds=runs[0].cu_seqlens,
+        _first_document=runs[0].first,
+        _documents=len(whole.bounds) - 1,
+        _length=len(runs) * partition.run_length,
         _group_name=group.group_name,
-        _ranks_before=rank - bounds[first] // length if length else 0,
-        _ranks_after=(bounds[stop] - 1) // length - rank if length else 0,
+        _ranks_before=runs[0].link.ranks_before,
+        _ranks_after=runs[0].link.ranks_after,
         _global_bounds=cu_seqlens,
+        _several_runs=tuple(runs) if len(runs) > 1 else (),
+        _whole=whole,
     )
+
+
+def find_run(whole: WholeBatch, group_name: str, number: int) -> Run:
+    """With its boundaries on the CPU. Empty documents at the batch's end go to the last run."""
+    partition, bounds, _ = whole
+    length, (turn, place) = partition.run_length, divmod(number, partition.ranks)
+    start, end = number * length, (number + 1) * length
+    first = bisect.bisect_left(bounds, start)
+    first -= bounds[first] > start
+    is_last = number == partition.rows * count_runs(partition.ranks, partition.layout) - 1
+    stop = len(bounds) - 1 if is_last else bisect.bisect_left(bounds, end)
+    local = (torch.tensor(bounds[first : stop + 1], device="cpu").clamp(start, end) - start).int()
+    runs_before = number - bounds[first] // length if length else 0
+    runs_after = (bounds[stop] - 1) // length - number if length else 0
+    in_turn = min(runs_before, place), min(runs_after, partition.ranks - 1 - place)
+    return Run(local, first, Link(group_name, *in_turn, partition.is_descending(turn)), runs_before > 0, runs_after > 0)
 
 
 def checked_boundaries(cu_seqlens: Any, on_cpu: Any) -> list[int]:
@@ -102,49 +148,3 @@ def checked_boundaries(cu_seqlens: Any, on_cpu: Any) -> list[int]:
         if later < earlier:
             raise ValueError(f"cu_seqlens must not decrease, got {later} after {earlier}")
     return bounds
-
-
-def check_same_boundaries(cu_seqlens: Any, context: CPContext) -> None:
-    """fla's callers pass `cu_seqlens` beside the context, which takes its place. It must not say anything else."""
-    if cu_seqlens is context.cu_seqlens or cu_seqlens is context._global_bounds:
-        return
-    check_boundaries(cu_seqlens, None)
-    message = "with cp_context, cu_seqlens must be None, the context's, or those that the context was built from"
-    known = [x for x in (context.cu_seqlens, context._global_bounds) if x is not None and x.shape == cu_seqlens.shape]
-    if not known:
-        raise ValueError(f"{message}, got others of shape {list(cu_seqlens.shape)}")
-    assert_on_device((torch.stack(known).to(cu_seqlens.device) == cu_seqlens).all(1).any(), message)
-
-
-class Shard:
-    """A context as an op uses it, checked against the op's tokens x [1, T / P, ...]."""
-
-    def __init__(self, context: Any, name: str, x: Tensor, cu_seqlens: Tensor | None) -> None:
-        if not isinstance(context, CPContext):
-            raise TypeError(f"cp_context must come from gattn.build_cp_context, got {type(context).__name__}")
-        if x.shape[:2] != (1, context._length):
-            raise ValueError(
-                f"with cp_context, {name} must be this rank's shard, of shape [1, {context._length}, ...], "
-                f"got {list(x.shape)}"
-            )
-        if context._bounds.device != x.device:
-            raise ValueError(f"cp_context must be built from cu_seqlens on {x.device}, got {context._bounds.device}")
-        if cu_seqlens is not None:
-            check_same_boundaries(cu_seqlens, context)
-        self.cu_seqlens, self.documents = context._bounds, context._documents
-        self.link = Link(context._group_name, context._ranks_before, context._ranks_after)
-        self.first, self.stop = context._first_document, context._first_document + context._bounds.shape[0] - 1
-
-    def local_initial(self, states: Tensor) -> Tensor:
-        """The local documents' rows of the batch's initial states. One that began on an earlier rank gets zeros."""
-        continued = min(self.link.ranks_before, 1)
-        return pad_rows(states[self.first + continued : self.stop], continued, 0)
-
-    def global_final(self, states: Tensor) -> Tensor:
-        """The batch's final states from the local ones, with zeros for each document that does not end here."""
-        unfinished = min(self.link.ranks_after, 1)
-        return pad_rows(states[: states.shape[0] - unfinished], self.first, self.documents - self.stop + unfinished)
-
-
-def pad_rows(x: Tensor, before: int, after: int) -> Tensor:
-    return F.pad(x, (0, 0) * (x.ndim - 1) + (before, after))

@@ -1,8 +1,8 @@
-"""What ranks send to each other: one all-gather in each direction, whatever the length of their shards.
+"""What ranks send to each other: one all-gather in each direction, whatever the length of their runs.
 
 Only a rank's first document can have begun on an earlier rank, and only its last can go on to a later one. So in the
 forward each rank sends the summary of its tokens of the last document, and in the backward that of the first. Every
-rank joins the all-gather, with zeros if that document does not cross its shard's edge.
+rank joins the all-gather, with zeros if that document does not cross its run's edge.
 """
 
 from typing import Any, NamedTuple
@@ -20,11 +20,12 @@ from .merge import merged_states
 
 
 class Link(NamedTuple):
-    """How a rank's shard joins the others."""
+    """How a rank's run joins those of the other ranks."""
 
     group: str | None  # its name, or None without context parallelism
     ranks_before: int  # earlier ranks that hold tokens of the first document
     ranks_after: int  # later ranks that hold tokens of the last
+    descending: bool = False  # whether "earlier" ranks have higher numbers, as in a zigzag's second runs
 
     @property
     def ranks_crossed(self) -> int:
@@ -41,6 +42,8 @@ def gather_sharing(link: Link, x: Tensor) -> Tensor:
     gathered, rank = x.new_empty(group.size(), *x.shape), group.rank()
     if not PRECOMPILING.get():  # the other ranks may not be precompiling, and would not join
         dist.all_gather(list(gathered), x.contiguous(), group)
+    if link.descending:
+        gathered, rank = gathered.flip(0), group.size() - 1 - rank
     return gathered[rank - link.ranks_before : rank + 1 + link.ranks_after]
 
 
@@ -69,9 +72,9 @@ def pass_gradient(link: Link, crossed: Tensor, offset: Tensor) -> Tensor | None:
 
 
 def exchange_windows(window: Tensor, length: int, reverse: bool, link: Link) -> Tensor:
-    """The convolution's halo: the W tokens before the shard, [1, D, W], from each rank's last W of its last document.
+    """The convolution's halo: the W tokens before the run, [1, D, W], from each rank's last W of its last document.
 
-    Shards of `length` tokens may be shorter than W. A rank's window then has zeros for the tokens on earlier ranks, and
+    Runs of `length` tokens may be shorter than W. A rank's window then has zeros for the tokens on earlier ranks, and
     the receiver adds those ranks' windows, shifted. `reverse` is the transpose of all this, for the backward.
     """
     width = window.shape[2]

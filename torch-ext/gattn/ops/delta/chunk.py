@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..common.inputs import DeltaInputs
-from ..cp.context import Shard
+from ..cp.context import Run
 from ..cp.exchange import ALONE, Link
+from ..cp.shard import Shard
 from ..fused.forward import FusedForward, made_fusable
 from ..utils.autograd import by_name, new_gradients, save, saved
 from ..utils.launch import PRECOMPILING, runs_kernels
@@ -48,22 +49,26 @@ def define_chunk_op(family: Family) -> Op:
 def call_chunk_op(
     op: Op, inputs: DeltaInputs, initial_state: Any, output_final_state: bool, cp_context: Any, setting: Any = None
 ) -> tuple[Any, ...]:
-    """o, the final states or None, and any other results. `setting` stands in for the op's argument `training`."""
+    """o, and the final states or None. An op with a `setting` in place of `training` gives its other results too."""
     if inputs.invariant and cp_context is not None:
         raise ValueError("cp_context can't be batch-invariant: its bits depend on where the ranks' shards end")
     shard = None if cp_context is None else Shard(cp_context, "q", inputs.q, inputs.cu_seqlens)
     check_initial_state(inputs, initial_state, inputs.sequences.total if shard is None else shard.documents)
-    if shard is not None:
-        inputs = inputs._replace(cu_seqlens=shard.cu_seqlens)
-        initial_state = None if initial_state is None else shard.local_initial(initial_state)
-    if setting is None:
-        trains = needs_gradients(*inputs.leaves(initial_state).values())
-        setting = describe_training(inputs) if trains else NOT_TRAINING
-    link = ALONE if shard is None else shard.link
-    o, final_state, *others = op(inputs, initial_state, link, bool(output_final_state), setting)
-    if not output_final_state:
-        return o, None, *others
-    return o, final_state if shard is None else shard.global_final(final_state), *others
+
+    def call(inputs: DeltaInputs, initial: Tensor | None, link: Link, wants_final: bool) -> tuple[Any, ...]:
+        trains = setting is None and needs_gradients(*inputs.leaves(initial).values())
+        training = describe_training(inputs) if trains else NOT_TRAINING
+        o, final_state, *others = op(inputs, initial, link, wants_final, training if setting is None else setting)
+        return o, final_state if wants_final else None, *(() if setting is None else others)
+
+    if shard is None:
+        return call(inputs, initial_state, ALONE, bool(output_final_state))
+
+    def on_run(run: Run, tokens: dict[str, Any], initial: Tensor | None, wants_final: bool) -> tuple[Any, ...]:
+        return call(inputs._replace(**tokens, cu_seqlens=run.cu_seqlens), initial, run.link, wants_final)
+
+    tokens = {name: getattr(inputs, name) for name in ("q", "k", "v", "g", "beta", "p")}
+    return shard.scan(on_run, tokens, initial_state, bool(output_final_state))
 
 
 def is_stateless(initial_state: Tensor | None, link: Link, output_final_state: bool) -> bool:

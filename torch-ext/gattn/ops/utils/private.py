@@ -3,6 +3,9 @@
 tests/packaging/test_private_names.py has a test for each. Triton's are in `releases.py`.
 """
 
+import inspect
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -52,6 +55,20 @@ def process_group_named(name: Any) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
+def is_in_context_parallel() -> bool:
+    """Whether torch's experimental `context_parallel` is active. Its only public sign is that it replaces SDPA."""
+    sdpa = nn.functional.scaled_dot_product_attention
+    return isinstance(sdpa, FunctionType) and sdpa.__module__.startswith("torch.distributed.tensor.")
+
+
+def context_parallel_sharding() -> tuple[Any, bool]:
+    """Inside `context_parallel`: its process group, and whether it has sharded the inputs in zigzag order."""
+    from torch.distributed.tensor.experimental._attention import _cp_options
+
+    mesh = inspect.getclosurevars(nn.functional.scaled_dot_product_attention).nonlocals["device_mesh"]
+    return mesh.get_group(), _cp_options.enable_load_balance
+
+
 def active_ddp_module() -> Any:
     """The `DistributedDataParallel` whose forward is running, or None."""
     return nn.parallel.DistributedDataParallel._get_active_ddp_module()
@@ -71,6 +88,13 @@ def torch_hooks(module: nn.Module) -> list[Any]:
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def remove_forward_pre_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
+    """For hooks whose handles were not kept."""
+    for key in [key for key, hook in module._forward_pre_hooks.items() if is_unwanted(hook)]:
+        del module._forward_pre_hooks[key]
+        module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 def replace_weight(module: nn.Module, name: str, value: Tensor) -> None:
