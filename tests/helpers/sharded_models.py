@@ -13,6 +13,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.experimental._attention import _cp_options
 
 from helpers.dsa_models import SETTINGS
 from helpers.packing import FORMS, MODELS, Packed, gives_losses, kernelized_model, with_mask
@@ -105,8 +107,17 @@ class Step(NamedTuple):
 
             _attach_context_parallel_hooks(model)
             buffers = [x for name, x in batch.items() if name not in ("cu_seq_lens_q", "seq_idx")]
-            with context_parallel(mesh, buffers=buffers, buffer_seq_dims=[1] * len(buffers)):
+            with sharded_by_torch(mesh, buffers, self.layout):
                 yield batch
+
+
+@contextlib.contextmanager
+def sharded_by_torch(mesh, buffers, layout):
+    with (
+        mock.patch.object(_cp_options, "enable_load_balance", layout == "zigzag"),
+        context_parallel(mesh, buffers=buffers, buffer_seq_dims=[1] * len(buffers)),
+    ):
+        yield
 
 
 def summed(x):
@@ -145,7 +156,7 @@ def steps(ranks):
             found.append(Step(name, PACKED if ranks == 2 else ONE_DOCUMENT, form="cu_seqlens", dense=True))
     found += [
         Step("kimi_linear", [[10, 14]], "zigzag" if ranks == 2 else "contiguous", "cu_seq_lens_q", route="context"),
-        Step("kimi_linear", [[5 * ranks]], route="torch"),  # torch shards this length contiguously
+        Step("kimi_linear", [[5 * ranks]], "contiguous", route="torch"),
         Step("lara_mini", [[7]]),  # the window and the convolution reach over several runs
         Step("deepseek_v4", [[8]]),
     ]
@@ -176,7 +187,7 @@ def refusals(mesh):
         except ValueError as error:
             messages[name] = str(error)
     try:
-        with context_parallel(mesh, buffers=[uneven := ids[:, :23].clone()], buffer_seq_dims=[1]):
+        with sharded_by_torch(mesh, [uneven := ids[:, :23].clone()], "contiguous"):
             model(uneven)
     except ValueError as error:
         messages["a length that torch shards unevenly"] = str(error)

@@ -72,9 +72,9 @@ def consumer(
                 scores = warpgroup_mma(rest, pipeline.rest.index(stage).permute((1, 0)), scores, is_async=True)
             found = pipeline.rows.index(stage).load(VECTOR) >= 0
             scores = warpgroup_mma_wait(0, deps=[scores])
+            total = sum_over_heads(gl.exp2(scores * (scale * LOG2_E) - shift[:, None]))
             arrive(pipeline.left.empty, state)  # its thread barrier also serves the next arrival
             mbarrier.arrive(pipeline.right.empty.index(stage))
-            total = sum_over_heads(gl.exp2(scores * (scale * LOG2_E) - shift[:, None]))
             # Two terms are added to zero, so their order changes no bit.
             pointers = (
                 mass + work.query.to(gl.int64) * selection.indices.size + step * TILE + gl.arange(0, TILE, VECTOR)
