@@ -155,6 +155,7 @@ def dsa_kernels():
         gattn.write_fp8_cache(torch.empty(2, 512), torch.empty(3, 64, 584, dtype=torch.uint8), torch.arange(2))
     decode_cases.absorbed(decode_cases.absorb_case(widths=(128, 64, 128), rank=512, fp8=has_fp8, lora=16))
     decode_cases.dsa.compress.compress_step_op(decode_cases.compress_case(rate=4, overlap=1, D=512))
+    gattn.ops.experts.step.experts_step_op(decode_cases.experts_case(E=16, D=2304, inner=64, top_k=8))
     dsa_step(dsa.INDEXER_TOPK, dsa.MANY, N=4096, **indexer)
     dsa_step(dsa.INDEXER_TOPK, 1, N=65536, page=64, dtype=dsa.FP8 if has_fp8 else torch.bfloat16, **indexer)
     attention = {"N": 64, "topk": 2048} | dsa.ATTENTIONS["deepseek_v32, k_rope"]

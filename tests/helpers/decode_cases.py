@@ -1,4 +1,4 @@
-"""Cases and fp64 oracles for the ops that only the DSA layers' decode steps call."""
+"""Cases and fp64 oracles for the ops that only the layers' decode steps call."""
 
 import torch
 
@@ -47,3 +47,21 @@ def compress_case(rate, overlap, D, dtype=torch.bfloat16):
     tail = randn(5, G * rate, 2 * G * D) * filled[..., None].to(DEVICE)
     values, gates = randn(2, 5, 1, G * D).to(dtype)
     return dsa.compress.Step(values, gates, randn(rate, G * D), tail.to(dtype), counts.flatten().int().to(DEVICE))
+
+
+def experts_case(tokens=3, E=6, D=40, inner=10, top_k=2, normalize=True, dtype=torch.bfloat16):
+    randn = sampler(0)
+    x, shared = randn(2, tokens, 1, D).to(dtype)
+    gate_up, down = (randn(E, 2 * inner, D) * D**-0.5).to(dtype), (randn(E, D, inner) * inner**-0.5).to(dtype)
+    router = randn(E, D) * D**-0.5, 0.1 * randn(E)
+    return gattn.ops.experts.step.ExpertsStep(x, 0.1 * shared, *router, gate_up, down, top_k, normalize, 2.5)
+
+
+def exact_experts(step):
+    """Every expert takes every token, and a dense gate keeps the chosen ones."""
+    x, shared, router, bias, gate_up, down = (each.double() for each in step[:6])
+    scores = (x @ router.T).sigmoid()
+    gates = scores * (scores + bias >= (scores + bias).topk(step.top_k).values[..., -1:])
+    gates = step.scale * gates / (gates.sum(-1, keepdim=True) if step.normalize else 1)
+    gate, up = torch.einsum("btd,eid->btei", x, gate_up).chunk(2, 3)
+    return shared + torch.einsum("bte,btei,edi->btd", gates, gate * gate.sigmoid() * up, down)

@@ -4,11 +4,14 @@ import sys
 
 import pytest
 import torch
+from accelerate.big_modeling import _attach_context_parallel_hooks
 
 from helpers import sharded_models
 from helpers.isolated import run
-from helpers.support import ROOT
-from helpers.tiny_models import TOLERANCE, assert_same_gradients
+from helpers.packing import kernelized_model, mixed_model
+from helpers.ranks import pretending
+from helpers.support import DEVICE, ROOT, gattn
+from helpers.tiny_models import TOLERANCE, assert_same_gradients, tokens
 
 pytestmark = pytest.mark.usefixtures("own_mapping", "no_interpreter")
 
@@ -37,3 +40,119 @@ def test_real_processes_match_one(count, backend, tmp_path):
         "other documents": "the ranks disagree on the documents' lengths",
         "a length that torch shards unevenly": "the ranks disagree on the length of their shards",
     }
+
+
+@pytest.fixture
+def rank_1_of_2():
+    with pretending(1, 2):
+        yield
+
+
+def test_a_shard_has_its_runs_of_each_row_and_the_labels_that_they_predict(rank_1_of_2):
+    ids = torch.arange(10, 24, device=DEVICE).view(2, 7)
+    positions = torch.stack([ids, ids + 100, ids + 200])
+    batch = {"input_ids": ids, "labels": ids, "position_ids": positions, "use_cache": False, "cache": None}
+    shard = gattn.shard_batch(batch, None, layout="zigzag")
+    assert shard["input_ids"].tolist() == shard["labels"].tolist() == [[12, 13, 14, 15], [19, 20, 21, 22]]
+    assert shard["shift_labels"].tolist() == [[13, 14, 15, 16], [20, 21, 22, 23]]
+    assert torch.equal(shard["position_ids"], positions[..., 2:6]) and shard["attention_mask"].all()
+    assert (shard["num_items_in_batch"], shard["use_cache"]) == (12, False)
+
+    shard = gattn.shard_batch(batch | {"num_items_in_batch": 99}, None)
+    assert shard["attention_mask"].tolist() == [[True, True, True, False]] * 2
+    assert shard["shift_labels"].tolist() == [[15, 16, -100, -100], [22, 23, -100, -100]]
+    assert shard["num_items_in_batch"] == 99
+    assert batch.keys() == {"input_ids", "labels", "position_ids", "use_cache", "cache"} and batch["labels"] is ids
+
+
+@pytest.mark.parametrize(
+    ("change", "exception", "message"),
+    [
+        ({"input_ids": None}, TypeError, "input_ids or inputs_embeds as a tensor, got NoneType"),
+        ({"input_ids": tokens(1, 8)[0]}, ValueError, r"input_ids \[B, T\] or inputs_embeds \[B, T, D\], got \[8\]"),
+        ({"input_ids": tokens(1, 0)}, ValueError, r"got \[1, 0\]"),
+        ({"labels": tokens(1, 1)[0]}, ValueError, r"labels must be a tensor of shape \[B, T\] = \[1, 8\], got \[1\]"),
+        ({"position_ids": tokens(1, 7)}, ValueError, r"position_ids must have 8 in a row, got \[1, 7\]"),
+        ({"attention_mask": torch.ones(1, 1, 8, 8)}, ValueError, r"takes an attention_mask \[B, T\] or None"),
+        ({"attention_mask": torch.arange(8)[None] != 3}, ValueError, "padding only before and after a document"),
+        ({"pixel_values": torch.ones(4, 3)}, ValueError, "takes no images or videos"),
+        ({"cache": object()}, ValueError, "takes no cache"),
+        ({"logits_to_keep": 1}, ValueError, "takes no logits_to_keep"),
+        ({"cp_context": object()}, ValueError, "a shard already"),
+        ({"seq_lens": [3, 5]}, ValueError, "got seq_lens, which gattn does not read"),
+    ],
+)
+def test_a_bad_batch_is_refused(change, exception, message, rank_1_of_2):
+    with pytest.raises(exception, match=message):
+        gattn.shard_batch({"input_ids": tokens(1, 8)} | change, None)
+
+
+DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "call", "message"),
+    [
+        ("glm5_next", {"families": ["kda"]}, {}, "a stock or patched Glm5NextTextAttention"),
+        ("glm5_next", {"families": ["dsa"]}, {}, "a stock or patched Glm5NextTextLinearAttention"),
+        ("deepseek_v4", {"families": ["hc"]}, {}, "a stock or patched DeepseekV4Attention"),
+        ("qwen3_5", {"attention_dropout": 0.1}, {}, "has no attention_dropout"),
+        ("qwen3_5", {}, {"output_attentions": True}, "no attention weights"),
+        ("qwen3_5", {}, {"is_causal": False}, "needs a causal model"),
+        ("qwen3_5", {}, {"input_ids": tokens(1, 8)}, r"this rank's shard \[1, 4\], got \[1, 8\]"),
+        ("qwen3_5", {"multimodal": True}, {"pixel_values": torch.ones(4, 12)}, "takes no images"),
+        ("qwen3_5_moe", {}, {"output_router_logits": True}, "takes no output_router_logits"),
+        ("qwen3_next", DYNAMIC_ROPE, {}, "no RoPE of type dynamic"),
+    ],
+)
+def test_what_a_shard_cannot_serve_is_refused(name, options, call, message, rank_1_of_2):
+    with pytest.raises(ValueError, match=message):
+        kernelized_model(name, **options).train()(**gattn.shard_batch({"input_ids": tokens(1, 8)}, None) | call)
+
+
+def test_an_attention_that_would_ignore_the_other_ranks_is_refused(rank_1_of_2, monkeypatch):
+    model = kernelized_model("qwen3_5")
+    attention = model.model.layers[1].self_attn
+    monkeypatch.setattr(type(attention), "forward", lambda self, hidden_states, **_: (hidden_states, None))
+    with pytest.raises(RuntimeError, match="calls no attention function"):
+        model(**gattn.shard_batch({"input_ids": tokens(1, 8)}, None))
+
+
+@pytest.mark.parametrize("name", ["kimi_linear", "qwen4_moe", "deepseek_v4", "hy_v4_vl"])
+def test_accelerate_takes_a_kernelized_model_and_unkernelize_undoes_all(name, rank_1_of_2):
+    stock, model = mixed_model(name), kernelized_model(name)
+    batch = {"input_ids": tokens(2, 8), "attention_mask": torch.arange(8, device=DEVICE).expand(2, -1) > 2}
+    expected = model(**batch).logits
+    _attach_context_parallel_hooks(model)
+    assert model.config._attn_implementation == "sdpa" and not stock.supports_context_parallel
+    assert torch.equal(model(**batch).logits, expected)  # the hooks would have dropped the masks
+
+    model(**gattn.shard_batch(batch, None))
+    assert torch.equal(model(**batch).logits, expected)
+    gattn.unkernelize(model)
+    assert not model.supports_context_parallel and model.loss_function is stock.loss_function
+    assert torch.equal(model(**batch).logits, stock(**batch).logits)
+
+
+def test_the_stock_attention_never_runs_without_its_sinks(rank_1_of_2):
+    model = kernelized_model("deepseek_v4", attention_dropout=0.1).train()
+    assert model.supports_context_parallel
+    with pytest.raises(ValueError, match="no attention_dropout"):
+        model(tokens(1, 8))
+
+
+def test_a_loss_function_of_the_users_stays():
+    model, own = kernelized_model("kimi_linear"), lambda logits, **_: logits.sum()
+    model.loss_function = own
+    for change in (gattn.kernelize, gattn.unkernelize):
+        change(model)
+        assert model.loss_function is own
+
+
+@pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32"])
+def test_a_compiled_model_takes_a_shard(name, rank_1_of_2):
+    model, ids = kernelized_model(name), tokens(1, 12)
+    shard = gattn.shard_batch({"input_ids": ids, "labels": ids}, None, layout="zigzag")
+    expected = model(**shard).loss
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(model, backend="aot_eager")(**shard).loss, expected)

@@ -17,7 +17,7 @@ LEVELS = [
     ["gattn.diagnostics", "gattn.layers", "gattn.nn"],
     ["gattn.ops"],
     ["gattn.ops.comba", "gattn.ops.dsa", "gattn.ops.gated_delta_rule", "gattn.ops.hc", "gattn.ops.kda"],
-    ["gattn.ops.conv", "gattn.ops.delta", "gattn.ops.norm"],
+    ["gattn.ops.conv", "gattn.ops.delta", "gattn.ops.experts", "gattn.ops.norm"],
     ["gattn.ops.cp", "gattn.ops.fused"],
     ["gattn.ops.common"],
     ["gattn.ops.utils"],

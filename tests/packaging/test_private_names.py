@@ -6,7 +6,9 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.experimental import context_parallel
 
 from helpers.isolated import run_as_user
 from helpers.promises import RecordOps
@@ -68,6 +70,22 @@ def test_assert_on_device():
 def test_process_group_named():
     world = torch.distributed.group.WORLD
     assert private.process_group_named(world.group_name) is world
+
+
+@process_group()
+def test_is_in_context_parallel_and_its_sharding():
+    mesh = init_device_mesh(DEVICE, (1,))
+    with context_parallel(mesh, buffers=[torch.ones(1, 4, device=DEVICE)], buffer_seq_dims=[1]):
+        assert private.is_in_context_parallel() and private.context_parallel_sharding() == (mesh.get_group(), True)
+    assert not private.is_in_context_parallel()
+
+
+def test_remove_forward_pre_hooks():
+    module, kept, unwanted = nn.Identity(), lambda *_: None, lambda *_: None
+    module.register_forward_pre_hook(unwanted, with_kwargs=True)
+    module.register_forward_pre_hook(kept)
+    private.remove_forward_pre_hooks(module, lambda hook: hook is unwanted)
+    assert private.torch_hooks(module) == [kept]
 
 
 @process_group()

@@ -15,6 +15,7 @@ from ..ops.dsa.compress import Step, compress_step_op
 from ..ops.dsa.expanded.api import expanded_op
 from ..ops.dsa.loss.warm_up import WarmUp, warm_up_op
 from ..ops.dsa.rope import Rotation, rotate
+from ..ops.experts.step import ExpertsStep, experts_step_op
 
 Arguments = dict[str, Any]
 
@@ -102,6 +103,13 @@ def kda_cases(draw: Inputs) -> Iterator[Case]:
     norm = {"x": draw.normal(50, 2, 128), "g": draw.normal(50, 2, 128), "weight": draw.normal(128), "bias": None}
     yield Case(kda.rms_norm_gated, "", norm, ("x", "g", "weight"))
     yield Case(decode_kda_layer, "", decode_kda_layer_arguments(draw), reference=decode_kda_layer_op_by_op)
+    experts = {"gate_up": draw.normal(4, 16, 576, scale=0.04), "down": draw.normal(4, 576, 8)}
+    router = {"router": draw.normal_fp32(4, 576, scale=0.04), "bias": draw.normal_fp32(4)}
+    yield Case(decode_experts, "", {"x": draw.normal(1, 576), "shared": draw.normal(1, 576)} | router | experts)
+
+
+def decode_experts(**tensors: Any) -> Tensor:
+    return experts_step_op(ExpertsStep(**tensors, top_k=2, normalize=True, scale=2.5))[0]
 
 
 def decode_kda_layer_arguments(draw: Inputs) -> Arguments:

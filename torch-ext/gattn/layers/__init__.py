@@ -30,6 +30,7 @@ from .dsa.latent import (
 )
 from .dsa.losses import indexer_losses
 from .dsa.window import DeepseekV4Model
+from .experts import KimiLinearMoE
 from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyperConnection
 from .hc.decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
 from .install import kernelize, unkernelize
@@ -54,6 +55,7 @@ __all__ = [
     "MistralLarge4TextAttention",
     "BailingHybridAttention",
     "KimiLinearAttention",
+    "KimiLinearMoE",
     "indexer_losses",
     "DeepseekV4Model",
     "DeepseekV4DecoderLayer",

@@ -76,6 +76,13 @@ def in_graph(x: Tensor) -> bool:
     return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def is_few(tokens: int, most: int) -> bool:
+    """Sizes that vary in a compiled graph count as many, so that they add no graph."""
+    if torch.compiler.is_compiling():
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(tokens <= most)
+    return tokens <= most
+
+
 def can_sync(x: Tensor) -> bool:
     """Whether x has values, and the host may read them."""
     from transformers.utils.import_utils import is_tracing

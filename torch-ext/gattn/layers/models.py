@@ -12,6 +12,7 @@ from .delta.gated_delta_rule import chunk_gated_delta_rule, recurrent_gated_delt
 from .delta.kda import chunk_kimi_delta_attention, recurrent_kimi_delta_attention
 from .delta.kda_attention import BailingHybridDeltaAttention, Glm5NextTextLinearAttention, KimiLinearDeltaAttention
 from .dsa import compressed, hybrid, indexers, latent, window
+from .experts import KimiLinearMoE, has_supported_experts
 from .hc.connections import HyperHead, IndependentHyperConnection, ManifoldHyperConnection, has_supported_streams
 from .hc.decoders import DeepseekV4DecoderLayer, Glm5NextTextDecoderLayer, HYV4DecoderLayer
 from .norm import RMSNorm, RMSNormPromoting, RMSNormZeroCentered, has_supported_size
@@ -155,6 +156,7 @@ LAYER_RULES = (
     *delta_rules("kda", "glm5_next", "Glm5NextTextLinearAttention", Glm5NextTextLinearAttention),
     Rule("kda", "kimi_linear", "KimiLinearAttention", mla(hybrid.KimiLinearAttention, yields=True)),
     Rule("kda", "bailing_hybrid", "BailingHybridAttention", mla(hybrid.BailingHybridAttention, yields=True)),
+    Rule("kda", "kimi_linear", "KimiLinearMoE", ReplaceForward(KimiLinearMoE, has_supported_experts, yields=True)),
     Rule("kda", "kimi_linear", "KimiLinearRMSNorm", EXTRA_NORM),
     Rule("kda", "bailing_hybrid", "BailingHybridRMSNorm", EXTRA_NORM),
     *delta_rules("gdn", "qwen3_next", "Qwen3NextGatedDeltaNet", Qwen3NextGatedDeltaNet),

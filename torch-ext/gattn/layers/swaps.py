@@ -147,6 +147,16 @@ class ForwardGuard(dict[str, nn.Module]):
         return super().values()
 
 
+def has_stock_forward(cls: type[nn.Module]) -> bool:
+    """Through all its decorators."""
+    function: Any = cls.forward
+    while function is not None:
+        if not getattr(function, "__globals__", {}).get("__name__", "").startswith(STOCK_SOURCES):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
+
+
 def is_mapped(module: nn.Module) -> bool:
     """Whether the `kernels` library has given it a forward from the user's mappings."""
     bound = getattr(getattr(module, forward_attribute(module)), "__func__", type(module).forward)
@@ -169,11 +179,8 @@ class ReplaceForward:
 
     def fits(self, module: nn.Module) -> bool:
         """A forward that someone wrote for a subclass, or patched onto the class or the module, is not ours to drop."""
-        function: Any = type(module).forward
-        while function is not None:
-            if not getattr(function, "__globals__", {}).get("__name__", "").startswith(STOCK_SOURCES):
-                return False
-            function = getattr(function, "__wrapped__", None)
+        if not has_stock_forward(type(module)):
+            return False
         bound = getattr(getattr(module, forward_attribute(module)), "__func__", None)
         mapped = is_mapped(module) and not self.yields
         return (mapped or bound in (type(module).forward, self.layer.forward)) and self.supports(module)

@@ -21,7 +21,7 @@ SHARED_MODULES = (
 )
 # The submodules whose weights or settings a layer reads, without calling them, by family.
 BYPASSED_SUBMODULES = {
-    "kda": ("forget_gate", "o_norm"),
+    "kda": ("forget_gate", "o_norm", "gate", "experts"),
     "gdn": ("norm", "o_norm"),
     "hc": ("input_norm",),
     "dsa": ("scorer", "q_b_norm"),

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from ...ops.dsa.absorb import Factored, absorb_op
 from ...ops.dsa.common.arguments import Expanded
@@ -24,6 +23,7 @@ from ...ops.dsa.loss.warm_up import WarmUp, warm_up_op
 from ...ops.utils.invariance import is_batch_invariant
 from ...ops.utils.op import needs_gradients
 from ...ops.utils.private import is_exporting
+from ..calls import is_few
 from ..parallel.shard import SHARD
 from .attend import Attended, attend, indices_of, losses_alone, reported
 from .indexers import IndexerOutput, Scored
@@ -117,12 +117,6 @@ def _by_head(attention: Any, up: Factored, dtype: torch.dtype) -> Tensor:
     return up.matrix(dtype).unflatten(0, (-1, attention.qk_nope_head_dim + attention.v_head_dim))
 
 
-def _has_few_queries(q: Tensor) -> bool:
-    """Sizes that vary in a compiled graph count as many, so that they add no graph."""
-    is_few = q.shape[0] * q.shape[1] <= FEW_QUERIES
-    return torch.fx.experimental.symbolic_shapes.statically_known_true(is_few) if is_compiling() else is_few
-
-
 def absorbed(
     attention: Any,
     up: Factored,
@@ -132,7 +126,7 @@ def absorbed(
     selected: IndexerOutput | None,
 ) -> Attended:
     nope, queries = attention.qk_nope_head_dim, {"q": q, **visible}
-    is_decoding = _has_few_queries(q) and not torch.is_grad_enabled()
+    is_decoding = is_few(q.shape[0] * q.shape[1], FEW_QUERIES) and not torch.is_grad_enabled()
     if is_decoding and up.fits_kernel and not (is_batch_invariant() or is_exporting()):
         return attend(
             attention,

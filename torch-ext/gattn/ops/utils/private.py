@@ -63,10 +63,9 @@ def is_in_context_parallel() -> bool:
 
 def context_parallel_sharding() -> tuple[Any, bool]:
     """Inside `context_parallel`: its process group, and whether it has sharded the inputs in zigzag order."""
-    from torch.distributed.tensor.experimental._attention import _cp_options
-
+    options = torch.distributed.tensor.experimental._context_parallel._attention._cp_options
     mesh = inspect.getclosurevars(nn.functional.scaled_dot_product_attention).nonlocals["device_mesh"]
-    return mesh.get_group(), _cp_options.enable_load_balance
+    return mesh.get_group(), options.enable_load_balance
 
 
 def active_ddp_module() -> Any:
