@@ -120,7 +120,7 @@ def gate_up_kernel(
     place, token, experts = tl.program_id(1), tl.program_id(2), tl.arange(0, EXPERTS)
     score = tl.load(scores + token * E + experts, experts < E, 0.0)
     left = score + tl.load(bias + experts, experts < E, -float("inf")).to(tl.float32)
-    expert, is_chosen = 0, experts < 0
+    expert, is_chosen = tl.zeros((), tl.int32), experts < 0
     for rank in tl.static_range(TOP_K):
         best = tl.minimum(tl.argmax(left, 0), E - 1)
         expert, is_chosen = tl.where(rank == place, best, expert), is_chosen | (experts == best)

@@ -4,6 +4,7 @@ tests/packaging/test_private_names.py has a test for each. Triton's are in `rele
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -63,7 +64,7 @@ def is_in_context_parallel() -> bool:
 
 def context_parallel_sharding() -> tuple[Any, bool]:
     """Inside `context_parallel`: its process group, and whether it has sharded the inputs in zigzag order."""
-    options = torch.distributed.tensor.experimental._context_parallel._attention._cp_options
+    options = sys.modules[nn.functional.scaled_dot_product_attention.__module__]._cp_options
     mesh = inspect.getclosurevars(nn.functional.scaled_dot_product_attention).nonlocals["device_mesh"]
     return mesh.get_group(), options.enable_load_balance
 
