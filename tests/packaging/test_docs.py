@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import os
 import re
+import string
 import sys
 import textwrap
 from pathlib import Path
@@ -14,6 +15,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 from helpers import oracle
 from helpers.isolated import copy_project, run
@@ -59,12 +62,15 @@ def exact(function, *arguments, **options):
 
 @around("README.md", "gattn")
 def readme(names):
-    names.model = tiny_model()
-    yield
+    """A tiny checkpoint stands in for the released one, in a folder of its name."""
+    checkpoint = names.folder / "Qwen" / "Qwen3.5-0.8B"
+    tiny_model("qwen3_5", multimodal=True).save_pretrained(checkpoint)
+    letters = Tokenizer(models.BPE({letter: token for token, letter in enumerate(string.ascii_letters)}, merges=[]))
+    PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(checkpoint)
+    with contextlib.chdir(names.folder):
+        yield
     assert names.o.shape == names.v.shape and names.state.shape == (1, 8, 128, 128)
-    with torch.no_grad():
-        names.model(tokens(1, 3))
-    assert names.calls["chunk_kda"] == 1
+    assert names.calls["chunk_gated_delta_rule"] == 1
 
 
 @around("card.md", "In a transformers model")
@@ -104,7 +110,7 @@ def fp8_topk_indices(names):
     assert torch.isin(names.indices[-1], indices_in_bf16).float().mean() > 0.9  # half, by chance
 
 
-@around("docs/context-parallelism.md", "Across GPUs")
+@around("docs/context-parallelism.md", "The ops across GPUs")
 def one_rank(names):
     with process_group():
         yield
