@@ -162,6 +162,7 @@ def steps(ranks):
     ]
     if DEVICE == "cpu":
         found += [
+            Step("deepseek_v32", [[300, 212], [512]], form="positions", dense=True),
             Step("qwen3_5", PADDED, multimodal=True, checkpointed=True),
             Step("deepseek_v32", LONG, form="positions"),
             Step("deepseek_v32", LONG, form="positions", dense=True),

@@ -1,17 +1,23 @@
 """Ranks that share a model's batch get, between them, the losses and the gradients of one process."""
 
+import copy
+import pickle
 import sys
 
+import peft
 import pytest
 import torch
+import torch.distributed as dist
 from accelerate.big_modeling import _attach_context_parallel_hooks
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from helpers import sharded_models
 from helpers.isolated import run
-from helpers.packing import kernelized_model, mixed_model
+from helpers.packing import every_design, kernelized_model, mixed_model
 from helpers.ranks import pretending
 from helpers.support import DEVICE, ROOT, gattn
-from helpers.tiny_models import TOLERANCE, assert_same_gradients, tokens
+from helpers.tiny_models import TOLERANCE, assert_same_gradients, error, positions_of, tokens
 
 pytestmark = pytest.mark.usefixtures("own_mapping", "no_interpreter")
 
@@ -28,8 +34,8 @@ def test_real_processes_match_one(count, backend, tmp_path):
         try:
             torch.testing.assert_close(losses, expected[0], rtol=TOLERANCE, atol=1e-6)
             assert_same_gradients(gradients, expected[1])
-        except AssertionError as error:
-            failures.append(f"{step}: {error}")
+        except AssertionError as failure:
+            failures.append(f"{step}: {failure}")
     assert not failures, "\n".join(failures)
 
     assert all(each["refusals"] == saved[0]["refusals"] for each in saved)
@@ -134,11 +140,90 @@ def test_accelerate_takes_a_kernelized_model_and_unkernelize_undoes_all(name, ra
     assert torch.equal(model(**batch).logits, stock(**batch).logits)
 
 
-def test_the_stock_attention_never_runs_without_its_sinks(rank_1_of_2):
-    model = kernelized_model("deepseek_v4", attention_dropout=0.1).train()
-    assert model.supports_context_parallel
-    with pytest.raises(ValueError, match="no attention_dropout"):
-        model(tokens(1, 8))
+def test_the_claim_of_sdpa_does_not_reach_the_stock_attention(rank_1_of_2):
+    model = kernelized_model("deepseek_v4")
+    config, expected = model.config, model(tokens(1, 8)).logits
+    assert model.supports_context_parallel and config._attn_implementation == "eager"
+    assert error(pickle.loads(pickle.dumps(model))(tokens(1, 8)).logits, expected) < TOLERANCE
+    model.config.pad_token_id = 5
+    gattn.unkernelize(model)
+    assert model.config is config and (config.pad_token_id, config._attn_implementation) == (5, "eager")
+
+
+@pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32"])
+def test_the_masks_stay_if_accelerate_gets_a_wrapper_of_the_model(name, rank_1_of_2):
+    model = kernelized_model(name)
+    batch = {"input_ids": tokens(2, 8), "attention_mask": torch.arange(8, device=DEVICE).expand(2, -1) > 4}
+    # The pretended rank would repeat this one's padding, so the shard gets the whole mask.
+    for inputs in (batch, gattn.shard_batch(batch, None) | {"attention_mask": batch["attention_mask"]}):
+        expected = model(**inputs).logits
+        _attach_context_parallel_hooks(torch.nn.ModuleList([model]))
+        assert torch.equal(model(**inputs).logits, expected)
+
+
+@every_design
+@pytest.mark.parametrize("positions", [False, True])
+def test_a_stock_model_refuses_a_shard(name, positions, rank_1_of_2):
+    model, batch = mixed_model(name).train(), {"input_ids": tokens(1, 8), "use_cache": False}
+    model.gradient_checkpointing_enable()
+    batch["position_ids"] = torch.arange(8, device=DEVICE)[None] if positions else None
+    with pytest.raises(ValueError, match="a shard needs gattn.kernelize"):
+        model(**gattn.shard_batch(batch, None))
+
+
+@pytest.mark.parametrize("loader", [AutoModelForSequenceClassification, AutoModelForTokenClassification])
+def test_other_heads_refuse_a_shard(loader, rank_1_of_2):
+    model = loader.from_config(mixed_model("qwen3_next").config).to(DEVICE)
+    gattn.kernelize(model)
+    with pytest.raises(ValueError, match=f"an LM head or none: {type(model).__name__}"):
+        model(**gattn.shard_batch({"input_ids": tokens(1, 8)}, None))
+
+
+def test_prompt_tuning_is_refused(rank_1_of_2):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model, ids = peft.get_peft_model(kernelized_model("kimi_linear"), config), tokens(1, 8)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
+    with sharded_models.sharded_by_torch(mesh, [ids], "zigzag"), pytest.raises(ValueError, match="Prompt tuning"):
+        model(ids)
+
+
+def test_what_a_warm_up_keeps_is_linear_in_the_rows(rank_1_of_2):
+    model, sizes = kernelized_model("deepseek_v32").train(), []
+    for rows in (2, 8):
+        kept = {}
+
+        def note(x, kept=kept):
+            kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            return x
+
+        with gattn.indexer_losses(model, dense=True), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            model(**gattn.shard_batch({"input_ids": tokens(rows, 512)}, None, layout="zigzag"))
+        sizes.append(sum(kept.values()))
+    assert sizes[1] < 4.2 * sizes[0]
+
+
+@pytest.mark.filterwarnings("error:.*num_items_in_batch")
+def test_the_indexers_losses_warn_only_of_a_count_that_the_caller_gave(rank_1_of_2):
+    model, batch = kernelized_model("deepseek_v32"), dict.fromkeys(("input_ids", "labels"), tokens(1, 8))
+    with gattn.indexer_losses(model):
+        model(**gattn.shard_batch(batch, None))
+        with pytest.warns(UserWarning, match="num_items_in_batch"):
+            model(**gattn.shard_batch(batch | {"num_items_in_batch": 20}, None))
+
+
+def test_a_pickled_model_takes_packed_batches_and_shards_once_kernelized_again(rank_1_of_2):
+    model, batch = kernelized_model("deepseek_v4"), {"input_ids": tokens(1, 12), "position_ids": positions_of([5, 7])}
+    loaded = pickle.loads(pickle.dumps(model))
+    gattn.kernelize(loaded)
+    for inputs in (batch, gattn.shard_batch(batch, None)):
+        assert torch.equal(loaded(**inputs).logits, model(**inputs).logits)
+
+
+def test_the_loss_follows_the_models_loss_type():
+    stock, model, ids = mixed_model("kimi_linear"), copy.deepcopy(kernelized_model("kimi_linear")), tokens(1, 8)
+    for loss_type in ("ForMaskedLM", "unknown"):
+        stock.loss_type = model.loss_type = loss_type
+        assert error(model(ids, labels=ids).loss, stock(ids, labels=ids).loss) < 1e-4
 
 
 def test_a_loss_function_of_the_users_stays():

@@ -64,11 +64,13 @@ def test_a_step_compiles(monkeypatch):
     "reason", ["many tokens", "gradients", "autocast", "a hook", "an adapter", "groups", "an activation"]
 )
 def test_other_calls_run_stock(reason, steps):
-    options = {"groups": {"n_group": 2, "topk_group": 1}, "an activation": {"hidden_act": "gelu"}}.get(reason, {})
+    options = {"n_group": 2, "topk_group": 1} if reason == "groups" else {}
     x, found = hidden_states(9 if reason == "many tokens" else 2), []
     for moe in moes(**options):
         if reason == "a hook":
             moe.gate.register_forward_hook(lambda module, inputs, out: (out[0], 2 * out[1], out[2]))
+        if reason == "an activation":
+            moe.experts.act_fn = torch.nn.GELU()
         if reason == "an adapter":
             torch.manual_seed(0)
             config = peft.LoraConfig(

@@ -13,7 +13,7 @@ Inputs: TypeAlias = dict[str, Any]  # a forward's arguments, by name
 
 # The ops' options that change a result, and that no layer passes on.
 OP_KEYWORDS = {
-    *("cp_context", "scale", "residual", "block_table", "ssm_state_indices", "num_accepted_tokens"),
+    *("scale", "residual", "block_table", "ssm_state_indices", "num_accepted_tokens"),
     *("initial_state", "output_final_state", "inplace_final_state", "return_intermediate_states"),
     *("state_v_first", "transpose_state_layout", "use_qk_l2norm_in_kernel", "use_beta_sigmoid_in_kernel"),
     *("allow_neg_eigval", "use_gate_in_kernel", "A_log", "dt_bias", "lower_bound", "state_positions"),
@@ -92,6 +92,8 @@ def can_sync(x: Tensor) -> bool:
 
 def refuse_op_keywords(kwargs: dict[str, Any]) -> None:
     """A layer ignores the keywords that a model passes down for its other layers, but never one of the ops' own."""
+    if kwargs.get("cp_context") is not None:
+        raise TypeError("cp_context is not supported by a layer alone, or in a pickle: call gattn.kernelize(model)")
     for name in kwargs:
         if name in OP_KEYWORDS and kwargs[name] is not None and kwargs[name] is not False:
             raise TypeError(

@@ -24,15 +24,17 @@ def has_supported_experts(moe: Any) -> bool:
     return (
         _has_stock_classes(moe)
         and all(has_stock_forward(type(module)) for module in (gate, experts))
-        and type(experts.act_fn).__name__ in ("SiLU", "SiLUActivation")
         and gate.topk_group == gate.num_group
         and gate.num_experts <= MOST_EXPERTS
     )
 
 
 def _has_stock_classes(moe: Any) -> bool:
-    """A quantizer or an adapter puts modules of its own in their places, before or after `kernelize`."""
-    return (type(moe.gate).__name__, type(moe.experts).__name__) == ("KimiLinearTopkRouter", "KimiLinearExperts")
+    """A quantizer, an adapter or a patch may replace them, before or after `kernelize`."""
+    if (type(moe.gate).__name__, type(moe.experts).__name__) != ("KimiLinearTopkRouter", "KimiLinearExperts"):
+        return False
+    is_patched = any(not type(each).forward.__module__.startswith("transformers.") for each in (moe.gate, moe.experts))
+    return not is_patched and type(moe.experts.act_fn).__name__ in ("SiLU", "SiLUActivation")
 
 
 class KimiLinearMoE(nn.Module):

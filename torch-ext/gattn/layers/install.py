@@ -10,7 +10,7 @@ from ..ops.utils.launch import logger
 from .agreement.verdict import changed_extras, doubts
 from .dsa.refusals import OPTIONAL
 from .models import RULES, Rule
-from .parallel.accelerate import stop_claiming_sdpa
+from .parallel.accelerate import restore_config
 from .parallel.language_models import prepare_language_models
 from .swaps import PIP_COMMAND, SetAttribute, Swap, check_model
 
@@ -75,7 +75,7 @@ def unkernelize(model: nn.Module) -> None:
     for module in model.modules():
         for kind in get_args(Swap):
             kind.undo(module)
-        stop_claiming_sdpa(module)
+        restore_config(module)
 
 
 def _rules_of(families: Iterable[str] | None) -> list[Rule]:

@@ -1,6 +1,6 @@
 """The ways in which `kernelize` changes one module, and their undoing.
 
-Every change lives in the module's own `__dict__`. No class and no global mapping is touched, so other models stay
+Each of these lives in the module's own `__dict__`. No class and no global mapping is touched, so other models stay
 as they are, and a copy of the model carries both the change and what undoes it.
 """
 
@@ -192,6 +192,8 @@ class ReplaceForward:
 
         def apply() -> None:
             state, attribute = vars(module), forward_attribute(module)
+            if attribute != INNER_FORWARD:
+                state.pop(INNER_FORWARD, None)  # one that a pickle left would make this forward look like a wrapper
             state.setdefault(DISPLACED_FORWARD, state.get(attribute))
             state[attribute] = forward
             state[REPLICATE_METHOD] = MethodType(_replicate_for_data_parallel, module)

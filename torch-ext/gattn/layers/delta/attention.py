@@ -16,7 +16,7 @@ from ...ops.utils.op import needs_gradients
 from ..calls import refuse_op_keywords
 from ..hooks import is_plain_linear, is_watched, runs_stock_forward
 from ..packing.offsets import apart_from_left_padding
-from ..parallel.shard import SHARD
+from ..parallel.sharding import SHARD
 from . import conv
 from .norm import RMSNormGated
 from .rows import DeltaOp, chunked, step_offsets

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from ...ops.dsa import indexer_kl_loss, sparse_attention
 from ...ops.dsa.common.arguments import RangeLoss
 from ...ops.dsa.loss.ranges import range_loss_op
-from ..parallel.shard import SHARD
+from ..parallel.sharding import SHARD
 from .indexers import IndexerOutput, Scored
 from .losses import KEYWORD
 from .slabs import Named, in_slabs

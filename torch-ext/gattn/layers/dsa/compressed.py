@@ -14,7 +14,7 @@ from ...ops.utils.invariance import is_batch_invariant
 from ...ops.utils.op import is_traced
 from ..calls import accepts_past_key_values
 from ..hooks import is_watched, runs_stock_forward
-from ..parallel.shard import SHARD
+from ..parallel.sharding import SHARD
 from .attend import attend, checked_indexer_output, indices_of, reported
 from .groups import Groups, halo_of, pool
 from .indexers import IndexerOutput, Scored, indexer_forward, selects_all, topk_of, whole_ranges

@@ -24,7 +24,7 @@ from ...ops.utils.invariance import is_batch_invariant
 from ...ops.utils.op import needs_gradients
 from ...ops.utils.private import is_exporting
 from ..calls import is_few
-from ..parallel.shard import SHARD
+from ..parallel.sharding import SHARD
 from .attend import Attended, attend, indices_of, losses_alone, reported
 from .indexers import IndexerOutput, Scored
 from .losses import is_dense
@@ -59,18 +59,19 @@ def attend_in_either_form(
     dense, shard = is_dense(kwargs), kwargs.get(SHARD)
     if shard is None:
         return reported(attention, _attend_to_earlier_keys(attention, up, q, keys, selected, dense), selected, kwargs)
-    length, attended = shard.run_length, []
-    for turn, (run_q, end) in enumerate(zip(q.split(length, 1), shard.run_ends, strict=True)):
+    # Only the first run may be early enough for the expanded form. In a warm-up all take it, and share one expansion.
+    first, attended = 0 if dense else shard.run_length, []
+    for own, end in ((slice(first), shard.run_ends[0]), (slice(first, None), shard.run_ends[-1])):
         earlier = {name: x[:, : x.shape[1] - (shard.total - end)] for name, x in keys.items()}
-        own = _of_queries(selected, slice(turn * length, (turn + 1) * length))
-        attended.append(_attend_to_earlier_keys(attention, up, run_q, earlier, own, dense))
+        if (own_q := q[:, own]).shape[1]:
+            attended.append(_attend_to_earlier_keys(attention, up, own_q, earlier, _of_queries(selected, own), dense))
     return reported(attention, _joined(attended), selected, kwargs)
 
 
 def _attend_to_earlier_keys(
     attention: Any, up: Factored, q: Tensor, keys: dict[str, Tensor], selected: IndexerOutput, dense: bool
 ) -> Attended:
-    """For queries that belong to the last of the keys' tokens."""
+    """Of S queries and N keys, query i sees at most the first N − S + i + 1."""
     length, total = q.shape[1], keys["kv"].shape[1]
     count = count_expanded(attention, length, total, None if dense else indices_of(selected).shape[2])
     if count == 0:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..packing.documents import Documents
-from ..parallel.shard import BatchShard
+from ..parallel.sharding import BatchShard
 
 
 class Groups(NamedTuple):

@@ -15,7 +15,7 @@ from ...ops.utils.checks import FLOATS
 from ...ops.utils.invariance import is_batch_invariant
 from ...ops.utils.private import is_exporting
 from ..calls import accepts_past_key_values
-from ..parallel.shard import SHARD
+from ..parallel.sharding import SHARD
 from .absorb import factors_of
 from .forms import absorbed, attend_in_ranges
 from .latent import latent_keys, new_latents, up_projection

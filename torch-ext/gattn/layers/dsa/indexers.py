@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ...ops.dsa.common.arguments import MAX_INDEXER_WIDTH
 from ..calls import Forward, accepts_past_key_values
 from ..hooks import hooks_of
-from ..parallel.shard import SHARD, BatchShard
+from ..parallel.sharding import SHARD, BatchShard
 from .losses import KEYWORD, is_dense
 from .rope import Rope, partly_rotated, rope_of, rotated_key
 from .selection import Scoring, all_visible, select_keys, token_positions, tokens_of_pools

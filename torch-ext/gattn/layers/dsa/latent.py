@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ...ops.dsa.absorb import Factored
 from ...ops.dsa.common.arguments import MAX_MAIN_WIDTH, MAX_REST_WIDTH
-from ..parallel.shard import SHARD
+from ..parallel.sharding import SHARD
 from .absorb import factors_of, probed_matrix
 from .attend import checked_indexer_output, indices_of
 from .forms import attend_in_either_form

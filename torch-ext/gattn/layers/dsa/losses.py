@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from ...ops.utils.checks import check_finite
 from ...ops.utils.private import active_ddp_module, is_in_backward, unshard_before_backward_of
 from ..calls import warn
-from ..parallel.shard import LabelCount
 from ..swaps import AddPreHook, check_model, forward_attribute
 
 KEYWORD = "gattn_indexer_losses"
@@ -179,7 +178,8 @@ def _innermost(kind: type, model: nn.Module, path: str, default: Any) -> Any:
 def add_request(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if (block := getattr(module, ATTRIBUTE, None)) is None:
         return args, kwargs
-    if block.items is None and not isinstance(kwargs.get("num_items_in_batch"), LabelCount | None):
+    whole = getattr(kwargs.get("cp_context"), "_whole", None)
+    if block.items is None and kwargs.get("num_items_in_batch") is not None and not (whole and whole.counts_labels):
         if torch.compiler.is_compiling():
             block.late_warnings.append(UNCOUNTED)
         warn(UNCOUNTED)

@@ -4,7 +4,7 @@ from functools import wraps
 from typing import Any
 
 from ..calls import Forward, accepts_past_key_values, refuse_op_keywords, warn
-from ..parallel.shard import SHARD
+from ..parallel.sharding import SHARD
 from .losses import KEYWORD, check_request
 
 # `kernelize` sets this on an attention that it swapped without being asked for DSA, in a model with another family.
@@ -55,8 +55,7 @@ def attention_forward(forward: Forward, stock: Forward = stock_forward) -> Forwa
                 raise UnsupportedCall(reason)
             return forward(self, *args, **kwargs)
         except UnsupportedCall as refusal:
-            would_drop_sinks = hasattr(self, "sinks") and self.config._attn_implementation == "sdpa"
-            if not getattr(self, OPTIONAL, False) or KEYWORD in kwargs or SHARD in kwargs or would_drop_sinks:
+            if not getattr(self, OPTIONAL, False) or KEYWORD in kwargs or SHARD in kwargs:
                 raise
             warn(f"{refusal.args[0]}. The stock attention runs instead, in memory that grows as queries × keys")
         return stock(self, *args, **kwargs)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...ops.dsa import indexer_topk
 from ...ops.utils.op import Op
-from ..parallel.shard import BatchShard
+from ..parallel.sharding import BatchShard
 from .slabs import in_slabs
 
 

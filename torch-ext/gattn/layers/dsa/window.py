@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..calls import accepts_past_key_values, has_plain_mask
 from ..packing.documents import find_layout
-from ..parallel.shard import SHARD, BatchShard
+from ..parallel.sharding import SHARD, BatchShard
 from ..swaps import is_wrapped
 from .losses import runs_our_attention
 

@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 from ..calls import Forward, Inputs, rename_past_key_values
-from ..parallel.shard import is_sharded
+from ..parallel.sharding import drop_guard, is_sharded
 from .cache import continue_last_document
 from .forward import IMAGES_LACK_AXES, ONLY_EMBEDS, has_only_embeds, tokens_of
 from .offsets import given_offsets
@@ -23,7 +23,9 @@ def pass_documents_to_text_model(model: Any, forward: Forward, args: tuple[Any, 
     rename_past_key_values(inputs)
     if is_sharded(inputs):
         refuse_images(inputs)
-        return forward(**inputs, **{LACKS_POSITIONS: inputs.get("position_ids") is None})
+        drop_guard(inputs)
+        given = {LACKS_POSITIONS: inputs.get("position_ids") is None, ONLY_EMBEDS: has_only_embeds(inputs)}
+        return forward(**inputs, **given)
     if (offsets := given_offsets(inputs, tokens.device)) is not None:
         inputs.pop("cu_seqlens", None)  # the vision tower would take them for its images' offsets
         inputs |= {"cu_seq_lens_q": offsets, ONLY_EMBEDS: has_only_embeds(inputs)}

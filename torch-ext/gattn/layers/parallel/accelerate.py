@@ -1,23 +1,22 @@
-"""What accelerate needs, to take a kernelized model under `ParallelismConfig(cp_size=P)`.
+"""What accelerate and `Trainer` need, to take a kernelized model under `ParallelismConfig(cp_size=P)`.
 
-It asks the model's `supports_context_parallel`, and that is the one sign of what follows:
-
-- It hooks each attention to drop its mask. gattn's layers need their masks, and so would the stock ones in a later call
-  that is not sharded. So the next forward removes those hooks.
-- `Trainer` demands SDPA, which the models with sinks lack. If they run no stock attention, their config then names it.
+- accelerate asks the model's `supports_context_parallel`.
+- `Trainer` demands SDPA, which the models with sinks lack. So once asked, such a model gets a copy of its config that
+  names SDPA. Its layers keep the original.
+- accelerate hooks each attention to drop its mask. gattn's layers need their masks, and so would the stock ones in a
+  later call that is not sharded. So the next forward removes those hooks.
 """
 
+import copy
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from ...ops.utils.private import remove_forward_pre_hooks
-from ..dsa.losses import runs_our_attention
+from ...ops.utils.private import remove_forward_pre_hooks, torch_hooks
 from ..swaps import is_wrapped
 
-SERVES_SHARDS = "_gattn_serves_shards"  # on a language model
-MAY_HAVE_MASK_HOOKS = "_gattn_may_have_mask_hooks"  # on its text model
-OWN_IMPLEMENTATION = "_gattn_own_attn_implementation"  # on a language model whose config claims SDPA
+SERVES_SHARDS, OWN_CONFIG = "_gattn_serves_shards", "_gattn_own_config"  # on a language model
 
 
 def extend_supports_context_parallel() -> None:
@@ -29,32 +28,34 @@ def extend_supports_context_parallel() -> None:
         return
 
     def supports_context_parallel(model: Any) -> bool:
-        if SERVES_SHARDS not in vars(model) or not is_wrapped(text_model := model.get_decoder()):
+        if SERVES_SHARDS not in vars(model) or not is_wrapped(model.get_decoder()):
             return stock.fget(model)
-        vars(text_model)[MAY_HAVE_MASK_HOOKS] = True
-        if dist.is_initialized() and not model._supports_sdpa:
-            _claim_sdpa(model, text_model)
+        if dist.is_initialized() and not model._supports_sdpa and OWN_CONFIG not in vars(model):
+            vars(model).update({OWN_CONFIG: model.config, "config": copy.copy(model.config)})
+            model.config._attn_implementation_internal = "sdpa"  # the setter would reach the shared sub-configs
         return True
 
     PreTrainedModel.supports_context_parallel = property(supports_context_parallel, doc=stock.__doc__)
 
 
-def _claim_sdpa(model: Any, text_model: Any) -> None:
-    """The config's own setter would pass the name on to a vision tower."""
-    if all(runs_our_attention(getattr(layer, "self_attn", layer)) for layer in text_model.layers):
-        vars(model).setdefault(OWN_IMPLEMENTATION, model.config._attn_implementation)
-        model.config._attn_implementation_internal = "sdpa"
+def restore_config(module: Any) -> None:
+    """With whatever else was changed in the copy."""
+    if (own := vars(module).pop(OWN_CONFIG, None)) is not None:
+        vars(own).update(vars(module.config), _attn_implementation_internal=own._attn_implementation)
+        module.config = own
 
 
-def stop_claiming_sdpa(module: Any) -> None:
-    if OWN_IMPLEMENTATION in vars(module):
-        module.config._attn_implementation_internal = vars(module).pop(OWN_IMPLEMENTATION)
+def has_mask_hooks(text_model: Any) -> bool:
+    """A look at its first attention, which is quick enough for every call."""
+    if torch.compiler.is_compiling() or not dist.is_initialized():
+        return False
+    first = next((layer.self_attn for layer in text_model.layers if hasattr(layer, "self_attn")), text_model)
+    return any(map(_is_mask_hook, torch_hooks(first)))
 
 
 def remove_mask_hooks(text_model: Any) -> None:
     for module in text_model.modules():
         remove_forward_pre_hooks(module, _is_mask_hook)
-    del vars(text_model)[MAY_HAVE_MASK_HOOKS]
 
 
 def _is_mask_hook(hook: Any) -> bool:

@@ -12,7 +12,7 @@ from ...ops.dsa.common.arguments import Expanded
 from ...ops.dsa.expanded.api import MAX_WIDTH, expanded_op
 from ..dsa.selection import select_keys, tokens_of_pools
 from ..dsa.slabs import in_slabs
-from .shard import BatchShard
+from .sharding import BatchShard
 
 
 def attend_across_ranks(

@@ -15,7 +15,7 @@ from ..packing.documents import FOREIGN_KEYWORDS, Documents, find_layout, real_t
 from ..packing.forward import PACKING_KEYWORDS, tokens_of
 from ..packing.multimodal import refuse_images
 from .refusals import check_no_holes, check_shardable
-from .shard import LabelCount, Sharding
+from .sharding import Sharding, StockModelGuard
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -37,7 +37,8 @@ def shard_batch(batch: Mapping[str, Any], group: "ProcessGroup | None", *, layou
 
     Returns:
         The shard [B, T / P, ...] of each tensor that has a value for each token, and a `cp_context`. With labels, also
-        `shift_labels`, and the whole batch's `num_items_in_batch` unless it had one.
+        `shift_labels`, and the whole batch's `num_items_in_batch` unless it had one. Its `cache` makes a model that is
+        not kernelized raise.
     """
     if not isinstance(batch, Mapping):
         raise TypeError(f"batch must be a mapping of the model's keyword arguments, got {type(batch).__name__}")
@@ -46,6 +47,7 @@ def shard_batch(batch: Mapping[str, Any], group: "ProcessGroup | None", *, layou
     tokens = _checked_tokens(inputs)
     documents, (rows, length) = documents_of(tokens, inputs), tokens.shape[:2]
     inputs = {name: x for name, x in inputs.items() if name not in (*PACKING_KEYWORDS, *FOREIGN_KEYWORDS)}
+    counts_labels = "num_items_in_batch" not in inputs
     inputs |= _shifted_labels(inputs)
 
     partition = Partition(group.rank(), group.size(), layout, rows, row_length=length + -length % runs)
@@ -65,8 +67,10 @@ def shard_batch(batch: Mapping[str, Any], group: "ProcessGroup | None", *, layou
             inputs[name] = shard_of(x, IGNORED if name.endswith("labels") else 0)
 
     bounds = tuple(bound + bound // length * added for bound in bounds_of(documents))
-    whole = WholeBatch(partition, bounds, checksum(tokens.shape if tokens.is_floating_point() else tokens.tolist()))
-    return inputs | {"cp_context": context_of(whole, group, torch.tensor(bounds, device=tokens.device))}
+    identity = tokens.shape if tokens.is_floating_point() else tokens.tolist()
+    whole = WholeBatch(partition, bounds, checksum(identity), counts_labels)
+    context = context_of(whole, group, torch.tensor(bounds, device=tokens.device))
+    return inputs | {"cp_context": context, "cache": StockModelGuard()}
 
 
 def _checked_tokens(inputs: Inputs) -> Tensor:
@@ -92,7 +96,7 @@ def _shifted_labels(inputs: Inputs) -> Inputs:
     if "labels" not in inputs and "shift_labels" not in inputs:
         return {}
     shifted = inputs["shift_labels"] if "shift_labels" in inputs else shift_labels(inputs["labels"])
-    count = inputs.get("num_items_in_batch", LabelCount((shifted != IGNORED).sum()))
+    count = inputs.get("num_items_in_batch", (shifted != IGNORED).sum())
     return {"shift_labels": shifted, "num_items_in_batch": count}
 
 

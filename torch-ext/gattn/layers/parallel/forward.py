@@ -18,8 +18,10 @@ from ..dsa.groups import sharded_groups
 from ..dsa.window import sharded_window
 from ..packing.documents import Documents
 from ..packing.forward import (
+    ONLY_EMBEDS,
     PACKING_KEYWORDS,
     document_positions,
+    has_only_embeds,
     inputs_by_name,
     inputs_in_one_row,
     keep_documents_apart,
@@ -29,18 +31,18 @@ from ..packing.forward import (
 from ..packing.masks import compression_rates, has_indexer, packed_counts
 from ..packing.multimodal import LACKS_POSITIONS
 from ..packing.offsets import given_offsets
-from .accelerate import MAY_HAVE_MASK_HOOKS, remove_mask_hooks
-from .agreement import check_ranks_agree
+from .accelerate import has_mask_hooks, remove_mask_hooks
 from .batch import bounds_of, documents_of
 from .refusals import check_settings, check_shardable
-from .shard import SHARD, BatchShard, Sharding, is_sharded
+from .same_call import check_ranks_agree
+from .sharding import SHARD, BatchShard, Sharding, drop_guard, is_sharded
 from .stock_layers import prepare_layers
 
 
 def run_text_model(model: Any, forward: Forward, args: tuple[Any, ...], kwargs: Inputs) -> Any:
-    if getattr(model, MAY_HAVE_MASK_HOOKS, False):
-        torch.compiler.disable(remove_mask_hooks)(model)
     if not is_sharded(kwargs):
+        if has_mask_hooks(model):
+            remove_mask_hooks(model)
         return keep_documents_apart(model, forward, args, kwargs)
     inputs, shape = torch.compiler.disable(_sharded_inputs)(model, inputs_by_name(args, kwargs))
     return output_in_rows(forward(**inputs), shape)
@@ -67,6 +69,8 @@ def _sharded_inputs(model: Any, inputs: Inputs) -> tuple[Inputs, torch.Size]:
         check_is_context(context)
     if inputs.pop(LACKS_POSITIONS, False):
         inputs["position_ids"] = None
+    only_embeds = inputs.pop(ONLY_EMBEDS, has_only_embeds(inputs))
+    drop_guard(inputs)
     if (tokens := tokens_of(inputs)) is None:
         raise ValueError("a shard needs input_ids or inputs_embeds, got neither")
     check_ranks_agree(tokens, inputs, context, context_parallel_sharding()[0] if context is None else context.group)
@@ -75,8 +79,14 @@ def _sharded_inputs(model: Any, inputs: Inputs) -> tuple[Inputs, torch.Size]:
     check_settings(model, inputs)
     if tokens.numel() == 0:
         raise ValueError(f"a shard needs tokens, got {list(tokens.shape)}")
+    if only_embeds and context is None:
+        raise ValueError(
+            "inside context_parallel, inputs_embeds need position_ids. "
+            "Prompt tuning passes none, and would put its tokens before each rank's"
+        )
     partition, group = partition_of(context, tokens.shape[:2])
     prepare_layers(model, inputs)
+    remove_mask_hooks(model)
 
     sharding = Sharding(partition, group, tokens.device)
     whole = _whole_batch(sharding, inputs, context)
@@ -112,7 +122,9 @@ def _whole_batch(sharding: Sharding, inputs: Inputs, context: Any) -> Inputs:
 
 def _positions(config: Any, documents: Documents, given: Tensor | None) -> Tensor:
     """The whole batch's, as one process would have them."""
-    if given is None and documents.is_one_a_row and config.model_type != "deepseek_v4":
+    if given is None and documents.is_one_a_row:
+        if config.model_type == "deepseek_v4":
+            return (documents.real.cumsum(1) - 1).clamp_min(0)
         return torch.arange(documents.real.shape[1], device=documents.real.device)
     return document_positions(documents, given, past=0) if given is None or has_indexer(config) else given
 

@@ -9,6 +9,7 @@ from ..packing.documents import Documents
 
 # These kinds of RoPE choose their frequencies by the largest position, which differs between ranks.
 DYNAMIC_ROPES = ("dynamic", "longrope")
+OTHER_HEAD = "_gattn_other_head"  # on a text model: the class that puts a head on it, if that is no LM head
 
 
 def check_shardable(inputs: Inputs) -> None:
@@ -30,6 +31,8 @@ def check_no_holes(documents: Documents) -> None:
 
 def check_settings(model: Any, inputs: Inputs) -> None:
     config = model.config
+    if head := getattr(model, OTHER_HEAD, None):
+        raise ValueError(f"context parallelism serves an LM head or none: {head} would pool or average on each rank")
     if not is_causal(config, inputs):
         raise ValueError("context parallelism needs a causal model, got is_causal=False")
     has_router_loss = hasattr(config, "router_aux_loss_coef")

@@ -17,7 +17,7 @@ from ..packing.masks import DENSE
 from ..packing.offsets import ROW_LENGTH
 from ..swaps import WrapForward, is_wrapped
 from .attention import attend_across_ranks, select_blocks
-from .shard import SHARD
+from .sharding import SHARD
 
 # Among transformers' attention functions. With "flash" in its name, a layer builds no dense mask for it.
 IMPLEMENTATION = "gattn_sharded_flash"

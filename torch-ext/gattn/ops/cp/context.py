@@ -40,6 +40,7 @@ class WholeBatch(NamedTuple):
     partition: Partition
     bounds: tuple[int, ...]  # of its documents
     checksum: int = 0  # of its tokens, where they are known
+    counts_labels: bool = False  # whether `num_items_in_batch` is this batch's own count, rather than the caller's
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +122,7 @@ def context_of(whole: WholeBatch, group: "ProcessGroup", cu_seqlens: Tensor) -> 
 
 def find_run(whole: WholeBatch, group_name: str, number: int) -> Run:
     """With its boundaries on the CPU. Empty documents at the batch's end go to the last run."""
-    partition, bounds, _ = whole
+    partition, bounds = whole.partition, whole.bounds
     length, (turn, place) = partition.run_length, divmod(number, partition.ranks)
     start, end = number * length, (number + 1) * length
     first = bisect.bisect_left(bounds, start)

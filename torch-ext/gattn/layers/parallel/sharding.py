@@ -18,8 +18,18 @@ from ..packing.documents import Documents
 SHARD = "gattn_shard"  # the keyword under which a text model passes its layers a `BatchShard`
 
 
-class LabelCount(int):
-    """A `num_items_in_batch` that `shard_batch` counted. It says nothing of other batches of the step."""
+class StockModelGuard:
+    """What `shard_batch` passes as the `cache`. A stock model would ignore the `cp_context`, but it does read this."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("get_", "update")) or name in ("layers", "is_sliding", "is_compileable"):
+            raise ValueError("a shard needs gattn.kernelize(model): a stock model would see only this rank's tokens")
+        raise AttributeError(name)
+
+
+def drop_guard(inputs: dict[str, Any]) -> None:
+    if isinstance(inputs.get("cache"), StockModelGuard):
+        del inputs["cache"]
 
 
 def is_sharded(inputs: dict[str, Any]) -> bool:
