@@ -291,13 +291,13 @@ def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
 
 
-def assert_same_gradients(actual, expected):
+def assert_same_gradients(actual, expected, tolerance=GRADIENT_TOLERANCE):
     """Module by module: A_log's gradient is two sums that mostly cancel, with no useful relative error alone."""
     assert expected and actual.keys() == expected.keys()
     for module in {name.rpartition(".")[0] for name in expected}:
         names = [name for name in expected if name.startswith(f"{module}.")]
         size = error(*(torch.cat([each[name].flatten() for name in names]) for each in (actual, expected)))
-        assert size < GRADIENT_TOLERANCE, f"the gradients of {module} are off by {size:.1e}"
+        assert size < tolerance, f"the gradients of {module} are off by {size:.1e}"
 
 
 def snapshot(model):

@@ -21,6 +21,10 @@ from helpers.tiny_models import TOLERANCE, assert_same_gradients, error, positio
 
 pytestmark = pytest.mark.usefixtures("own_mapping", "no_interpreter")
 
+# The reference is exact, so on the CPU the ranks differ from one process only by fp32's rounding. On a GPU both sides
+# multiply in tf32, which alone moves a small adapter's or an indexer's gradient by up to a percent.
+GRADIENT_BOUND = 1e-2 if DEVICE == "cuda" else 1e-4
+
 
 @pytest.mark.early
 @pytest.mark.parametrize(
@@ -33,7 +37,7 @@ def test_real_processes_match_one(count, backend, tmp_path):
         (losses, gradients), expected = saved[0]["found"][number], saved[number % count]["expected"][number]
         try:
             torch.testing.assert_close(losses, expected[0], rtol=TOLERANCE, atol=1e-6)
-            assert_same_gradients(gradients, expected[1])
+            assert_same_gradients(gradients, expected[1], GRADIENT_BOUND)
         except AssertionError as failure:
             failures.append(f"{step}: {failure}")
     assert not failures, "\n".join(failures)

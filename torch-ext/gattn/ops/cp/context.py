@@ -22,8 +22,8 @@ class Run(NamedTuple):
     cu_seqlens: Tensor  # int32, from the run's start
     first: int  # the first one's number in the batch
     link: Link  # to the other runs of its turn
-    continues: bool  # whether the first began in an earlier run
-    goes_on: bool  # whether the last ends in a later one
+    continues: int  # 1 if the first began in an earlier run. In torch 2.11 the compiler can't add a bool to a size
+    goes_on: int  # 1 if the last ends in a later one
 
     @property
     def documents(self) -> int:
@@ -64,7 +64,7 @@ class CPContext:
     @property
     def _runs(self) -> tuple[Run, ...]:
         link = Link(self._group_name, self._ranks_before, self._ranks_after)
-        only = Run(self._bounds, self._first_document, link, link.ranks_before > 0, link.ranks_after > 0)
+        only = Run(self._bounds, self._first_document, link, min(link.ranks_before, 1), min(link.ranks_after, 1))
         return self._several_runs or (only,)
 
 
@@ -133,7 +133,8 @@ def find_run(whole: WholeBatch, group_name: str, number: int) -> Run:
     runs_before = number - bounds[first] // length if length else 0
     runs_after = (bounds[stop] - 1) // length - number if length else 0
     in_turn = min(runs_before, place), min(runs_after, partition.ranks - 1 - place)
-    return Run(local, first, Link(group_name, *in_turn, partition.is_descending(turn)), runs_before > 0, runs_after > 0)
+    link = Link(group_name, *in_turn, partition.is_descending(turn))
+    return Run(local, first, link, min(runs_before, 1), min(runs_after, 1))
 
 
 def checked_boundaries(cu_seqlens: Any, on_cpu: Any) -> list[int]:

@@ -47,8 +47,8 @@ class Shard:
                 others = carried.new_zeros(run.documents - 1, *carried.shape[1:]) if initial is None else initial
                 initial = torch.cat([carried, others])
             elif initial is not None:
-                initial = pad_rows(initial, int(run.continues), 0)
-            carries = run.goes_on and run.link.ranks_after == 0
+                initial = pad_rows(initial, run.continues, 0)
+            carries = count > 1 and run.goes_on == 1 and run.link.ranks_after == 0
             own = {name: each[index] for name, each in pieces.items()}
             output, final, *more = op(run, own, initial, output_final_state or carries)
             carried = final[-1:] if carries else None
