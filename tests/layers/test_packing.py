@@ -494,7 +494,8 @@ def test_layers_without_their_model_refuse_offsets(name):
 def test_no_keyword_of_the_ops_is_dropped(name, keyword, whole):
     model = mixed_model(name)
     gattn.kernelize(model if whole else model.get_decoder().layers)
-    with pytest.raises(TypeError, match=f"^{keyword} is not supported"):
+    reason = "must come from gattn.build_cp_context" if whole and keyword == "cp_context" else "is not supported"
+    with pytest.raises(TypeError, match=f"^{keyword} {reason}"):
         model(tokens(1, 4), **{keyword: object()})
 
 
