@@ -22,7 +22,7 @@ class Groups(NamedTuple):
     starts: Tensor  # [1, T]: each query sees the keys from its document's first, ...
     ends: Tensor  # ... to the last group that it completes or follows
     real: Tensor  # [1, T]
-    # Under context parallelism the keys are those of this rank's runs. This finds the batch's among all ranks'.
+    # Under context parallelism a rank makes only its own runs' keys. This is each key's row after their all-gather.
     gathered_places: Tensor | None = None
 
 
@@ -43,7 +43,10 @@ def halo_of(rate: int) -> int:
 
 
 def sharded_groups(shard: BatchShard, rate: int) -> Groups:
-    """A run makes the keys of the groups that end in it, from its tokens and their halo. Each has room for as many."""
+    """A run makes the keys of the groups that end in it, from its tokens and their halo.
+
+    The all-gather needs equal sizes, so every run makes `room` keys, the most that one can have. The rest are unused.
+    """
     whole, length = compressed_groups(shard.documents, rate), shard.run_length
     count, room, device = len(whole.tokens), -(-length // rate), whole.tokens.device
     first_keys = pad(whole.ends[0, length - 1 :: length], (1, -1))  # of every rank's runs

@@ -41,7 +41,7 @@ def _attend_in_ranges(q: Tensor, kv: Tensor, starts: Tensor, ends: Tensor, scale
 
 
 def _attend_to_selected(q: Tensor, kv: Tensor, indices: Tensor, scale: float) -> Tensor:
-    """Each KV head's [k | v] is a latent, whose values the queries meet with zeros."""
+    """`sparse_attention` has one row for a key and its value. So each KV head passes [k | v], and queries [q | 0]."""
     width = q.shape[4]
 
     def run(q: Tensor, **slab: Any) -> tuple[Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...ops.cp.context import WholeBatch, context_of
 from ...ops.cp.partition import Partition, checked_group, count_runs
 from ..calls import Inputs
-from ..packing.documents import FOREIGN_KEYWORDS, Documents, find_layout, real_tokens_of
+from ..packing.documents import FOREIGN_KEYWORDS, Documents, find_layout, padding_mask, real_tokens_of
 from ..packing.forward import PACKING_KEYWORDS, tokens_of
 from ..packing.multimodal import refuse_images
 from .refusals import check_no_holes, check_shardable
@@ -110,8 +110,9 @@ def documents_of(tokens: Tensor, inputs: Inputs) -> Documents:
     if layout is not None and layout.documents is not None:
         documents = layout.documents
     else:
-        mask, offsets = inputs.get("attention_mask"), torch.arange(rows + 1, device=tokens.device) * length
-        real = tokens.new_ones(rows, length, dtype=torch.bool) if mask is None else mask.to(tokens.device, torch.bool)
+        offsets = torch.arange(rows + 1, device=tokens.device) * length
+        mask = padding_mask(inputs.get("attention_mask"), tokens)
+        real = tokens.new_ones(rows, length, dtype=torch.bool) if mask is None else mask
         documents = Documents(offsets, real, real_tokens_of(real).first_after(torch.zeros_like(real)))
     check_no_holes(documents)
     return documents

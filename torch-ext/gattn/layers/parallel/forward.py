@@ -49,7 +49,7 @@ def run_text_model(model: Any, forward: Forward, args: tuple[Any, ...], kwargs: 
 
 
 def partition_of(context: Any, shape: torch.Size) -> tuple[Partition, Any]:
-    """And the group, for a shard of `shape` [B, T / P]. Without a context they are torch's `context_parallel`'s."""
+    """The partition and the process group of a shard [B, T / P]: the context's, or else `context_parallel`'s."""
     if context is not None:
         if shape != context._whole.partition.shard_shape:
             expected = list(context._whole.partition.shard_shape)

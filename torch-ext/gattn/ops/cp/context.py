@@ -21,7 +21,7 @@ class Run(NamedTuple):
 
     cu_seqlens: Tensor  # int32, from the run's start
     first: int  # the first one's number in the batch
-    link: Link  # to the other runs of its turn
+    link: Link  # to the runs that the other ranks scan in the same call
     continues: int  # 1 if the first began in an earlier run. In torch 2.11 the compiler can't add a bool to a size
     goes_on: int  # 1 if the last ends in a later one
 

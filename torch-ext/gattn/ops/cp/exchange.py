@@ -8,14 +8,13 @@ rank joins the all-gather, with zeros if that document does not cross its run's 
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..utils.autograd import save, saved
-from ..utils.launch import PRECOMPILING
 from ..utils.op import Gradients, Op
 from ..utils.private import process_group_named
+from .gather import gather
 from .merge import merged_states
 
 
@@ -39,9 +38,7 @@ ALONE = Link(None, 0, 0)
 def gather_sharing(link: Link, x: Tensor) -> Tensor:
     """x from the `ranks_before`, this rank and the `ranks_after`, in that order."""
     group = process_group_named(link.group)
-    gathered, rank = x.new_empty(group.size(), *x.shape), group.rank()
-    if not PRECOMPILING.get():  # the other ranks may not be precompiling, and would not join
-        dist.all_gather(list(gathered), x.contiguous(), group)
+    gathered, rank = gather(x, group.group_name), group.rank()
     if link.descending:
         gathered, rank = gathered.flip(0), group.size() - 1 - rank
     return gathered[rank - link.ranks_before : rank + 1 + link.ranks_after]

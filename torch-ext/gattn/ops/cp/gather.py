@@ -1,4 +1,4 @@
-"""An all-gather with a backward, by which attention gets the other ranks' keys."""
+"""The all-gather between ranks, and its form with a backward, by which attention gets the other ranks' keys."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..utils.autograd import save, saved
+from ..utils.launch import PRECOMPILING
 from ..utils.op import Gradients, Op
 from ..utils.private import process_group_named
 
@@ -15,7 +16,8 @@ def gather(x: Tensor, group: str) -> Tensor:
     """[P, ...]: every rank's x."""
     ranks = process_group_named(group)
     gathered = x.new_empty(ranks.size(), *x.shape)
-    dist.all_gather(list(gathered), x.contiguous(), ranks)
+    if not PRECOMPILING.get():  # the other ranks may not be precompiling, and would not join
+        dist.all_gather(list(gathered), x.contiguous(), ranks)
     return gathered
 
 

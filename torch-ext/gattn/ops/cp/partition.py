@@ -31,7 +31,7 @@ class Partition(NamedTuple):
         return self.rows, self.row_length // self.ranks
 
     def is_descending(self, turn: int) -> bool:
-        """In each *turn*, P consecutive runs are dealt to the P ranks. This says whether the last rank is first."""
+        """A *turn* is P consecutive runs, one for each rank. Under zigzag, every second one is in reverse order."""
         return self.layout == "zigzag" and turn % 2 == 1
 
     def runs_of(self, rank: int) -> list[int]:
