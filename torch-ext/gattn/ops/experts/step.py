@@ -21,7 +21,8 @@ from ..utils.tiles import power_of_two
 
 MOST_TOKENS = 8  # each reads its experts' weights anew
 MOST_EXPERTS = 1024
-ROWS, COLUMNS = tl.constexpr(4), tl.constexpr(512)  # of a weight, in a step of a program
+ROWS, COLUMNS = tl.constexpr(2), tl.constexpr(256)  # of a weight, in a step of a program
+OPTIONS = {"num_warps": 1}  # so that no reduction needs a barrier
 
 
 class ExpertsStep(NamedTuple):
@@ -45,15 +46,15 @@ def new_results(step: ExpertsStep) -> list[Tensor]:
 def run_kernels(step: ExpertsStep) -> list[Tensor]:
     (experts, width, inner), x, top_k = step.down.shape, step.x, step.top_k
     tokens, results = x.numel() // width, new_results(step)
-    scores, hidden = (x.new_empty(tokens, size, dtype=torch.float32) for size in (experts, top_k * inner))
+    scores, hidden = x.new_empty(tokens, experts, dtype=torch.float32), x.new_empty(tokens, top_k, inner)
     chosen = x.new_empty(tokens, top_k, dtype=torch.int32)
-    launch(route_kernel, triton.cdiv(experts, ROWS.value), tokens)(x, step.router, scores, experts, width)
+    launch(route_kernel, triton.cdiv(experts, ROWS.value), tokens)(x, step.router, scores, experts, width, **OPTIONS)
     routing = step.scale, step.normalize, experts, power_of_two(experts), top_k
     launch(gate_up_kernel, triton.cdiv(inner, ROWS.value), top_k, tokens)(
-        x, scores, step.bias, step.gate_up, hidden, chosen, *routing, width, inner
+        x, scores, step.bias, step.gate_up, hidden, chosen, *routing, width, inner, **OPTIONS
     )
     launch(down_kernel, triton.cdiv(width, ROWS.value), tokens)(
-        hidden, chosen, step.down, step.shared, results[0], top_k, width, inner
+        hidden, chosen, step.down, step.shared, results[0], top_k, width, inner, **OPTIONS
     )
     return results
 
@@ -81,7 +82,7 @@ experts_step_op = Op(
 def partial_products(weight: tl.tensor, rows: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """[ROWS, COLUMNS], whose sum along a row is that row of the weight times x [WIDTH]."""
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in tl.range(0, WIDTH, COLUMNS, loop_unroll_factor=4):
+    for first in tl.range(0, WIDTH, COLUMNS, loop_unroll_factor=9):
         columns = first + tl.arange(0, COLUMNS)[None, :]
         tile = tl.load(weight + rows[:, None] * WIDTH + columns, columns < WIDTH, 0.0)
         total += tile.to(tl.float32) * tl.load(x + columns, columns < WIDTH, 0.0).to(tl.float32)
