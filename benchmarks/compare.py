@@ -25,10 +25,10 @@ FAMILIES = {
     "gdn": ("transformers", "fla-core", "flashinfer-python", "flash-qla"),
     "comba": ("fla-core",),
     "cp": (),
-    "hc": ("liger-kernel", "flag-gems"),
+    "hc": ("liger-kernel", "flag-gems", "tile-kernels", "sgl-deep-gemm"),
     "models": ("transformers",),
     # Last: the inputs that it keeps would count in a model's peak memory.
-    "dsa": ("sgl-deep-gemm", "flash-mla", "nvidia-cudnn-frontend"),
+    "dsa": ("sgl-deep-gemm", "flash-mla", "nvidia-cudnn-frontend", "nvidia-cutlass-dsl"),
 }
 OP_FAMILIES = ("kda", "gdn", "comba")  # these also have op_jobs.py and `tables.op_tables`: the part that --ops runs
 

@@ -95,18 +95,28 @@ def markdown(rows: Results) -> str:
 
 
 def summary(rows: Results) -> str:
-    """For each op and part, the least and the greatest ratio over its cases."""
+    """For each op and part, its first case's times, and the least and the greatest ratio over its cases."""
     first, *others = max(rows.values(), key=len)
-    groups = defaultdict(list)
+    groups: dict[str, Results] = defaultdict(dict)
     for name, row in rows.items():
-        groups[f"`{name.partition(',')[0]}` {name.rpartition(': ')[2]}"].append(row)
+        case, _, part = name.rpartition(": ")
+        op, _, label = case.partition(", ")
+        groups[f"`{op}` {part}"][label] = row
 
-    def span(cases: list[Results], label: str) -> str:
-        ratios = [row[label]["ms"] / baseline(row) for row in cases if label in row]
+    def first_case(cases: Results) -> list[str]:
+        label, row = next(iter(cases.items()))
+        return [label, *(figure(row.get(each, {}).get("ms")) for each in (first, others[-1]))]
+
+    def span(cases: Results, label: str) -> str:
+        ratios = [row[label]["ms"] / baseline(row) for row in cases.values() if label in row]
         return " to ".join(dict.fromkeys(f"{extreme(ratios):.2f}" for extreme in (min, max) if ratios))
 
-    lines = [[name, str(len(cases)), *(span(cases, label) for label in others)] for name, cases in groups.items()]
-    return table([f"Time over that of {first}", "Cases", *others], lines)
+    lines = [
+        [name, *first_case(cases), str(len(cases)), *(span(cases, label) for label in others)]
+        for name, cases in groups.items()
+    ]
+    times, ratios = [f"{label}, ms" for label in (first, others[-1])], [f"{label} ÷ {first}" for label in others]
+    return table(["Op", "Its first case", *times, "Cases", *ratios], lines)
 
 
 def main() -> None:

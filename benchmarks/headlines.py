@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 import report
+from kda.workloads import BOUNDED_FLA
 from package import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "card.md"]
@@ -24,7 +25,7 @@ QWEN_TABLE = {
     "table": "Qwen3.5, 8 layers, ms",
     "peers": {"fla installed": "transformers with fla", "fla throughout": "transformers, fla throughout"},
 }
-KDA_PEERS = {name: name for name in ("fla", "cuDNN", "FlashKDA")}
+KDA_PEERS = {name: name for name in ("fla", BOUNDED_FLA, "cuDNN", "FlashKDA")}
 GDN_CASE = {"section": "The gated delta rule", "peers": {name: name for name in ("fla", "FlashInfer", "FlashQLA")}}
 HEADLINES = [
     Headline(

@@ -4,19 +4,20 @@ import re
 from typing import Any, NamedTuple
 
 from dsa import workloads as dsa
+from gdn import workloads as gdn
 from hc import workloads as hc
 from kda import workloads as kda
 from report import DOCUMENT, Results, figure, measured, save_plot
 
 PLOT = DOCUMENT.with_name("overview.svg")
-TITLES = {"dsa": "DSA", "comba": "Comba", "kda": "KDA", "hc": "Hyper-connections"}
-COLUMNS = (("dsa", "comba"), ("kda", "hc"))
+TITLES = {"dsa": "DSA", "gdn": "The gated delta rule", "comba": "Comba", "kda": "KDA", "hc": "Hyper-connections"}
+COLUMNS = (("dsa", "hc"), ("kda", "gdn", "comba"))
 BARS = {"gattn": "tab:blue", "The best peer in this run": "tab:orange", "The floor": "silver"}
 NOTE = (
     "Milliseconds on the GPU: shorter is faster, and each op has its own scale. KDA has mixed gates.\n"
     "The floor is its inputs and results at the card's copy rate or, if that is longer, "
     "its matmuls at torch.matmul's rate (doubled for fp8).\n"
-    "† A faster peer was measured apart, on this op, a part of it or its nearest relative: see docs/benchmarks.md."
+    "† A faster peer has this op or a part of it: see docs/benchmarks.md."
 )
 
 
@@ -57,7 +58,7 @@ class Times(NamedTuple):
 def delta_work(case: kda.Case, part: str) -> Work:
     """The backward reads the inputs and the output's gradient, and writes the inputs' gradients."""
     size, item = kda.HEAD_SIZE, case.dtype.itemsize
-    vectors, gates = (3, size) if case.family == "kda" else (4, 1)
+    vectors, gates = 4 if case.family == "comba" else 3, size if case.family == "kda" else 1
     inputs, output = (vectors * size + 1) * item + 4 * gates, size * item
     moved = {"forward": inputs + output, "training": 3 * inputs + 2 * output, "decode": inputs + output + 8 * size**2}
     return Work(case.batch * sum(case.lengths) * case.heads * moved[part])
@@ -91,8 +92,13 @@ def chunk_op(label: str, case: kda.Case, part: str) -> Op:
     return Op(label, name, f"{part}_ms", delta_work(case, part))
 
 
+def gated_delta_op(label: str, case: gdn.Case, part: str) -> Op:
+    shape = kda.Case(case.name, case.batch, (case.length,), case.value_heads, family=gdn.FAMILY)
+    return chunk_op(f"chunk_{gdn.FAMILY}\n{label}", shape, part)
+
+
 def decode_op(case: kda.Case) -> Op:
-    return Op(f"fused_recurrent_{case.family}\nbatch {case.batch}", case.name, "replay_ms", delta_work(case, "decode"))
+    return Op(f"Recurrent decode\nbatch {case.batch}", case.name, "replay_ms", delta_work(case, "decode"))
 
 
 def layer_op(case: kda.LayerCase) -> Op:
@@ -105,7 +111,7 @@ def hc_op(label: str, op: str) -> Op:
 
 
 def daggered(op: Op) -> Op:
-    """For an op on which docs/benchmarks.md has a faster peer than any that the benchmark runs."""
+    """For an op on which, or on a part of which, docs/benchmarks.md has a faster peer than its row has."""
     return op._replace(faster_peer_apart=True)
 
 
@@ -116,17 +122,23 @@ OPS = {
         daggered(dsa_op("indexer_topk\nfp8, 64 heads", "indexer_topk fp8")),
         dsa_op("sparse_attention\n128 heads", "Attention H128"),
         dsa_op("sparse_attention\n16 heads", "Attention H16"),
-        daggered(dsa_op("sparse_attention\nbackward, 128 heads", "Backward H128")),
+        dsa_op("sparse_attention\nbackward, 128 heads", "Backward H128"),
         dsa_op("sparse_attention\npaged decode, batch 64", "Decode Q64 paged, attention"),
-        daggered(dsa_op("indexer_kl_loss\nwith its backward", "Loss forward + backward")),
+        dsa_op("indexer_kl_loss\nwith its backward", "Loss forward + backward"),
+    ],
+    "gdn": [
+        gated_delta_op("8,192 tokens", gdn.CHUNK_CASES[0], "forward"),
+        gated_delta_op("with its backward", gdn.CHUNK_CASES[0], "training"),
+        gated_delta_op("8 × 2,048 tokens", gdn.CHUNK_CASES[1], "forward"),
+        decode_op(gdn.DECODE_CASES[1]),
     ],
     "comba": [
-        daggered(chunk_op("chunk_comba\n8,192 tokens", kda.COMBA_CASES[0], "forward")),
-        daggered(chunk_op("chunk_comba\nwith its backward", kda.COMBA_CASES[0], "training")),
+        chunk_op("chunk_comba\n8,192 tokens", kda.COMBA_CASES[0], "forward"),
+        chunk_op("chunk_comba\nwith its backward", kda.COMBA_CASES[0], "training"),
         decode_op(kda.COMBA_DECODE_CASES[1]),
     ],
     "kda": [
-        daggered(chunk_op("chunk_kda\n8,192 tokens", kda.CHUNK_CASES[0], "forward")),
+        chunk_op("chunk_kda\n8,192 tokens", kda.CHUNK_CASES[0], "forward"),
         chunk_op("chunk_kda\nwith its backward", kda.CHUNK_CASES[0], "training"),
         chunk_op("chunk_kda\n8 × 2,048 tokens", kda.CHUNK_CASES[1], "forward"),
         decode_op(kda.DECODE_CASES[1]),
@@ -134,8 +146,8 @@ OPS = {
         layer_op(kda.LAYER_CASES[2]),
     ],
     "hc": [
-        *(daggered(hc_op(f"hc_{op}", op)) for op in ("pre", "post", "post_pre")),
-        hc_op("hc_head", "head"),
+        *(hc_op(f"hc_{op}", op) for op in ("pre", "post", "post_pre", "head")),
+        hc_op("hc_post\nbackward", "post_backward"),
         daggered(hc_op("hc_pre and hc_post\nwith their backward", "training")),
     ],
 }

@@ -5,8 +5,9 @@ The call of a training step returns the gradients of x and fn.
 """
 
 import importlib.util
+import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -31,6 +32,13 @@ def training_step(forward: Callable[..., Tensor], inputs: Inputs, *weights: Tens
     return lambda: torch.autograd.grad(forward(*leaves), leaves, d_out)[:2]
 
 
+def post_backward(hc_post: Callable[..., Tensor], inputs: Inputs) -> Callable[[], Any]:
+    """Only the first call runs the forward."""
+    leaves, d_out = [x.detach().requires_grad_() for x in inputs[:4]], inputs.x.roll(1, 2)
+    mixed = cache(partial(hc_post, *leaves))
+    return lambda: torch.autograd.grad(mixed(), leaves, d_out, retain_graph=True)
+
+
 def same_interface(ops: Any, inputs: Inputs, wrap: Callable[[Any], Any] = lambda function: function) -> Calls:
     def block(x: Tensor, *weights: Tensor) -> Tensor:
         post, comb, collapsed = ops.hc_pre(x, *weights)
@@ -41,6 +49,7 @@ def same_interface(ops: Any, inputs: Inputs, wrap: Callable[[Any], Any] = lambda
         "post": partial(wrap(ops.hc_post), *inputs[:4]),
         "post_pre": partial(wrap(ops.hc_post_pre), *inputs),
         "head": partial(wrap(ops.hc_head), inputs.x, *head_weights(inputs)),
+        "post_backward": post_backward(wrap(ops.hc_post), inputs),
         "training": training_step(wrap(block), inputs, *inputs[4:]),
     }
 
@@ -55,21 +64,25 @@ def liger(inputs: Inputs) -> Calls:
     from liger_kernel.ops.mhc import LigerMHCCoeffsFunction, LigerMHCPostResFunction, LigerMHCPreFunction
 
     y, x, post, comb, fn, scale, base = inputs
-    weights, transposed = (fn.T.to(x.dtype).contiguous(), base, *scale), comb.mT.contiguous()
+    weights, comb = (fn.T.to(x.dtype).contiguous(), base, *scale), comb.mT.contiguous().mT
 
     def pre(x: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         gates, post, comb = LigerMHCCoeffsFunction.apply(x, *weights, True, ITERATIONS, EPS, EPS, EPS, 2.0)
         return post, comb, LigerMHCPreFunction.apply(x, gates)
 
+    def mix(y: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+        return LigerMHCPostResFunction.apply(x, y, post, comb.mT)
+
     def block(x: Tensor, *weights: Tensor) -> Tensor:
         post, comb, collapsed = pre(x, *weights)
-        return LigerMHCPostResFunction.apply(x, collapsed, post, comb.mT)
+        return mix(collapsed, x, post, comb)
 
-    mix, step = partial(LigerMHCPostResFunction.apply, x, y, post, transposed), training_step(block, inputs, *weights)
+    step = training_step(block, inputs, *weights)
     return {
         "pre": partial(pre, x, *weights),
-        "post": mix,
-        "post_pre": lambda: (mixed := mix(), *pre(mixed, *weights)),
+        "post": partial(mix, y, x, post, comb),
+        "post_pre": lambda: (mixed := mix(y, x, post, comb), *pre(mixed, *weights)),
+        "post_backward": post_backward(mix, inputs),
         "training": lambda: ((gradients := step())[0], gradients[1].T),
     }
 
@@ -98,6 +111,35 @@ def flag_gems(inputs: Inputs) -> Calls:
     }
 
 
+def deepseek(inputs: Inputs) -> Calls:
+    """TileKernels, with DeepGEMM for the matmul. They take only bf16 streams."""
+    from deep_gemm import tf32_hc_prenorm_gemm
+    from tile_kernels.mhc import mhc_post_bwd, mhc_post_fwd, mhc_pre_big_fuse_fwd
+
+    y, x, post, comb, fn, scale, base = inputs
+    if x.dtype != torch.bfloat16:
+        return {}
+    # The matmul has blocks of 64 tokens. Its inner dimension is split to fill the card, into runs of at least 256.
+    multiprocessors = torch.cuda.get_device_properties(x.device).multi_processor_count
+    splits = max(min(multiprocessors // math.ceil(len(x) / 64), fn.shape[1] // 256), 1)
+
+    def pre(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        products, squares = fn.new_empty(splits, len(x), len(fn)), fn.new_empty(splits, len(x))
+        tf32_hc_prenorm_gemm(x.flatten(1), fn, products, squares, splits)
+        gates, matrix, collapsed = (torch.empty_like(each) for each in (post, comb, y))
+        results = gates, matrix.flatten(1), collapsed
+        mhc_pre_big_fuse_fwd(products, squares, scale, base, x, *results, EPS, EPS, EPS, 2.0, ITERATIONS, splits)
+        return gates, matrix, collapsed
+
+    batched, d_out = (y[None], x[None], post[None, ..., None], comb[None]), x.roll(1, 2)[None]
+    return {
+        "pre": partial(pre, x),
+        "post": lambda: mhc_post_fwd(*batched)[0],
+        "post_pre": lambda: (mixed := mhc_post_fwd(*batched)[0], *pre(mixed)),
+        "post_backward": lambda: tuple(map(Tensor.view_as, mhc_post_bwd(*batched, d_out), inputs)),
+    }
+
+
 # Each one's package, and its calls.
 CONTENDERS: dict[str, tuple[str, Callable[[Inputs], Calls]]] = {
     "gattn": ("kernels", lambda inputs: same_interface(load_gattn(), inputs)),
@@ -105,6 +147,7 @@ CONTENDERS: dict[str, tuple[str, Callable[[Inputs], Calls]]] = {
     "torch.compile": ("torch", compiled),
     "Liger": ("liger_kernel", liger),
     "FlagGems": ("flag_gems", flag_gems),
+    "DeepSeek": ("tile_kernels", deepseek),
 }
 
 

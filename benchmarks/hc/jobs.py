@@ -11,7 +11,7 @@ from timing import kernel_times, peak_memory, replay_time
 
 from . import plain
 from .contenders import CONTENDERS, installed, same_interface
-from .workloads import CASES, Case, Inputs, hc_inputs
+from .workloads import CASES, WITH_GRADIENTS, Case, Inputs, hc_inputs
 
 GATE_BOUND, FP32_BOUND = 1e-3, 2e-3
 
@@ -43,7 +43,7 @@ def op_row(name: str, case: Case, op: str) -> Row:
     if call is None:
         return {}
     pairs = list(zip(as_tuple(call()), expected_results(case, op), strict=True))
-    bound = GRADIENT_BOUND if op == "training" else OUTPUT_BOUND
+    bound = GRADIENT_BOUND if op in WITH_GRADIENTS else OUTPUT_BOUND
     row: Row = {"error": checked_error(name, pairs, FP32_BOUND if case.dtype == torch.float32 else bound)}
     if "pre" in op:
         row["gate_error"] = checked_error(name, pairs[-3:-1], GATE_BOUND)

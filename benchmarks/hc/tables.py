@@ -27,7 +27,7 @@ def markdown(results: Results) -> str:
     def each(label: str, op: str, measure: str, style: str = "#.3g") -> list[str]:
         return [label, *(figure(value(f"{CASES[0].name}, {op}", name, measure), style) for name in names)]
 
-    header, rows = ["gattn", "Against the best of these", *names[1:]], [(case, op) for case in CASES for op in case.ops]
+    header, rows = ["gattn", "Against the best peer", *names[1:]], [(case, op) for case in CASES for op in case.ops]
     large = [[f"{c.name}, {op}", *times(c, op, 1), share_of_floor(c, op)] for c, op in rows if not c.decodes]
     decode = [[f"{c.name}, {op}", *times(c, op, 1000)] for c, op in rows if c.decodes]
     others = [

@@ -8,7 +8,8 @@ from torch import Tensor
 STREAMS = 4
 # The tensors [tokens, D] that each op must read or write. A training step is `pre`, then `post` of its collapsed
 # output: the forward reads x and writes the streams, and the backward reads x and their gradient and writes dx.
-FLOOR_PASSES = {"pre": 5, "post": 9, "post_pre": 10, "head": 5, "training": 20}
+FLOOR_PASSES = {"pre": 5, "post": 9, "post_pre": 10, "head": 5, "post_backward": 14, "training": 20}
+WITH_GRADIENTS = ("post_backward", "training")
 
 
 class Case(NamedTuple):
@@ -23,7 +24,7 @@ class Case(NamedTuple):
 
     @property
     def ops(self) -> list[str]:
-        return [op for op in FLOOR_PASSES if not (op == "training" and self.decodes)]
+        return [op for op in FLOOR_PASSES if not (op in WITH_GRADIENTS and self.decodes)]
 
     def least_bytes(self, op: str) -> int:
         return FLOOR_PASSES[op] * self.tokens * self.width * self.dtype.itemsize

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from package import load_gattn
 
-from .workloads import HEAD_SIZE, Inputs, leaf_names
+from .workloads import BOUNDED_FLA, HEAD_SIZE, Inputs, leaf_names
 
 FLA_INTERFACE = ("gattn", "fla")
 
@@ -47,9 +47,9 @@ def delta_op(name: str, form: str, family: str) -> Callable[..., Any]:
     )
 
 
-def fla_interface(name: str, inputs: Inputs) -> Prepared:
+def fla_interface(name: str, inputs: Inputs, **options: bool) -> Prepared:
     op = delta_op(name, "chunk", "comba" if "p" in inputs else "kda")
-    arguments = {"use_qk_l2norm_in_kernel": True} | inputs
+    arguments = {"use_qk_l2norm_in_kernel": True} | options | inputs
     return Prepared([inputs[leaf] for leaf in leaf_names(inputs)], lambda: op(**arguments)[0])
 
 
@@ -84,6 +84,7 @@ def flash_kda(inputs: Inputs) -> Prepared:
 CONTENDERS = (
     Contender("gattn", "kernels", partial(fla_interface, "gattn")),
     Contender("fla", "fla", partial(fla_interface, "fla")),
+    Contender(BOUNDED_FLA, "fla", partial(fla_interface, "fla", safe_gate=True)),
     Contender("cuDNN", "cudnn", cudnn),
     Contender("FlashKDA", "flash_kda", flash_kda, has_backward=False),
 )

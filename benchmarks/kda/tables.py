@@ -6,9 +6,19 @@ from functools import partial
 
 from report import Results, figure, measured, table
 
-from .workloads import CHUNK_CASES, DECODE_CASES, FP16_CASE, GATES, LAYER_CASES, OTHER_SHAPES, SMALL_CASE, Case
+from .workloads import (
+    BOUNDED_FLA,
+    CHUNK_CASES,
+    DECODE_CASES,
+    FP16_CASE,
+    GATES,
+    LAYER_CASES,
+    OTHER_SHAPES,
+    SMALL_CASE,
+    Case,
+)
 
-PEERS = ("fla", "cuDNN", "FlashKDA")
+PEERS, TRAINING_PEERS = ("fla", "cuDNN", "FlashKDA"), ("fla", "cuDNN")
 BEST_HEADER = ["gattn", "Against the best peer", "Against fla"]
 
 
@@ -58,12 +68,13 @@ def training_memory_table(results: Results, cases: Sequence[str], names: Sequenc
 
 
 def small_calls_table(results: Results) -> str:
+    peers = (*TRAINING_PEERS, BOUNDED_FLA)
     rows = [
-        [f"{label}, {way}", *against_best(results, f"{SMALL_CASE.name}, {case}", f"{part}{measure}", PEERS[:2])]
+        [f"{label}, {way}", *against_best(results, f"{SMALL_CASE.name}, {case}", f"{part}{measure}", peers)]
         for part, label in (("forward", "Forward"), ("training", "Forward + backward"))
         for way, case, measure in (("GPU", "mixed", "_ms"), ("whole eager call", "eager", "_eager_ms"))
     ]
-    return table([f"{SMALL_CASE.name}, ms", *BEST_HEADER, *PEERS[:2]], rows)
+    return table([f"{SMALL_CASE.name}, ms", *BEST_HEADER, *peers], rows)
 
 
 def other_shapes_table(results: Results, cases: Sequence[str]) -> str:
@@ -109,7 +120,7 @@ def layer_table(results: Results) -> str:
 
 def op_tables(results: Results) -> list[str]:
     def each(case: str, measure: str, style: str = "#.3g") -> list[str]:
-        return figures(results, case, measure, ("gattn", *PEERS[:2]), style)
+        return figures(results, case, measure, ("gattn", *TRAINING_PEERS), style)
 
     by_gates = {gates: [f"{case.name}, {gates}" for case in CHUNK_CASES] for gates in GATES}
     fp16 = f"{FP16_CASE.name}, mixed"
@@ -122,12 +133,12 @@ def op_tables(results: Results) -> list[str]:
 
     first_call = figure(measured(results, "First call", "gattn", "seconds"))
     return [
-        times("Forward, ms", "forward_ms", PEERS),
-        times("Forward + backward, ms", "training_ms", PEERS[:2]),
-        training_memory_table(results, [*by_gates["mixed"], fp16], ("gattn", *PEERS[:2])),
+        times("Forward, ms", "forward_ms", (*PEERS, BOUNDED_FLA)),
+        times("Forward + backward, ms", "training_ms", (*TRAINING_PEERS, BOUNDED_FLA)),
+        training_memory_table(results, [*by_gates["mixed"], fp16], ("gattn", *TRAINING_PEERS)),
         memory_table(results, [*by_gates["mixed"], fp16], ("gattn", *PEERS)),
         table(
-            ["Relative error", "Output: gattn", *PEERS[:2], "Worst gradient: gattn", *PEERS[:2]],
+            ["Relative error", "Output: gattn", *TRAINING_PEERS, "Worst gradient: gattn", *TRAINING_PEERS],
             [[c, *each(c, "output_error", ".1e"), *each(c, "gradient_error", ".1e")] for c in chunk],
         ),
         other_shapes_table(results, [f"{case.name}, mixed" for case in OTHER_SHAPES]),

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 HEAD_SIZE = 128
 GATES = ("mixed", "strong")
+BOUNDED_FLA = "fla, g ≥ −5"  # fla is faster when it is told so, and it holds for both kinds of gate
 
 Inputs = dict[str, Any]
 

@@ -8,6 +8,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -221,6 +222,7 @@ def test_tables_show_ratios_failures_and_gaps(tmp_path, monkeypatch):
     from kda import tables
 
     rows = {"gattn": {"forward_ms": 0.5}, "fla": {"forward_ms": 1.25}, "cuDNN": {"failure": "..."}}
+    rows["fla, g ≥ −5"] = {"forward_ms": 1.0}
     monkeypatch.setattr(report, "DOCUMENT", tmp_path / "page.md")
     report.DOCUMENT.write_text("before\n<!-- kda -->\nold\n<!-- /kda -->\nafter\n")
     report.write_document("kda", tables.markdown({"machine": "A card.", "rows": {"B1 T8192 H32, mixed": rows}}))
@@ -229,11 +231,12 @@ def test_tables_show_ratios_failures_and_gaps(tmp_path, monkeypatch):
     assert [cell.strip() for cell in lines[6].split("|")[1:-1]] == [
         "B1 T8192 H32, mixed",
         "0.500",
-        "2.50×",
+        "2.00×",
         "2.50×",
         "1.25",
         "failed",
         "",
+        "1.00",
     ]
 
 
@@ -258,6 +261,17 @@ def test_its_hyper_connections_are_the_oracle(form):
         assert_close(found[name], expected, 1e-10, name)
 
 
+def test_the_backward_of_post_is_timed_without_its_forward():
+    from hc import contenders, plain, workloads
+
+    y, x, post, comb = (torch.randn(3, *shape, dtype=torch.float64) for shape in [(8,), (4, 8), (4,), (4, 4)])
+    forward = mock.Mock(wraps=plain.hc_post)
+    call = contenders.post_backward(forward, workloads.Inputs(y, x, post, comb, None, None, None))
+    for _ in range(2):
+        assert_close(call()[1], comb @ x.roll(1, 2), 1e-10)
+    assert forward.call_count == 1
+
+
 def test_hyper_connection_tables_show_the_lead_and_the_floor():
     from hc import tables
 
@@ -265,7 +279,7 @@ def test_hyper_connection_tables_show_the_lead_and_the_floor():
     rate = 5 * 8192 * 4096 * 2 / 0.1e9  # TB/s at which pre's five passes take 0.1 ms
     lines = tables.markdown({"machine": "A card.", "copy_rate": rate, "rows": {"T8192 D4096, pre": rows}}).splitlines()
     cells = [cell.strip() for cell in lines[4].split("|")[1:-1]]
-    assert cells == ["T8192 D4096, pre", "0.200", "2.50×", "3.00", "failed", "0.500", "", "50%"]
+    assert cells == ["T8192 D4096, pre", "0.200", "2.50×", "3.00", "failed", "0.500", "", "", "50%"]
 
 
 def small_dsa_case(name):
@@ -414,7 +428,7 @@ def overview_of(family, rows):
     return overview.read_family(family, results_of(rows))
 
 
-@pytest.mark.parametrize("family", ["dsa", "comba", "kda", "hc"])
+@pytest.mark.parametrize("family", ["dsa", "gdn", "comba", "kda", "hc"])
 def test_the_overview_finds_each_of_its_ops_among_the_jobs(family):
     import overview
 
@@ -425,7 +439,9 @@ def test_the_overview_finds_each_of_its_ops_among_the_jobs(family):
 
 def test_the_overview_marks_a_peer_that_is_not_the_fastest_known():
     row = {"gattn": {"ms": 1.0}, "peer": {"ms": 2.0}}
-    found = overview_of("dsa", {"Indexer fp8 H64": row, "Top-k of fp32": row, "Backward H128": {"gattn": {"ms": 1.0}}})
+    found = overview_of(
+        "dsa", {"Indexer fp8 H64": row, "Top-k of fp32": row, "indexer_topk fp8": {"gattn": {"ms": 1.0}}}
+    )
     assert [times.captions[1] for times in found] == ["2.00 peer", "2.00 peer †", "no peer in this run †"]
 
 
@@ -441,6 +457,7 @@ def test_the_overview_takes_the_fastest_peer_that_ran():
     [
         ("kda", "B1 T8192 H32, mixed", "forward_ms", 0.101),  # 403 MB
         ("kda", "Decode B128 H32", "replay_ms", 0.136),  # 537 MB of states, and 6 of the rest
+        ("gdn", "B1 T8192 H32", "forward_ms", 0.0675),  # 270 MB
         ("hc", "T8192 D4096, post", "ms", 0.151),  # 604 MB
         ("dsa", "Top-k of fp32", "ms", 0.143),  # 570 MB
         ("dsa", "Attention H128", "ms", 2.92),  # 2.34 TFLOP

@@ -32,7 +32,7 @@ def test_releases_are_compared_by_their_medians():
         rows |= measure_case([ScriptedContender("old", [1.0] * 15), ScriptedContender("new", times)], name, 3)
     assert [len(row["old"]["rounds"]) for row in rows.values()] == [15, 3]
     cells = [cell.strip() for cell in summary(rows).splitlines()[-1].split("|")[1:-1]]
-    assert cells == ["`hc_pre` forward", "2", "0.90 to 1.10"]
+    assert cells == ["`hc_pre` forward", "noisy", "2.00", "2.20", "2", "0.90 to 1.10"]
 
 
 def test_a_new_op_is_compared_with_the_first_contender_that_has_it():
@@ -47,7 +47,10 @@ def test_a_new_op_is_compared_with_the_first_contender_that_has_it():
         ]
         rows |= measure_case(contenders, name, 1)
     cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in summary(rows).splitlines()[2:]]
-    assert cells == [["`new_op` forward", "1", "1.00", "1.50"], ["`old_op` forward", "1", "2.00", "3.00"]]
+    assert cells == [
+        ["`new_op` forward", "a", "", "6.00", "1", "1.00", "1.50"],
+        ["`old_op` forward", "a", "2.00", "6.00", "1", "2.00", "3.00"],
+    ]
 
 
 def test_a_release_with_other_results_stops_the_comparison():
