@@ -276,6 +276,14 @@ def test_boundaries_out_of_order_give_nan(name, bounds):
     assert op(**case, cu_seqlens=torch.tensor(bounds, dtype=torch.int32, device=DEVICE))[0].isnan().all()
 
 
+@torch.inference_mode()
+def test_boundaries_out_of_order_give_nan_beside_the_intermediate_states():
+    _, _, make, _ = OPS["chunk"]
+    case = make(batch=1, length=9, initial_state=None, output_final_state=False)
+    bounds = torch.tensor([0, 7, 3, 9], dtype=torch.int32, device=DEVICE)
+    assert gattn.chunk_kda(**case, cu_seqlens=bounds, return_intermediate_states=True)[0].isnan().all()
+
+
 @each_fused_gate_rule
 def test_gate_parameters_without_the_fused_gate_are_not_dropped_in_silence(rule):
     with pytest.warns(UserWarning, match="A_log and dt_bias have no effect without use_gate_in_kernel"):

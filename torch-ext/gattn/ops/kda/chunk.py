@@ -144,6 +144,7 @@ def states_with_reference(
     if link.group is not None:
         initial_state, _ = reference.receive_state(KDA.step, inputs, initial_state, link)
     o, final_state, states = inputs.reference(KDA.step, initial_state, output_final_state, chunk)
+    o = o if inputs.sequences.is_in_order() else o * torch.nan
     return o, final_state, o.new_empty(states.shape).copy_(states)
 
 
