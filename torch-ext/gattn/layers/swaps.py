@@ -131,8 +131,6 @@ class ForwardGuard(dict[str, nn.Module]):
     So this puts gattn's forward back, and keeps the one that the user's mappings gave for `unkernelize`.
     """
 
-    yields = False  # for one from an older pickle
-
     def __init__(self, parent: nn.Module, layer: Layer, yields: bool) -> None:
         super().__init__()
         self.parent, self.layer, self.yields = parent, layer, yields

@@ -1,4 +1,4 @@
-"""The ops, by family. Imports run one way: a family → `conv`, `norm` or `delta` → `cp` → `common` → `utils`."""
+"""The ops, by family. Imports run: a family → `conv`, `norm` or `delta` → `fused`, `cp` → `common` → `utils`."""
 
 from . import comba, cp, dsa, gated_delta_rule, hc, kda
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...ops.utils.private import assert_on_device
 from ..calls import cached_length, is_2d, is_checkpointed
 from .documents import Documents
-from .masks import has_indexer, key_numbers, takes_offsets
+from .masks import is_dsa_like, key_numbers, takes_offsets
 from .offsets import RECORDED_PAST
 
 LAST_DOCUMENT, PADDED_END = "_gattn_last_document", "_gattn_padded_end"
@@ -43,7 +43,7 @@ def check_cache(config: Any, cache: Any, documents: Documents) -> None:
         return
     if cache.is_compileable:
         raise ValueError(f"a packed batch can't use a static cache. {REMEDY}")
-    if cached_length(cache) > 0 and (has_indexer(config) or takes_offsets(config)):
+    if cached_length(cache) > 0 and (is_dsa_like(config) or takes_offsets(config)):
         raise ValueError(f"a packed batch can't extend a cache under an indexer or FlashAttention. {REMEDY}")
 
 
@@ -78,7 +78,7 @@ def continue_last_document(config: Any, cache: Any, tokens: Tensor, inputs: dict
         setattr(cache, LAST_DOCUMENT, None)
         setattr(cache, PADDED_END, None)
         return {}
-    if noted is not None and has_indexer(config):
+    if noted is not None and is_dsa_like(config):
         raise ValueError(f"a model with an indexer can't continue from the cache of a packed batch. {REMEDY}")
     if has_padded_end is not None:
         message = "gattn: no call can continue the cache of a packed batch that ended in padding: pad on the left"

@@ -25,7 +25,7 @@ from ..dsa.window import DeepseekV4Model
 from ..hooks import bound_forward
 from .cache import LAST_DOCUMENT, check_cache, continue_last_document, default_cache, last_document, note_padded_end
 from .documents import Documents, Layout, find_layout, is_numbered, real_tokens_of, with_open_end
-from .masks import flash_keywords, has_indexer, joins_rows, layer_masks, takes_offsets
+from .masks import flash_keywords, is_dsa_like, joins_rows, layer_masks, takes_offsets
 from .offsets import DOCUMENT_OFFSETS, OFFSET_KEYWORDS, ROW_LENGTH, join_rows
 from .refusals import check_ignored_offsets, check_numbered_mask, check_packed_call, check_prompt_tuning, stock_part
 
@@ -132,7 +132,7 @@ def _packed_forward(model: Any, forward: Forward, inputs: Inputs, layout: Layout
         documents = with_open_end(documents, mask)
     past = cached_length(cache)
     # Without an indexer, positions enter only RoPE, and the caller's next ones will count on from those given.
-    if has_indexer(config) or inputs.get("position_ids") is None:
+    if is_dsa_like(config) or inputs.get("position_ids") is None:
         inputs["position_ids"] = document_positions(documents, inputs.get("position_ids"), past)
     noted = None
     if cache is not None and not documents.is_one_a_row:
@@ -141,7 +141,7 @@ def _packed_forward(model: Any, forward: Forward, inputs: Inputs, layout: Layout
     if is_joined := joins_rows(config, documents):
         documents = documents.in_one_row()
         inputs |= inputs_in_one_row(inputs)
-    if has_indexer(config):
+    if is_dsa_like(config):
         mask = documents.real
     tokens = tokens_of(inputs)
     assert tokens is not None

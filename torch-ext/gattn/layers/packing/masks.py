@@ -19,10 +19,10 @@ DENSE = ("full_attention", "sliding_attention")  # stock layers, with a mask of 
 COMPRESSED = ("compressed_sparse_attention", "heavily_compressed_attention")  # DeepSeek V4's
 
 
-def has_indexer(config: Any) -> bool:
-    """A DeepSeek V4 with only windows counts, as does a Qwen4 with only PLE: their caches have the same limits."""
-    is_like_one = config.model_type == "deepseek_v4" or bool(getattr(config, "ple_layer_ids", None))
-    return is_like_one or "indexed_attention" in config.layer_types
+def is_dsa_like(config: Any) -> bool:
+    """Whether it has an indexer, or a cache with the same limits: a V4 with only windows, or a Qwen4 with PLE."""
+    has_same_limits = config.model_type == "deepseek_v4" or bool(getattr(config, "ple_layer_ids", None))
+    return has_same_limits or "indexed_attention" in config.layer_types
 
 
 def compression_rates(config: Any) -> set[int]:
@@ -31,7 +31,7 @@ def compression_rates(config: Any) -> set[int]:
 
 def joins_rows(config: Any, documents: Documents) -> bool:
     """Whether the batch runs as one row, since an indexer's mask can describe the documents of only one."""
-    return has_indexer(config) and documents.real.shape[0] > 1 and not documents.is_one_a_row
+    return is_dsa_like(config) and documents.real.shape[0] > 1 and not documents.is_one_a_row
 
 
 def layer_masks(config: Any, embeds: Tensor, mask: Any, cache: Any, layout: Layout) -> dict[str, Any]:

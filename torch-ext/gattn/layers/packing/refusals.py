@@ -14,7 +14,7 @@ from ..dsa.losses import indexer_of, runs_our_attention
 from ..dsa.window import DeepseekV4Model
 from ..hooks import bound_forward
 from .documents import Documents, Layout, padding_mask, with_open_end
-from .masks import DENSE, has_indexer, joins_rows, takes_offsets
+from .masks import DENSE, is_dsa_like, joins_rows, takes_offsets
 
 # The kernel hooks whose stock functions know no boundaries.
 PACKING_HOOKS = {
@@ -35,7 +35,7 @@ def check_packed_call(model: Any, inputs: Inputs, layout: Layout, documents: Doc
             f"a packed batch would mix its documents in the stock {part}: "
             "call gattn.kernelize on the whole model, with that family or with no `families`, or pad the batch"
         )
-    if has_indexer(config) and isinstance(mask, Tensor) and mask.ndim > 2:
+    if is_dsa_like(config) and isinstance(mask, Tensor) and mask.ndim > 2:
         raise ValueError(
             f"a model with an indexer takes no {mask.ndim}-D attention_mask: "
             "mark the packed documents with cu_seq_lens_q, or with position_ids that restart"

@@ -28,7 +28,7 @@ from ..packing.forward import (
     output_in_rows,
     tokens_of,
 )
-from ..packing.masks import compression_rates, has_indexer, packed_counts
+from ..packing.masks import compression_rates, is_dsa_like, packed_counts
 from ..packing.multimodal import LACKS_POSITIONS
 from ..packing.offsets import given_offsets
 from .accelerate import has_mask_hooks, remove_mask_hooks
@@ -126,7 +126,7 @@ def _positions(config: Any, documents: Documents, given: Tensor | None) -> Tenso
         if config.model_type == "deepseek_v4":
             return (documents.real.cumsum(1) - 1).clamp_min(0)
         return torch.arange(documents.real.shape[1], device=documents.real.device)
-    return document_positions(documents, given, past=0) if given is None or has_indexer(config) else given
+    return document_positions(documents, given, past=0) if given is None or is_dsa_like(config) else given
 
 
 def _layer_masks(config: Any, shard: BatchShard) -> dict[str, Any]:

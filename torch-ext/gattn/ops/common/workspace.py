@@ -109,14 +109,14 @@ def new_decays(inputs: DeltaInputs, chunk: int) -> Tensor:
 
 
 def new_chunk_states(inputs: DeltaInputs, chunk: int = CHUNK) -> Tensor:
-    """For `ChunkRecord.states`, or their gradients."""
+    """For `ChunkRecord.states`."""
     (heads, value_size), chunks = inputs.v.shape[2:], inputs.sequences.max_chunks(chunk)
     shape = (chunks, heads, padded_values(value_size), padded_keys(inputs.q.shape[3]))
     return inputs.v.new_empty(shape, dtype=operand_type(inputs))
 
 
 def new_channel_gates(inputs: DeltaInputs) -> Tensor:
-    """[HV, tokens, KP]: the log gates in base 2, as `finite_log2` returns them."""
+    """[HV, tokens, KP]: the log gates in base 2, bounded so that they are finite in fp16."""
     return new_rows(inputs, padded_keys(inputs.q.shape[3]), torch.float16)
 
 

@@ -1,4 +1,4 @@
-"""Context parallelism for KDA and Comba. A shard of tokens acts on the state as S_out = transition S_in + offset."""
+"""Context parallelism. A shard of tokens acts on a delta rule's state as S_out = transition S_in + offset."""
 
 from .context import CPContext, build_cp_context
 from .merge import merge_summaries

@@ -64,8 +64,8 @@ class Keeping(NamedTuple):
 
 
 class Kept(NamedTuple):
-    merged: Merged | None = None
-    terms: tuple[Tensor, ...] = ()
+    merged: Merged | None
+    terms: tuple[Tensor, ...]
 
 
 def plan_keeping(family: Family, inputs: DeltaInputs, link: Link, training: Training) -> Keeping:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..utils.checks import check_rank, check_shape, check_tensor, check_writable
 from ..utils.launch import check_fp8_support, launch
-from ..utils.op import Op
+from ..utils.op import Op, needs_gradients
 from . import naive
 from .common.arguments import check_per_query, checked_cache_layout
 from .common.cache import Cache, below, cache_of, row_pointers
@@ -38,7 +38,7 @@ def write_fp8_cache(kv: Tensor, cache: Tensor, positions: Tensor, *, k_rope: Ten
     check_writable("cache", cache)
     if k_rope is None:
         kv, k_rope = kv.split([width - ROPE.value, ROPE.value], 1)
-    if torch.is_grad_enabled() and (kv.requires_grad or k_rope.requires_grad):
+    if needs_gradients(kv, k_rope):
         raise RuntimeError("write_fp8_cache is for inference, but its keys require gradients: use torch.no_grad()")
     write_op(kv, k_rope, cache, positions)
 

@@ -1,7 +1,5 @@
 """The reference: DSA in plain PyTorch, in fp32 or wider. CPU tensors run it."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -83,20 +81,6 @@ def topk_indices(logits: Tensor, topk: int, starts: Tensor | None = None, ends: 
     indices = indices[:, :topk].where(values[:, :topk] > -INF, length).sort().values
     indices = indices.where(indices < length, -1).int()
     return torch.nn.functional.pad(indices, (0, topk - indices.shape[1]), value=-1).contiguous()
-
-
-def indexer_topk(
-    q: Tensor,
-    k: Tensor,
-    weights: Tensor,
-    starts: Tensor,
-    ends: Tensor,
-    topk: int,
-    *,
-    k_scale: Tensor | None = None,
-    block_table: Tensor | None = None,
-) -> Tensor:
-    return topk_indices(indexer_logits(q, k, weights, starts, ends, k_scale=k_scale, block_table=block_table), topk)
 
 
 def softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -237,7 +221,3 @@ def divergence(
         # Normalised over all heads and keys, since a sink may leave each of their probabilities too small for fp32.
         mass = softmax(exponents.flatten(1))[0].view(scores.shape).sum(1).view(groups.shape).sum(2)
     return divergence_from(mass, logits.masked_fill(~found, -INF))
-
-
-def indexer_kl_loss(*arguments: Any, **options: Any) -> Tensor:
-    return divergence(*arguments, **options)[0]

@@ -5,14 +5,13 @@ The backward is the same kernel: it rotates by the opposite angles, and then app
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..utils.autograd import reference_gradients, save, saved
 from ..utils.launch import launch
-from ..utils.op import BackwardOp, Gradients, Op
+from ..utils.op import BackwardOp, Gradients, Op, needs_gradients
 from ..utils.replay import replayed_tensor
 from ..utils.tiles import Strided, power_of_two, strided, token_pointers
 from . import naive
@@ -34,7 +33,7 @@ class Rotation(NamedTuple):
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """x [B, S, H, D] in its own type. Learned angles take the PyTorch reference, which has gradients for them."""
-    if torch.is_grad_enabled() and (rotation.cos.requires_grad or rotation.sin.requires_grad):
+    if needs_gradients(rotation.cos, rotation.sin):
         return run_reference(x, rotation)
     return rope_op(x, rotation)
 

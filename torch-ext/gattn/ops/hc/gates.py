@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..utils.launch import launch
-from ..utils.tiles import dense, power_of_two
+from ..utils.tiles import dense, power_of_two, side
 from .arguments import Options, Weights
 from .matmul import halves
 from .sinkhorn import row_softmax, sinkhorn, sinkhorn_backward
@@ -100,7 +100,7 @@ def gates_backward(
     programs = -(-tokens // block_tokens)
     # bf16 streams get gradients of bf16's accuracy, for a third of the matmuls.
     terms = 1 if x.data.dtype == torch.bfloat16 else 2
-    d_projection = mixes.new_empty((tokens, terms, max(power_of_two(rows), 16)), dtype=torch.bfloat16)
+    d_projection = mixes.new_empty((tokens, terms, side(rows)), dtype=torch.bfloat16)
     factors, d_affine = mixes.new_empty(tokens, n + 1), mixes.new_empty(rows + gate_count, programs)
     steps = 2 * options.sinkhorn_iters
     history = None if d_comb is None else mixes.new_empty(programs, steps, block_tokens, power_of_two(n))

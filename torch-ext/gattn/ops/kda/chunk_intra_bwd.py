@@ -27,6 +27,7 @@ from ..common.workspace import CHUNK, TILE, ChunkRecord, ChunkTerms, ReverseScan
 from ..utils.hopper import safe_stages
 from ..utils.launch import launch
 from ..utils.sequences import head_major_row, locate_chunk
+from ..utils.sums import add_up
 from ..utils.tiles import Buffer, Strided, load_tokens, ones_where, opaque, strided, to_operand, token_pointers
 from .levels import FROM_START, TO_END, decayed
 
@@ -169,7 +170,7 @@ def near_backward(inputs: DeltaInputs, gates: Tensor, record: ChunkRecord, parti
     )
     dq, dk = sum_groups(inputs, dq), sum_groups(inputs, dk)
     given = [(total, x) for total, x in zip(sums, parameters, strict=True) if total is not None and x is not None]
-    return [dq, dk, dg, d_beta, *(total.sum(0).to(x.dtype) for total, x in given)]
+    return [dq, dk, dg, d_beta, *(add_up(total, x) for total, x in given)]
 
 
 @triton.jit

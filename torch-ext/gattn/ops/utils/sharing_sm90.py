@@ -3,7 +3,7 @@
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 from .releases import ASYNC_LOAD, REINTERPRET
 
@@ -41,3 +41,12 @@ def unhoisted(x: gl.tensor) -> gl.tensor:
     Reloading a spill takes about 700 cycles while cp.asyncs are in flight, since it waits behind them.
     """
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, False, 1)
+
+
+@gluon.jit
+def wait_for_own_copies() -> None:
+    """For a warpgroup that copies a wgmma's operand to shared memory itself."""
+    async_copy.commit_group()
+    async_copy.wait_group(0)  # this thread's copies have landed
+    fence_async_shared()  # makes them visible to wgmma's async proxy
+    tl.debug_barrier()  # every thread's copies come before any warp's wgmma reads them

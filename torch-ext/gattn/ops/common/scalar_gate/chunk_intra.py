@@ -32,7 +32,7 @@ def prepare(gating: Gating, inputs: DeltaInputs, workspace: Workspace, chunk: in
     sequences, (heads, _, key_columns) = inputs.sequences, workspace.terms.queries.shape
     launch(prepare_scalar_gate_kernel, sequences.max_chunks(chunk) * heads)(
         *(None if x is None else strided(x) for x in (inputs.q, inputs.k, inputs.p, inputs.g, inputs.beta)),
-        *inputs.gate_arguments,
+        *inputs.gate_arguments[:2],
         inputs.scale,
         *workspace,
         *sequences.kernel_arguments,
@@ -73,7 +73,6 @@ def prepare_scalar_gate_kernel(
     beta: Strided,
     A_log: tl.tensor,
     dt_bias: tl.tensor,
-    lower_bound: tl.tensor,
     scale: tl.tensor,
     terms: ChunkTerms,
     gates: tl.tensor,
@@ -129,7 +128,7 @@ def prepare_scalar_gate_kernel(
     q_norm, k_norm = inverse_lengths(tl.sum(q_squares, 1), NORMALIZE), inverse_lengths(tl.sum(k_squares, 1), NORMALIZE)
     p_norm = k_norm if p is None else inverse_lengths(tl.sum(p_squares, 1), NORMALIZE)
 
-    gate = log_gate(raw_gate, t < count, A_log, dt_bias, lower_bound, head, 0, 1)
+    gate = log_gate(raw_gate, t < count, A_log, dt_bias, None, head, 0, 1)
     inclusive, at_read, whole = running_sums(gate, resets, first + t, t < count, READS_BEFORE_DECAY)
     tl.store(terms.decay + tl.program_id(0).to(tl.int64) * KP + tl.arange(0, KP), tl.exp2(whole.to(tl.float32)))
     through, through_factor = split_exponent(inclusive)

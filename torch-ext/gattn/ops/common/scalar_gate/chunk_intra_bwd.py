@@ -69,7 +69,7 @@ def chunk_gradients(
     sums = g.new_zeros(2, chunks, heads, dtype=torch.float32).unbind() if inputs.fuses_gate else (None, None)
     launch(keys_backward_kernel, chunks * key_heads)(
         *(None if x is None else strided(x) for x in (q, k, p, g if inputs.fuses_gate else None)),
-        *inputs.gate_arguments,
+        *inputs.gate_arguments[:2],
         *(None if x is None else strided(x) for x in (dq, dk, dp, dg, d_beta)),
         *sums,
         terms.decay,
@@ -249,7 +249,6 @@ def keys_backward_kernel(
     raw_gate: Strided,  # None unless the gate is fused
     A_log: tl.tensor,
     dt_bias: tl.tensor,
-    lower_bound: tl.tensor,
     dq_out: Strided,
     dk_out: Strided,
     dp_out: Strided,
@@ -359,7 +358,7 @@ def keys_backward_kernel(
         if raw_gate is not None:
             raw = tl.load(token_pointers(raw_gate, batch, first + t, head), mask=t < count, other=0.0)
             x, rate = gate_argument(raw, A_log, dt_bias, head, 0, 1)
-            dg, d_log_rate = log_gate_backward(tl.where(t < count, dg, 0.0), x, rate, lower_bound)
+            dg, d_log_rate = log_gate_backward(tl.where(t < count, dg, 0.0), x, rate, None)
             tl.store(d_A_log + tile, tl.sum(d_log_rate))
             tl.store(d_dt_bias + tile, tl.sum(dg))
         tl.store(token_pointers(dg_out, batch, first + t, head), dg, mask=t < count)

@@ -87,7 +87,7 @@ def qk_consumer(
             tl.debug_barrier()  # every warp's reads of `rest` come before the logits overwrite it
             logits_tile(pipeline, stage).store(logits)
             arrive(pipeline.scores_full, state)  # the logits' stores come before the PV warpgroups' loads
-            state = advance(pipeline, state)
+            state = advance(pipeline.scores_full, state)
 
 
 @gluon.jit
@@ -117,7 +117,7 @@ def softmax_pv_consumer(
             total *= gl.convert_layout(decay, BY_HEAD, assert_trivial=True)[:, None]
             total = mma_v2(weights.to(half.keys.dtype), half.keys.index(stage).load(OPERAND_B), total)
             arrive(half.empty, state)  # the reads of the logits and of this half come before the producer's refill
-            state = advance(pipeline, state)
+            state = advance(pipeline.scores_full, state)
         total *= gl.convert_layout(reciprocal(denominator), BY_HEAD, assert_trivial=True)[:, None]
         store_results(out, work, FIRST, total.to(out.data.dtype.element_ty))
         if FIRST == 0:

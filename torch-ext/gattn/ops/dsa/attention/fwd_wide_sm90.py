@@ -18,14 +18,13 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
     fence_async_shared,
     mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-from ...utils.sharing_sm90 import PLAIN, ROWS, SHARED, new_barriers
+from ...utils.sharing_sm90 import PLAIN, ROWS, SHARED, new_barriers, wait_for_own_copies
 from ...utils.tiles import LOG2_E, Buffer
 from ..common.cache import KeySelection
 from ..common.heads import Heads, head_pointers
@@ -86,10 +85,7 @@ def copy_queries(q: Heads, work: WorkTile, HALF: gl.constexpr) -> tl.tuple:
         tile = gl.allocate_shared_memory(q.data.dtype.element_ty, (HEADS, min(HALF, q.WIDTH - first)), SHARED)
         copy_rows(tile, head_pointers(q, work.query, heads) + first, heads < q.H)
         tiles += (tile,)
-    async_copy.commit_group()
-    async_copy.wait_group(0)  # this thread's copies of Q have landed
-    fence_async_shared()  # makes them visible to wgmma's async proxy
-    tl.debug_barrier()  # every thread's copies come before any warp's wgmma reads Q
+    wait_for_own_copies()
     return tiles
 
 
@@ -153,7 +149,7 @@ def softmax_consumer(
             arrive(pipeline.scores_full, state)
             if step == work.stop - 1:
                 mbarrier.arrive(handover.right_due.index(stage))  # no further QKᵀ in this work tile will start it
-            state = advance(pipeline, state)
+            state = advance(pipeline.scores_full, state)
         store_lse(lse, work.row, heads, q.H, reference, denominator)
 
 
@@ -189,7 +185,7 @@ def pv_consumer(
                 inverse = handover.inverses.index(stage).load(BY_HEAD)
             # The wgmma above is synchronous. Its reads of P and of this half come before the producer's refill.
             arrive(half.empty, state)
-            state = advance(pipeline, state)
+            state = advance(pipeline.scores_full, state)
         results = (total * inverse[:, None]).to(out.data.dtype.element_ty)
         store_results(out, work, FIRST, gl.convert_layout(results, results_layout(HALF)))
 

@@ -1,7 +1,7 @@
 """The host side of the attention's Gluon kernels for Hopper: the calls that they support, and their launch.
 
-`fwd_wide_sm90.py` takes 64 heads at a time and `fwd_narrow_sm90.py` 16. Both are persistent kernels, and both replace
-only the forward.
+`fwd_wide_sm90.py` takes 64 heads at a time and `fwd_narrow_sm90.py` 16. Both are persistent kernels of the forward.
+Hopper's kernels of the backward and the loss share `unmet_need` and `find_topk_lengths` with them.
 """
 
 import torch
@@ -73,8 +73,7 @@ def attend(
     work_tiles, topk_lengths = queries * splits * head_blocks, None
     # Find where each list's padding begins. With few work tiles, this launch costs more than looping over the padding.
     if selection.indices.data is not None and work_tiles > multiprocessors:
-        topk_lengths = lse.new_empty(queries, dtype=torch.int32)
-        launch(topk_length_kernel, queries)(selection, topk_lengths)
+        topk_lengths = find_topk_lengths(selection)
     kernel, programs = attend_wide_sm90_kernel, min(work_tiles, multiprocessors)
     # The narrow kernel is bound by memory, so a few idle SMs cost it less than a last wave that is mostly empty.
     if tiling.heads == 16:
@@ -83,6 +82,13 @@ def attend(
     launch(kernel, programs)(
         q, keys, selection, sink, scale, out, lse, splits, topk_lengths, head_blocks, work_tiles, **OPTIONS
     )
+
+
+def find_topk_lengths(selection: KeySelection) -> Tensor:
+    indices = selection.indices.data
+    topk_lengths = indices.new_empty(len(indices), dtype=torch.int32)
+    launch(topk_length_kernel, len(indices))(selection, topk_lengths)
+    return topk_lengths
 
 
 @triton.jit

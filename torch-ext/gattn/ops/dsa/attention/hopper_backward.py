@@ -41,15 +41,14 @@ def ordered_keys(x: Attention, with_keys: bool) -> tuple[KeySelection, Tensor | 
     selection = selection_of(x.kv, x.indices, x.starts, x.ends, x.block_table)
     if x.indices is None:
         return selection, None
-    (queries, topk), lengths = x.indices.shape, x.indices.new_empty(len(x.indices), dtype=torch.int32)
+    queries, topk = x.indices.shape
     key_bytes = x.q.shape[2] * (torch.bfloat16.itemsize + torch.float32.itemsize)
     if with_keys and topk and count_positions(x.kv, x.block_table) * key_bytes > CACHED_BYTES:
-        ascending, runs = lengths.new_empty(queries, topk), triton.cdiv(topk, LONGEST_RUN)
+        ascending, runs = x.indices.new_empty(queries, topk, dtype=torch.int32), triton.cdiv(topk, LONGEST_RUN)
         block = power_of_two(triton.cdiv(topk, runs))
         launch(sort_indices_kernel, queries * runs)(selection, ascending, runs, block, num_warps=1)
         selection = selection._replace(indices=lists_of(ascending))
-    launch(hopper.topk_length_kernel, queries)(selection, lengths)
-    return selection, lengths
+    return selection, hopper.find_topk_lengths(selection)
 
 
 def attend_backward(x: Attention, slab: Slab, keys: Keys, out: Tensor, dq: Tensor, d_keys: list[Tensor]) -> None:

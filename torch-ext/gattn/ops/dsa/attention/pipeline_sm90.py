@@ -70,9 +70,9 @@ def new_pipeline(
 
 
 @gluon.jit
-def advance(pipeline: Pipeline, state: gl.tensor) -> gl.tensor:
+def advance(barriers: gl.shared_memory_descriptor, state: gl.tensor) -> gl.tensor:
     """(state + 1) mod 2 · STAGES. It wraps by a comparison: from a remainder, LLVM makes a counter for each address."""
-    return gl.where(state == 2 * pipeline.scores_full.shape[0] - 1, 0, state + 1)
+    return gl.where(state == 2 * barriers.shape[0] - 1, 0, state + 1)
 
 
 @gluon.jit
@@ -87,12 +87,12 @@ def wait(barriers: gl.shared_memory_descriptor, state: gl.tensor) -> None:
 
 
 @gluon.jit
-def producer_acquire(half: Half, state: gl.tensor) -> None:
-    """Wait on the half's empty barrier: the consumers' reads of the previous phase come before the producer's writes.
+def producer_acquire(empty: gl.shared_memory_descriptor, state: gl.tensor) -> None:
+    """Wait on the stage's empty barrier: the consumers' reads of the previous phase come before the producer's writes.
 
     A new mbarrier counts as having completed an odd phase, so the first use of each stage does not wait.
     """
-    mbarrier.wait(half.empty.index(stage_of(half.empty, state)), (state < half.empty.shape[0]).to(gl.int32))
+    mbarrier.wait(empty.index(stage_of(empty, state)), (state < empty.shape[0]).to(gl.int32))
 
 
 @gluon.jit

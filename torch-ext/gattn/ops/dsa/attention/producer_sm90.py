@@ -32,7 +32,7 @@ def kv_producer(pipeline: Pipeline, scheduler: TileScheduler, selection: KeySele
             pipeline.rows.index(stage_of(pipeline.scores_full, state)).store(rows)
             # The stores of `rows`, and of any dequantised right half, come before the consumers' reads.
             arrive(pipeline.right.full, state)
-            state = advance(pipeline, state)
+            state = advance(pipeline.scores_full, state)
 
 
 @gluon.jit
@@ -50,11 +50,11 @@ def copy_keys(pipeline: Pipeline, state: gl.tensor, keys: Keys, rows: gl.tensor)
     them: the producer doesn't wait for its copies, and so has no point at which to issue one.
     """
     stage, pointers = stage_of(pipeline.scores_full, state), row_pointers(keys.main, rows)
-    producer_acquire(pipeline.left, state)  # the left PV warpgroup's reads come before these copies
+    producer_acquire(pipeline.left.empty, state)  # the left PV warpgroup's reads come before these copies
     copy_rows(pipeline.left.keys.index(stage), pointers, rows >= 0)
     # The left half's copies come before QKᵀ reads it.
     async_copy.mbarrier_arrive(pipeline.left.full.index(stage), increment_count=False)
-    producer_acquire(pipeline.right, state)  # likewise for the right half. Now no consumer reads `rest` or `rows`
+    producer_acquire(pipeline.right.empty, state)  # likewise on the right. Now no consumer reads `rest` or `rows`
     copy_rows(pipeline.right.keys.index(stage), pointers + keys.main.WIDTH // 2, rows >= 0)
     if keys.REST:
         copy_rows(pipeline.rest.index(stage), row_pointers(keys.rest, rows), rows >= 0)
@@ -77,12 +77,12 @@ def dequantize_keys(pipeline: Pipeline, state: gl.tensor, keys: Keys, rows: gl.t
         if first % keys.COLUMN_BLOCK == 0:
             scales += (load_scales(keys.scales, rows, first // keys.COLUMN_BLOCK),)
 
-    producer_acquire(pipeline.left, state)  # the left PV warpgroup's reads come before these stores
+    producer_acquire(pipeline.left.empty, state)  # the left PV warpgroup's reads come before these stores
     for first in gl.static_range(0, keys.main.WIDTH, TILE):
         if first == HALF:
             fence_async_shared()  # makes this thread's stores of the left half visible to wgmma's async proxy
             arrive(pipeline.left.full, state)  # those stores come before QKᵀ reads them
-            producer_acquire(pipeline.right, state)  # the right PV warpgroup's reads come before the writes below
+            producer_acquire(pipeline.right.empty, state)  # the right PV warpgroup's reads come before the writes below
             copy_rows(columns_at(pipeline, stage, keys.main.WIDTH), row_pointers(keys.rest, rows), rows >= 0)
             # The copy of the bf16 columns comes before QKᵀ reads them.
             async_copy.mbarrier_arrive(pipeline.right.full.index(stage), increment_count=False)

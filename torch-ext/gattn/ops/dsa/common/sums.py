@@ -26,16 +26,16 @@ class Sums(NamedTuple):
     WIDTH: tl.constexpr
 
 
-def accumulate(total: Tensor, launch: Callable[[Sums], None]) -> None:
-    """Run `launch`, once or twice, and add to total [rows, width] in fp32 the terms that it passes to `add_rows`."""
+def accumulate(total: Tensor, add_terms: Callable[[Sums], None]) -> None:
+    """Run `add_terms`, once or twice, and add to total [rows, width] in fp32 what it passes to `add_rows`."""
     width = tl.constexpr(total.shape[1])
     if not torch.are_deterministic_algorithms_enabled():
-        launch(Sums(total, None, width))
+        add_terms(Sums(total, None, width))
         return
     exponents = total.new_full(total.shape[:1], FRACTION_BITS.value + 1, dtype=torch.int32)
     multiples = torch.zeros_like(total, dtype=torch.int64)
-    launch(Sums(None, exponents, width))
-    launch(Sums(multiples, exponents, width))
+    add_terms(Sums(None, exponents, width))
+    add_terms(Sums(multiples, exponents, width))
     units = ((exponents - FRACTION_BITS.value) << 23).view(torch.float32)
     total.addcmul_(multiples, units.masked_fill(exponents == 255, float("nan"))[:, None])
 

@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
     stages: int = 2
     pipeline_hints: bool = False
     transposed: bool = False  # see `matmul`
-    column_block: int = 128
+    column_block: int = 128  # of the keys, for one matmul or one launch
 
     def options(self) -> dict[str, int]:
         """A launch's keywords.

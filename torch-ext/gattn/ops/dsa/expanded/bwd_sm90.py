@@ -5,9 +5,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ...common.fragments_sm90 import accumulator_layout, narrow, widen
-from ...utils.sharing_sm90 import ROWS, VECTOR
+from ...utils.sharing_sm90 import ROWS, VECTOR, wait_for_own_copies
 from ...utils.tiles import LOG2_E, Strided
-from ..attention.pipeline_sm90 import arrive, stage_of, wait
+from ..attention.pipeline_sm90 import advance, arrive, stage_of, wait
 from .blocks import own_tokens, statistics_of
 from .pipeline_sm90 import (
     HALF,
@@ -21,7 +21,6 @@ from .pipeline_sm90 import (
     mask_of,
     new_ring,
     new_tiles,
-    next_state,
     own_words,
     query_producer,
     sees,
@@ -29,7 +28,6 @@ from .pipeline_sm90 import (
     start_pair_dots,
     store_blocks,
     tokens_of,
-    wait_for_own_copies,
     zeros_like,
 )
 from .softmax import row_dots
@@ -75,7 +73,7 @@ def query_consumer(
         d_scores = gl.where(mask, weights, 0.0) * (warpgroup_mma_wait(0, deps=[d_weights]) - deltas[:, None])
         totals = finished(start_adding(totals, narrow(d_scores, q.data.dtype.element_ty), keys))
         arrive(ring.empty, state)  # those reads come before the producer's next writes
-        state = next_state(ring, state)
+        state = advance(ring.full, state)
     store_blocks(dq, work, CONSUMER, 0, SIZES.NOPE, totals, 0, scale)
     store_blocks(dq, work, CONSUMER, SIZES.NOPE, SIZES.ROPE, totals, len(tiles.nope), scale)
 
@@ -161,7 +159,7 @@ def key_consumer(
             d_scores = (widen(weights) if gl.bfloat16 == DTYPE else weights) * (d_weights - deltas[None, :])
             dk = finished(start_adding(dk, narrow(d_scores, DTYPE), queries))
         arrive(ring.empty, state)  # those reads come before the producer's next writes
-        state = next_state(ring, state)
+        state = advance(ring.full, state)
     if OF_KEYS:
         store_blocks(dkv, work, CONSUMER, 0, SIZES.NOPE, dk, 0, scale)
         store_blocks(dk_rope, work, CONSUMER, 0, SIZES.ROPE, dk, len(tiles.nope), scale)

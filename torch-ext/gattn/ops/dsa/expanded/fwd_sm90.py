@@ -5,9 +5,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ...common.fragments_sm90 import accumulator_layout, narrow, relabel
-from ...utils.sharing_sm90 import VECTOR
+from ...utils.sharing_sm90 import VECTOR, wait_for_own_copies
 from ...utils.tiles import Strided
-from ..attention.pipeline_sm90 import arrive, stage_of, wait
+from ..attention.pipeline_sm90 import advance, arrive, stage_of, wait
 from ..common.softmax import NO_LOGIT
 from .blocks import own_tokens
 from .pipeline_sm90 import (
@@ -20,14 +20,12 @@ from .pipeline_sm90 import (
     key_producer,
     new_ring,
     new_tiles,
-    next_state,
     own_words,
     sees,
     start_adding,
     start_pair_dots,
     store_blocks,
     tokens_of,
-    wait_for_own_copies,
     zeros_like,
 )
 from .softmax import add_scores, finish_softmax
@@ -89,7 +87,7 @@ def consumer(
         weights = narrow(weights, q.data.dtype.element_ty)
         totals = finished(start_adding(scaled(totals, decay), weights, at(ring.tiles.value, stage)))
         arrive(ring.empty, state)  # those reads come before the producer's next writes
-        state = next_state(ring, state)
+        state = advance(ring.full, state)
     totals = scaled(totals, finish_softmax(largest, denominator, sink, lse, own, visible.queries, SIZES.H))
     store_blocks(out, work, CONSUMER, 0, SIZES.V, totals, 0, 1.0)
 

@@ -6,12 +6,10 @@ Nothing orders the consumers, so one runs its matmuls while the other takes its 
 
 from typing import NamedTuple
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
-    fence_async_shared,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -20,7 +18,7 @@ from ...common.copies_sm90 import copy_in, token_start
 from ...common.fragments_sm90 import accumulator_layout, narrow, relabel, runs_layout, transposed
 from ...utils.sharing_sm90 import PLAIN, SHARED, VECTOR, async_load, new_barriers, unhoisted
 from ...utils.tiles import Buffer, Strided
-from ..attention.pipeline_sm90 import producer_acquire, stage_of
+from ..attention.pipeline_sm90 import advance, producer_acquire, stage_of
 from .blocks import BLOCK, Tokens, block_places, statistics_of
 from .visible import WORD, Visible, keys_in_ranges, unpack, word_pointers
 
@@ -102,11 +100,6 @@ def new_ring(
 
 
 @gluon.jit
-def next_state(ring: Ring, state: gl.tensor) -> gl.tensor:
-    return gl.where(state == 2 * ring.full.shape[0] - 1, 0, state + 1)
-
-
-@gluon.jit
 def at(buffers: gl.tuple, stage: gl.tensor) -> gl.tuple:
     entries = ()
     for number in gl.static_range(len(buffers)):
@@ -140,14 +133,6 @@ def copy_queries(
 
 
 @gluon.jit
-def wait_for_own_copies() -> None:
-    async_copy.commit_group()
-    async_copy.wait_group(0)
-    fence_async_shared()
-    tl.debug_barrier()  # every thread's copies come before any warp's wgmma
-
-
-@gluon.jit
 def copy_words(
     buffers: gl.tuple, words: gl.tensor, work: Work, own_size: gl.tensor, first: gl.tensor, size: gl.tensor
 ) -> None:
@@ -162,11 +147,11 @@ def key_producer(ring: Ring, work: Work, kv: Strided, k_rope: Strided, visible: 
     state = 0
     for first in range(work.start, work.end, STEP):
         stage = stage_of(ring.full, state)
-        producer_acquire(ring, state)
+        producer_acquire(ring.empty, state)
         copy_keys(ring.tiles, stage, kv, k_rope, Tokens(work.row, work.head, first, 0, work.other_length), SIZES)
         copy_words(at(ring.words, stage), visible.words, work, visible.queries, first, visible.keys)
         async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
-        state = next_state(ring, state)
+        state = advance(ring.full, state)
 
 
 @gluon.jit
@@ -185,7 +170,7 @@ def query_producer(
     for first in range(work.start, work.end, STEP):
         stage = stage_of(ring.full, state)
         queries = Tokens(work.row, work.head, first, gl.arange(0, STEP, VECTOR), work.other_length)
-        producer_acquire(ring, state)
+        producer_acquire(ring.empty, state)
         copy_queries(ring.tiles, stage, q, d_out, queries, SIZES)
         copy_words(at(ring.words, stage), visible.transposed_words, work, visible.keys, first, visible.queries)
         if visible.words is None:
@@ -195,7 +180,7 @@ def query_producer(
         async_load(ring.statistics[0].index(stage), statistics_of(lse, queries, visible.queries, SIZES.H))
         async_load(ring.statistics[1].index(stage), statistics_of(delta, queries, visible.queries, SIZES.H))
         async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
-        state = next_state(ring, state)
+        state = advance(ring.full, state)
 
 
 @gluon.jit

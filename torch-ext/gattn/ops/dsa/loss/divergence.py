@@ -1,4 +1,4 @@
-"""The kernels of the indexer's loss, KL(target ‖ softmax of the indexer's logits) over each query's top-k keys.
+"""The indexer's loss, KL(target ‖ softmax of the indexer's logits) over each query's top-k keys or range.
 
 - `selected_logits_kernel` recomputes the indexer's logits [Q, topk] on gathered keys. A program takes a query.
 - `divergence_kernel` computes the loss [Q], and G = softmax − target, which is the logits' gradient and is kept for the
@@ -45,15 +45,14 @@ GRADIENT_SCALE = tl.constexpr(2.0**15)
 class Config(NamedTuple):
     heads: int
     keys: int
-    warps: int
     stages: int
 
 
 def choose_config(q: Tensor, k: Tensor) -> Config:
     if torch.float32 in (q.dtype, k.dtype):
-        return Config(16, 16, 4, 1)
+        return Config(16, 16, 1)
     heads = side(q.shape[1])
-    large, small = Config(min(heads, 64), 64, 4, 3), Config(min(heads, 32), 32, 4, 2)
+    large, small = Config(min(heads, 64), 64, 3), Config(min(heads, 32), 32, 2)
     return small if q.shape[2] > 128 else current_card().first_fitting((81, large), (0, small))
 
 
@@ -70,7 +69,6 @@ def divergence(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, mass: Ten
         config.heads,
         config.keys,
         side(q.shape[2]),
-        num_warps=config.warps,
         num_stages=config.stages,
     )
     launch(divergence_kernel, q.shape[0])(selection, mass, mass.stride(0), logits, indices.shape[1], loss)
@@ -103,7 +101,6 @@ def divergence_backward(
             config.heads,
             config.keys,
             side(q.shape[2]),
-            num_warps=config.warps,
             num_stages=config.stages,
         )
 

@@ -1,4 +1,4 @@
-"""The loss over each query's whole range of keys: DSA's dense warm-up.
+"""The loss over each query's whole range of keys, on the latent. `warm_up.py` has it for the expanded form.
 
 One slab of queries at a time has its ranges written out as indices, and takes the top-k loss. The logits' gradient
 would be [Q, N], so it is not kept: the backward computes each slab's again.

@@ -73,8 +73,7 @@ def in_gluon(x: Target) -> None:
     from .target_sm90 import target_sm90_kernel
 
     queries = len(x.mass)
-    topk_lengths = x.mass.new_empty(queries, dtype=torch.int32)
-    launch(hopper.topk_length_kernel, queries)(x.selection, topk_lengths)
+    topk_lengths = hopper.find_topk_lengths(x.selection)
     launch(target_sm90_kernel, min(queries, current_card().multiprocessors))(*x, topk_lengths, queries, maxnreg=168)
 
 

@@ -80,7 +80,7 @@ def consumer(
                 mass + work.query.to(gl.int64) * selection.indices.size + step * TILE + gl.arange(0, TILE, VECTOR)
             )
             gl.atomic_add(pointers, total, found, sem="relaxed")
-            state = advance(pipeline, state)
+            state = advance(pipeline.scores_full, state)
 
 
 @gluon.jit(do_not_specialize=["queries"])

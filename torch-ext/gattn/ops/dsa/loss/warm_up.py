@@ -22,7 +22,7 @@ from .dense_gradients import add_dense_gradients, unscaled_type
 from .divergence import dense_divergence
 
 SLAB_BYTES = 2**29
-PADDING = 256  # of a row of logits, as `dense_gradients.py` needs
+PADDING = 256  # of a row of logits, to whole tiles of keys for `dense_gradients.py`
 
 
 class WarmUp(NamedTuple):
