@@ -57,7 +57,7 @@ def parse_flags() -> tuple[argparse.Namespace, TrainingArguments]:
         trainers_parser.set_defaults(packing=options.packing, max_length=options.max_length)
     else:
         trainers_parser = transformers.HfArgumentParser(TrainingArguments)
-    trainers_parser.set_defaults(bf16=torch.cuda.is_available())
+    trainers_parser.set_defaults(bf16=torch.cuda.is_available(), use_cpu=not torch.cuda.is_available())
     if options.cp_size > 1:
         groups = int(os.environ["WORLD_SIZE"]) // options.cp_size  # each takes batches of its own
         parallelism = ParallelismConfig(cp_size=options.cp_size, dp_shard_size=groups)

@@ -210,7 +210,7 @@ def test_trl_fine_tunes_the_same_adapter(name, finetune):
 @pytest.mark.parametrize("flags", ["--lora", pytest.param("", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("name", EVERY_MODEL)
 def test_fine_tuning_a_bf16_checkpoint_under_autocast(name, flags, finetune):
-    flags += f" --packing --bf16 true --use_cpu {DEVICE == 'cpu'} --gradient_checkpointing --learning_rate 1e-2"
+    flags += " --packing --bf16 true --gradient_checkpointing --learning_rate 1e-2"
     _, losses = finetune(name, f"{flags} --max_steps 8", dtype=torch.bfloat16)
     assert losses[-1] < 0.8 * losses[0]
 
