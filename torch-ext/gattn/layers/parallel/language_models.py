@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -32,6 +31,13 @@ def prepare_language_models(model: Any, text_models: list[nn.Module]) -> list[Ca
     return changes
 
 
+class _WithLossType:
+    """All that transformers' `loss_function` reads of a model. torch 2.11 can't trace a `SimpleNamespace`."""
+
+    def __init__(self, loss_type: str | None) -> None:
+        self.loss_type = loss_type
+
+
 class LossFunction:
     """The model's own. For a shard, it first shifts and counts the labels of all ranks, unless that is done."""
 
@@ -40,7 +46,7 @@ class LossFunction:
 
     def stock(self) -> Any:
         """What the model's property would give without this object."""
-        return type(self.model).loss_function.fget(SimpleNamespace(loss_type=self.model.loss_type))
+        return type(self.model).loss_function.fget(_WithLossType(self.model.loss_type))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if is_sharded(kwargs):
