@@ -21,7 +21,8 @@ from ..utils.tiles import power_of_two
 
 MOST_TOKENS = 8  # each reads its experts' weights anew
 MOST_EXPERTS = 1024
-ROWS, COLUMNS = tl.constexpr(2), tl.constexpr(256)  # of a weight, in a step of a program
+COLUMNS = tl.constexpr(256)  # of a weight, in a step of a program
+ROUTE_ROWS, GATE_UP_ROWS, DOWN_ROWS = tl.constexpr(1), tl.constexpr(4), tl.constexpr(2)  # and its rows
 OPTIONS = {"num_warps": 1}  # so that no reduction needs a barrier
 
 
@@ -48,12 +49,14 @@ def run_kernels(step: ExpertsStep) -> list[Tensor]:
     tokens, results = x.numel() // width, new_results(step)
     scores, hidden = x.new_empty(tokens, experts, dtype=torch.float32), x.new_empty(tokens, top_k, inner)
     chosen = x.new_empty(tokens, top_k, dtype=torch.int32)
-    launch(route_kernel, triton.cdiv(experts, ROWS.value), tokens)(x, step.router, scores, experts, width, **OPTIONS)
+    launch(route_kernel, triton.cdiv(experts, ROUTE_ROWS.value), tokens)(
+        x, step.router, scores, experts, width, **OPTIONS
+    )
     routing = step.scale, step.normalize, experts, power_of_two(experts), top_k
-    launch(gate_up_kernel, triton.cdiv(inner, ROWS.value), top_k, tokens)(
+    launch(gate_up_kernel, triton.cdiv(inner, GATE_UP_ROWS.value), top_k, tokens)(
         x, scores, step.bias, step.gate_up, hidden, chosen, *routing, width, inner, **OPTIONS
     )
-    launch(down_kernel, triton.cdiv(width, ROWS.value), tokens)(
+    launch(down_kernel, triton.cdiv(width, DOWN_ROWS.value), tokens)(
         hidden, chosen, step.down, step.shared, results[0], top_k, width, inner, **OPTIONS
     )
     return results
@@ -80,8 +83,8 @@ experts_step_op = Op(
 
 @triton.jit
 def partial_products(weight: tl.tensor, rows: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """[ROWS, COLUMNS], whose sum along a row is that row of the weight times x [WIDTH]."""
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    """[rows, COLUMNS], whose sum along a row is that row of the weight times x [WIDTH]."""
+    total = tl.zeros((rows.shape[0], COLUMNS), tl.float32)
     for first in tl.range(0, WIDTH, COLUMNS, loop_unroll_factor=9):
         columns = first + tl.arange(0, COLUMNS)[None, :]
         tile = tl.load(weight + rows[:, None] * WIDTH + columns, columns < WIDTH, 0.0)
@@ -90,14 +93,14 @@ def partial_products(weight: tl.tensor, rows: tl.tensor, x: tl.tensor, WIDTH: tl
 
 
 @triton.jit
-def own_rows(COUNT: tl.constexpr) -> tl.tensor:
+def own_rows(COUNT: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
     """Rows past the last repeat it, and so store its result again."""
     return tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), COUNT - 1)
 
 
 @triton.jit
 def route_kernel(x: tl.tensor, router: tl.tensor, scores: tl.tensor, E: tl.constexpr, D: tl.constexpr) -> None:
-    token, experts = tl.program_id(1), own_rows(E)
+    token, experts = tl.program_id(1), own_rows(E, ROUTE_ROWS)
     tl.store(scores + token * E + experts, tl.sigmoid(tl.sum(partial_products(router, experts, x + token * D, D), 1)))
 
 
@@ -130,7 +133,7 @@ def gate_up_kernel(
     if NORMALIZE:
         weight /= tl.sum(tl.where(is_chosen, score, 0.0)) + 1e-20
 
-    rows, gate_up = own_rows(INNER), gate_up + expert.to(tl.int64) * (2 * INNER * D)
+    rows, gate_up = own_rows(INNER, GATE_UP_ROWS), gate_up + expert.to(tl.int64) * (2 * INNER * D)
     gate = tl.sum(partial_products(gate_up, rows, x + token * D, D), 1)
     up = tl.sum(partial_products(gate_up, INNER + rows, x + token * D, D), 1)
     tl.store(hidden + (token * TOP_K + place) * INNER + rows, weight * gate * tl.sigmoid(gate) * up)
@@ -148,7 +151,7 @@ def down_kernel(
     D: tl.constexpr,
     INNER: tl.constexpr,
 ) -> None:
-    token, rows, total = tl.program_id(1), own_rows(D), tl.zeros((ROWS, COLUMNS), tl.float32)
+    token, rows, total = tl.program_id(1), own_rows(D, DOWN_ROWS), tl.zeros((DOWN_ROWS, COLUMNS), tl.float32)
     for place in tl.static_range(TOP_K):
         weight = down + tl.load(chosen + token * TOP_K + place).to(tl.int64) * (D * INNER)
         total += partial_products(weight, rows, hidden + (token * TOP_K + place) * INNER, INNER)
