@@ -174,6 +174,8 @@ def main() -> None:
         trainer_class, dataset, collator = transformers.Trainer, documents, packed if options.packing else padded
     if any(name.endswith("Indexer") for name in layers):
         trainer_class = with_indexer_losses(trainer_class)
+        if options.trl:  # it passes off a packed row's padding as a document, which the indexers would train on
+            arguments.pad_to_multiple_of = None
     trainer = trainer_class(model, arguments, collator, dataset, processing_class=tokenizer)
     trainer.train(arguments.resume_from_checkpoint)
     trainer.save_model()

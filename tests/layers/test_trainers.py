@@ -59,6 +59,7 @@ def sft_step(name, folder, multimodal=False, **options):
     words = models.WordLevel({str(token): token for token in range(VOCABULARY)}, "1")
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), pad_token="0", eos_token="1")
     settings = {"bf16": False, "use_cpu": DEVICE == "cpu", "per_device_train_batch_size": 8, "max_length": 24}
+    settings |= {"pad_to_multiple_of": None} if gives_losses(model) else {}
     kind = recipe("from trl import SFTTrainer as Trainer") if gives_losses(model) else trl.SFTTrainer
     trainer = kind(
         model,

@@ -76,4 +76,5 @@ def test_gdn_matches_the_oracle_without_gluon(caplog):
     gattn.ops.utils.launch.log_once.cache_clear()
     with untested_triton(), caplog.at_level(logging.INFO, "gattn"):
         GDN.check(GDN.case(2, 300, K=128, V=128, **GDN_FUSED))
-    assert sum("scan runs the portable kernel" in message for message in caplog.messages) == 2
+    portable = {message.split(" runs")[0] for message in caplog.messages if "runs the portable kernel" in message}
+    assert portable == {"The forward", "The backward"}

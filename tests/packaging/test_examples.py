@@ -203,7 +203,8 @@ def test_fine_tuning_with_context_parallelism_takes_the_same_step(name, flags, f
 @pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v32"])
 def test_trl_fine_tunes_the_same_adapter(name, finetune):
     flags = "--packing --lora --max_steps 3 --learning_rate 1e-2 --optim sgd"
-    (_, expected), (_, found) = finetune(name, f"{flags} {with_trl(True)}"), finetune(name, flags)
+    padding = "--pad_to_multiple_of 1024"  # TRL pads by default on Hopper, and the indexers must not train on that
+    (_, expected), (_, found) = finetune(name, f"{flags} {with_trl(True)} {padding}"), finetune(name, flags)
     assert found[-1] < found[0] and found == pytest.approx(expected, rel=TOLERANCE)
 
 
@@ -256,6 +257,7 @@ def test_fine_tuning_refuses_bad_input(flags, data, exception, message, finetune
 
 def test_the_server_loads_a_kernelized_model(tmp_path, monkeypatch, own_mapping, no_interpreter):
     monkeypatch.setitem(sys.modules, "gattn", gattn)
+    monkeypatch.setattr("transformers.modeling_utils._kernels_enabled", lambda: False)  # on a GPU it would ask the Hub
     stock = tiny_model("kimi_linear")
     stock.save_pretrained(tmp_path)
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE())).save_pretrained(tmp_path)
