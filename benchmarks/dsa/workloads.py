@@ -83,6 +83,7 @@ CASES = (
         Case(f"Decode Q{queries}, attention fp8", ATTENTION, "FlashMLA", "decode", queries, 131_072, fp8=True)
         for queries in (1, 64)
     ),
+    *(Case(f"Decode Q{queries}, top-k", TOPK, "torch.topk", "decode", queries, 131_072) for queries in (1, 64)),
 )
 
 
