@@ -64,7 +64,8 @@ class Worker:
         torch.cuda.empty_cache()  # the contenders share the card
         torch.use_deterministic_algorithms(case.deterministic)
         self.calls = timed_calls(self.gattn, case, inputs)
-        return {part: [sample(x) for x in tensors_of(call())] for part, call in self.calls.items()}
+        # An op that returns nothing has written to its cache.
+        return {part: [*map(sample, tensors_of(call()) or [inputs["cache"]])] for part, call in self.calls.items()}
 
     def measure(self, part: str) -> dict[str, float]:
         """Each kernel's GPU time in ms. The first turn tells how many calls the later ones have time for."""

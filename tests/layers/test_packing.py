@@ -294,6 +294,7 @@ def test_generation_with_no_cache_continues_the_last_document(name, lengths):
 UNPACKED = {
     "after right padding": {"position_ids": [[0, 1, 2, 3, 4, 0, 0, 1]], "attention_mask": [[1, 1, 1, 1, 1, 0, 0, 1]]},
     "halved positions": {"position_ids": [[0, 0, 1, 1, 2, 2, 3, 3]]},
+    "one position for the whole row": {"position_ids": [[3]]},
     "a length for each row": {"attention_mask": [[1] * 8], "seq_lengths": [8]},
 }
 

@@ -94,6 +94,8 @@ def find_layout(tokens: Tensor, inputs: dict[str, Any], cache: Any) -> Layout | 
     real = tokens.new_ones(rows, length, dtype=torch.bool) if padding is None else padding[:, -length:]
     if offsets is not None:
         return _layout_of_offsets(offsets, real, padding)
+    if (positions := inputs.get("position_ids")) is not None and positions.shape[-1] == 1:
+        inputs = inputs | {"position_ids": None}  # broadcast over a row, it tells no tokens apart
     if not _could_mark_documents(inputs, length):
         _refuse_foreign_keywords(inputs, rows)
         return None
