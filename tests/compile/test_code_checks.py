@@ -3,7 +3,7 @@
 import pytest
 
 from helpers.sass import has_serialized_wgmmas, unsound_wgmmas
-from helpers.ttgir import buffers_read_in_branches
+from helpers.ttgir import buffers_read_in_branches, count_abandoned_mbarriers
 
 # UR4 to UR7 are sound but for UR6, which each case sets its own way. R9 holds data.
 PROLOGUE = "LDG.E R9, desc[UR60][R2.64]; UMOV UR4, 0x40; UMOV UR5, URZ; UMOV UR7, 0x40000040"
@@ -79,3 +79,28 @@ def test_buffers_are_counted_for_the_tiles_read_in_a_branch(inside, after, buffe
     loop = LOOP.replace("INSIDE", inside).replace("AFTER", after)
     assert buffers_read_in_branches(loop) == buffers
     assert buffers_read_in_branches(f"  scf.if %around_the_loop {{{loop}  }}") == buffers
+
+
+@pytest.mark.parametrize(
+    ("in_partition", "afterwards", "count"),
+    [
+        ("ttng.wait_barrier %stage, %phase", "tt.return", 0),
+        ("ttng.arrive_barrier %stage, 1", "ttng.inval_barrier %stage", 0),
+        ("ttng.arrive_barrier %stage, 1", "tt.return", 1),
+        ("ttng.wait_barrier %arg0, %phase", "tt.return", 1),
+    ],
+)
+def test_an_mbarrier_must_be_waited_on_or_invalidated(in_partition, afterwards, count):
+    kernel = f"""
+    %other = ttg.local_alloc : () -> !ttg.memdesc<1xi64>
+    %barriers = ttg.local_alloc : () -> !ttg.memdesc<3x1xi64>
+    %stage = ttg.memdesc_index %barriers[%c0]
+    ttng.init_barrier %stage, 1
+    ttg.warp_specialize(%other, %barriers)
+    partition0(%arg0: !ttg.memdesc<1xi64>, %arg1: !ttg.memdesc<3x1xi64>) num_warps(4) {{
+      %stage = ttg.memdesc_index %arg1[%c0]
+      {in_partition}
+    }}
+    {afterwards}
+    """
+    assert count_abandoned_mbarriers(kernel) == count

@@ -62,6 +62,7 @@ def assert_all_fit(launches, arch):
     # A wgmma that runs on into a loop's next step can race with that step's loads: see `opaque`.
     assert [launch for launch in launches if launch["overlaps_steps"]] == []
     assert [launch for launch in launches if launch["unsound_wgmmas"]] == []
+    assert [launch for launch in launches if launch["abandoned_mbarriers"]] == []
     assert [launch for launch in launches if launch["name"] in NEAR_SPILLING and launch["serialized_wgmmas"]] == []
     assert [launch for launch in launches if not launch["names_fp_fusion"]] == []
     for launch in launches:
@@ -177,7 +178,7 @@ def test_an_untested_release_gets_no_kernel_that_relies_on_the_compiler(capfd):
     assert reliant(report["untested release, allowed"]) == gluon | hinted | with_opaque - {"far_backward_kernel"}
 
 
-def test_joined_documents_and_misaligned_saved_tensors_compile():
+def test_rare_calls_compile():
     assert_all_fit(compile_offline(90, "rare calls", until="cubin")["rare calls"], 90)
 
 

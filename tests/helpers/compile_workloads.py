@@ -340,13 +340,15 @@ def generate(steps):
 
 
 def rare_calls():
-    """Joined documents, saved tensors that come back misaligned, and one packed head, whose offsets are all zero."""
+    """Joined documents, misaligned saved tensors, one packed head, whose offsets are all zero, and frozen keys."""
     sizes = {"K": 128, "V": 128, "lengths": [3, 5] + [0] * 70, "initial_state": None, "output_final_state": False}
     with torch.autograd.graph.saved_tensors_hooks(shifted, lambda x: x):
         results(gattn.chunk_kda, kda_case(**sizes))
         results(gattn.chunk_comba, comba_case(**sizes))
         results(gattn.chunk_gated_delta_rule, gdn_case(heads=1, group=2, **sizes))
     gattn.chunk_kda(**kda_case(heads=1, lengths=[3, 5], K=96, V=96))
+    case = dsa.ATTENTION.case(dsa.MANY, N=64, topk=64, **dsa.ATTENTIONS["deepseek_v32, k_rope"])
+    results(lambda q: dsa.ATTENTION(**case | {"q": q}), {"q": case["q"]})
 
 
 def self_check_calls():

@@ -129,6 +129,10 @@ def init_barrier(place, arrivals):
     place.barriers[place.places.item()] = SimpleNamespace(arrivals=plain(arrivals), arrived=0)
 
 
+def invalidate_barrier(place):
+    del place.barriers[place.places.item()]
+
+
 def arrive(place, count=1):
     place.barriers[place.places.item()].arrived += count
     TURN.notify_all()
@@ -248,7 +252,11 @@ def modules():
             **copies, commit_group=commit_group, wait_group=wait_group, mbarrier_arrive=arrive_when_landed
         ),
         mbarrier=SimpleNamespace(
-            init=init_barrier, arrive=arrive, wait=wait, MBarrierLayout=layout_or_builtin("MBarrierLayout")
+            init=init_barrier,
+            invalidate=invalidate_barrier,
+            arrive=arrive,
+            wait=wait,
+            MBarrierLayout=layout_or_builtin("MBarrierLayout"),
         ),
         fence_async_shared=lambda: None,
         mma_v2=mma,

@@ -83,6 +83,7 @@ def inspect_code(ir, cubin, pipelined):
         "loads_ahead": "async_copy_global_to_local" in ir,
         "overlaps_steps": pipelined and ttgir.overlaps_steps(ir),
         "buffers_in_branches": ttgir.buffers_read_in_branches(ir) if pipelined else [],
+        "abandoned_mbarriers": 0 if pipelined else ttgir.count_abandoned_mbarriers(ir),
         "unsound_wgmmas": unsound,
         "serialized_wgmmas": bool(cubin) and not pipelined and sass.has_serialized_wgmmas(sass.disassemble(cubin)),
     }

@@ -285,3 +285,6 @@ def backward_sm90_kernel(
         # operands above the first 24, so 128 accumulators need 160.
         [160, 160, 80],
     )
+    if sums is None:
+        # No consumer waits on it. Without a last use, Triton would lend its memory out while it is still an mbarrier.
+        mbarrier.invalidate(scores.empty)

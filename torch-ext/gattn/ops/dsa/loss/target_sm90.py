@@ -105,3 +105,6 @@ def target_sm90_kernel(
         [4, 4],
         [224, 56],
     )
+    # No consumer waits on these. Without a last use, Triton would lend their memory out while they are still mbarriers.
+    for stage in gl.static_range(STAGES):
+        mbarrier.invalidate(pipeline.scores_full.index(stage))
