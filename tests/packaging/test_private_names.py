@@ -1,6 +1,7 @@
 """Each private name in ops/utils/private.py still does what gattn needs. If one fails here, torch has moved it."""
 
 import ast
+import importlib
 import re
 
 import pytest
@@ -118,6 +119,22 @@ def test_torch_hooks_and_has_forward_hooks(kind):
     ):
         assert private.torch_hooks(module) == [own, shared]
         assert private.has_forward_hooks(module) == kind.startswith("forward")
+
+
+def test_introduce_to_inductor(monkeypatch):
+    """Under every torch, a chain of ops compiles without being printed."""
+
+    def layers(x, fn, scale, base):
+        post, comb, y = gattn.hc_pre(x, fn, scale, base)
+        for _ in range(20):
+            x, post, comb, y = gattn.hc_post_pre(y, x, post, comb, fn, scale, base)
+        return gattn.hc_post(y, x, post, comb)
+
+    importlib.import_module("torch._inductor.exc")
+    monkeypatch.setattr(torch._inductor.exc.OperatorIssue, "operator_str", lambda *_: pytest.fail("it was printed"))
+    inputs = [torch.full(shape, 0.1, device=DEVICE) for shape in [(1, 2, 16), (8, 32), (3,), (8,)]]
+    with torch._inductor.config.patch(force_disable_caches=True):
+        assert torch.equal(torch.compile(layers, fullgraph=True)(*inputs), layers(*inputs))
 
 
 def test_replace_weight():

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix
 from .launch import choose_kernels, runs_kernels
-from .private import is_in_mode_or_transform, may_have_tangents
+from .private import introduce_to_inductor, is_in_mode_or_transform, may_have_tangents
 
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 Gradients = Mapping[str, Tensor | None]  # by the name of the parameter or field
@@ -76,9 +76,13 @@ class Op:
         def run_flat(*flat: Any) -> Any:
             return self.run(self.unflatten(flat), self.tensors(flat))
 
+        def run_fake(*flat: Any) -> Any:
+            introduce_to_inductor(add_op_namespace_prefix(name))
+            return fake(*self.unflatten(flat))
+
         vars(run_flat)["__signature__"] = signature.replace(parameters=fields)
         self.registered = torch.library.custom_op(add_op_namespace_prefix(name), run_flat, mutates_args=mutates)
-        self.registered.register_fake(lambda *flat: fake(*self.unflatten(flat)))
+        self.registered.register_fake(run_fake)
 
     def define_backward(self, prepare: Callable[..., None], backward: Callable[..., Gradients]) -> None:
         """`prepare(ctx, results, *arguments)` calls `save`. `backward(ctx, *d_results)` returns gradients by name."""

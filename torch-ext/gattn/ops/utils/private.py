@@ -4,6 +4,7 @@ tests/packaging/test_private_names.py has a test for each. Triton's are in `rele
 """
 
 import inspect
+import operator
 import sys
 from collections.abc import Callable
 from types import FunctionType
@@ -41,6 +42,20 @@ def may_have_tangents(tensors: list[Tensor]) -> bool:
 def is_exporting() -> bool:
     """In torch 2.11, `torch.compiler.is_exporting` is also true under `torch.compile`."""
     return torch.compiler._is_exporting_flag
+
+
+def introduce_to_inductor(name: str) -> None:
+    """Register the op "namespace::name" as Inductor would on meeting it, if Inductor is loaded.
+
+    Before torch 2.13 it first prints the arguments of an op that is new to it, with each earlier op once for every
+    path to them. Behind a model's hyper-connections, that takes a time exponential in the number of layers.
+    """
+    if torch.__version__ >= "2.13" or (lowering := sys.modules.get("torch._inductor.lowering")) is None:
+        return
+    op = operator.attrgetter(name.replace("::", "."))(torch.ops).default
+    if op not in lowering.lowerings:
+        layouts = lowering.tag_to_layout_constraint(torch._library.utils.get_layout_constraint_tag(op))
+        lowering.make_fallback(op, layout_constraint=layouts)
 
 
 def is_in_backward() -> bool:
