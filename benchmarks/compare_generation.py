@@ -21,7 +21,9 @@ from timing import Call, kernel_times, wall_times_in_turns
 LAYERS = {"qwen3_5_text": 8, "kimi_linear": 8, "deepseek_v32": 4, "deepseek_v4": 4}
 FLA_FAMILIES = {"qwen3_5_text": "gated_delta_rule", "kimi_linear": "kda"}
 STEPS = [*((name, 1024) for name in LAYERS), *((name, 131072) for name in ("kimi_linear", "deepseek_v32"))]
-PROMPT, NEW_TOKENS = 1024, 64
+# Past 65,536 of this model's tokens, the offsets of torch's memory-efficient SDPA overflow, and it reads out of bounds.
+NEEDS_CUDNN = ("deepseek_v32", 131072)
+PROMPT, NEW_TOKENS, TURNS = 1024, 64, 5
 
 
 def contender(name: str, kernelized: bool, with_fla: bool = True) -> Any:
@@ -44,7 +46,8 @@ def steps_of(name: str, context: int) -> list[Call]:
     with torch.no_grad():
         cache = ours(tokens(context), logits_to_keep=1).cache
     calls = [torch.no_grad()(partial(model, token, cache=copy.deepcopy(cache))) for model in (ours, stock)]
-    return [partial(with_cudnn_sdpa, name != "qwen3_5_text", calls[0]), partial(with_cudnn_sdpa, False, calls[1])]
+    settings = name != "qwen3_5_text", (name, context) == NEEDS_CUDNN
+    return [partial(with_cudnn_sdpa, *pair) for pair in zip(settings, calls, strict=True)]
 
 
 def step_table(steps: dict[tuple[str, int], list[Call]]) -> str:
@@ -73,16 +76,18 @@ def tokens_a_second(model: Any, **options: Any) -> float:
     return NEW_TOKENS / (time.perf_counter() - times[0])
 
 
-def generation_of(name: str, kernelized: bool, compiled: bool) -> Any:
-    """A function that measures it, once warm. With the static cache, `generate` compiles its step into a CUDA graph.
+def generation_rates(name: str, compiled: bool) -> list[float]:
+    """gattn's and stock's. The host bounds both, and its speed drifts, so they take turns.
 
-    There the compiler gets transformers' own delta rule, which it can fuse and capture.
+    With the static cache, `generate` compiles its step into a CUDA graph. There the compiler gets transformers' own
+    delta rule, which it can fuse and capture.
     """
+    torch.compiler.reset()
     torch.backends.cuda.enable_cudnn_sdp(False)
     options = {"cache_implementation": "static"} if compiled else {}
-    measure = partial(tokens_a_second, contender(name, kernelized, with_fla=not compiled), **options)
-    measure()
-    return lambda: statistics.median(measure() for _ in range(3))
+    models = [contender(name, kernelized, with_fla=not compiled) for kernelized in (True, False)]
+    _warm_up, *turns = [[tokens_a_second(model, **options) for model in models] for _ in range(1 + TURNS)]
+    return [statistics.median(rates) for rates in zip(*turns, strict=True)]
 
 
 def generation_table(rates: dict[str, list[float]]) -> str:
@@ -91,8 +96,7 @@ def generation_table(rates: dict[str, list[float]]) -> str:
 
 
 def tables() -> list[str]:
-    kinds = [(kernelized, compiled) for compiled in (False, True) for kernelized in (True, False)]
-    rates = {name: [generation_of(name, *kind)() for kind in kinds] for name in LAYERS}
+    rates = {name: generation_rates(name, False) + generation_rates(name, True) for name in LAYERS}
     return [step_table({case: steps_of(*case) for case in STEPS}), generation_table(rates)]
 
 
