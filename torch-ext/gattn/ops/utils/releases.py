@@ -30,6 +30,8 @@ LAUNCH_OPTIONS = {"enable_fp_fusion": True}
 EARLY_LOADS = {} if release() in ("3.6", "3.7") else {"maxnreg": 168}
 # Options for a kernel at its limit of registers, where the ptxas 13.4 of Triton 3.9 spills more than earlier ones.
 FEWER_SPILLS = {} if release() in ("3.6", "3.7", "3.8") else {"ptx_options": "--register-usage-level=2"}
+# Options for one that spills even so, until ptxas keeps its instructions in order.
+IN_ORDER = {} if release() in ("3.6", "3.7", "3.8") else {"ptx_options": "-O1"}
 
 
 def keep_launchers_apart() -> None:

@@ -1,6 +1,7 @@
 """The fused backward's launches: recompute, then the reverse scan (`scans_sm90.py`), then `gradients_sm90.py`."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from ...common.states import ScanStates
 from ...common.workspace import CHUNK, new_chunk_states
 from ...utils.card import current_card
 from ...utils.launch import launch
-from ...utils.releases import FEWER_SPILLS
+from ...utils.releases import FEWER_SPILLS, IN_ORDER
 from ...utils.sums import add_up
 from ...utils.tiles import strided, with_constant_stride
 from ..arguments import GATE_VECTORS, MOST_TILES, Results, Scanned, Variant
@@ -42,6 +43,12 @@ class FusedBackward:
     def scan_programs(self, segments: Segments | None) -> int:
         return count_segments(self.inputs.sequences, segments) * fused_programs(self.inputs)
 
+    def scan_options(self, segments: Segments | None) -> dict[str, Any]:
+        """A segment's bounds and a head's fused gate leave the loader no register to spare."""
+        variant = self.forward.variant
+        is_tight = segments is not None and self.inputs.fuses_gate and not variant.PER_CHANNEL and variant.KP == 128
+        return {"maxnreg": self.forward.registers, **(IN_ORDER if is_tight else {})}
+
     def recompute(self, states: ScanStates, segments: Segments | None) -> None:
         from .scans_sm90 import fused_recompute_kernel
 
@@ -55,7 +62,7 @@ class FusedBackward:
             segments,
             *self.inputs.sequences.kernel_arguments,
             VARIANT=forward.variant,
-            maxnreg=forward.registers,
+            **self.scan_options(segments),
         )
 
     def reverse_scan(
@@ -76,7 +83,7 @@ class FusedBackward:
             segments,
             *self.inputs.sequences.kernel_arguments,
             VARIANT=dataclasses.replace(self.forward.variant, REVERSE=True),
-            maxnreg=self.forward.registers,
+            **self.scan_options(segments),
         )
 
     def gradients(self) -> list[Tensor]:
