@@ -161,7 +161,7 @@ def read_family(family: str, results: Results) -> list[Times]:
         times = {name: time for name, time in found.items() if isinstance(time, float)}
         if "gattn" in times:
             ours = times.pop("gattn")
-            peer = min(((time, name) for name, time in times.items()), default=None)
+            peer = min(((time, name) for name, time in times.items() if name != gdn.COMBA), default=None)
             rows.append(Times(op.label, ours, peer, op.work.least_ms(results), op.faster_peer_apart))
     return rows
 

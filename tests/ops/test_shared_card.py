@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -13,19 +14,22 @@ pytestmark = pytest.mark.gpu
 NEIGHBOUR = """
 import os, torch
 x, parent = torch.ones(4096, 4096, device="cuda"), os.getppid()
-print(flush=True)
+print((x @ x).sum(), flush=True)
 while os.getppid() == parent:
     (x @ x).sum().item()
 """
 QUERIES, KEYS, TOPK, CALLS = 4096, 8192, 1024, 40
 
 
-@pytest.fixture(scope="module")
-def neighbour():
+@contextmanager
+def busy_neighbour():
     with subprocess.Popen([sys.executable, "-c", NEIGHBOUR], stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        yield process
-        process.kill()
+        try:
+            process.stdout.readline()
+            yield
+            assert process.poll() is None
+        finally:
+            process.kill()
 
 
 def normal(*shape):
@@ -75,10 +79,11 @@ CASES = {
 
 
 @pytest.mark.parametrize("make_call", CASES.values(), ids=CASES)
-def test_an_interrupted_call_gives_the_same_bits(make_call, neighbour):
+def test_an_interrupted_call_gives_the_same_bits(make_call):
     torch.manual_seed(0)
     call = make_call()
     first = call()
-    # No sync between the calls, or each would begin with a turn of its own and end before the next switch.
-    differences = torch.stack([(x != y).any() for _ in range(CALLS) for x, y in zip(call(), first, strict=True)])
-    assert not differences.any() and neighbour.poll() is None
+    with busy_neighbour():
+        # No sync between the calls, or each would begin with a turn of its own and end before the next switch.
+        differences = torch.stack([(x != y).any() for _ in range(CALLS) for x, y in zip(call(), first, strict=True)])
+        assert not differences.any()

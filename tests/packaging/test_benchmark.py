@@ -452,6 +452,11 @@ def test_the_overview_takes_the_fastest_peer_that_ran():
         assert (found.gattn, found.peer) == (2, peer)
 
 
+def test_gattns_own_comba_is_no_peer_in_the_overview():
+    row = {name: {"forward_ms": ms} for name, ms in [("gattn", 1.0), ("gattn's Comba", 1.5), ("FlashInfer", 2.0)]}
+    assert [found.peer for found in overview_of("gdn", {"B1 T8192 H32": row})] == [(2, "FlashInfer")]
+
+
 @pytest.mark.parametrize(
     ("family", "case", "measure", "floor"),
     [
