@@ -23,7 +23,7 @@ FLA_FAMILIES = {"qwen3_5_text": "gated_delta_rule", "kimi_linear": "kda"}
 STEPS = [*((name, 1024) for name in LAYERS), *((name, 131072) for name in ("kimi_linear", "deepseek_v32"))]
 # Past 65,536 of this model's tokens, the offsets of torch's memory-efficient SDPA overflow, and it reads out of bounds.
 NEEDS_CUDNN = ("deepseek_v32", 131072)
-PROMPT, NEW_TOKENS, TURNS = 1024, 64, 5
+PROMPT, NEW_TOKENS, TURNS = 1024, 64, 3
 
 
 def contender(name: str, kernelized: bool, with_fla: bool = True) -> Any:

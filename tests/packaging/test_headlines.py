@@ -14,6 +14,7 @@ DOCUMENT = """
 | Forward, ms | gattn | fla | cuDNN | FlashKDA | MiB: gattn | fla |
 |---|---|---|---|---|---|---|
 | fast | 0.500 | 1,000 | failed | 2.00 | 1 | 1 |
+| far ahead | 0.500 | 6.00 | | | 1 | 1 |
 | alone | 0.500 | | failed | | 1 | 1 |
 
 ## Comba
@@ -28,7 +29,10 @@ def test_the_pages_are_up_to_date(page):
     assert headlines.markdown((ROOT / "docs" / "benchmarks.md").read_text()) in (ROOT / page).read_text()
 
 
-@pytest.mark.parametrize(("row", "peer"), [("fast", ["2.00 (FlashKDA)", "4.0×"]), ("alone", ["not run", ""])])
+@pytest.mark.parametrize(
+    ("row", "peer"),
+    [("fast", ["2.00 (FlashKDA)", "4.0×"]), ("far ahead", ["6.00 (fla)", "12×"]), ("alone", ["not run", ""])],
+)
 def test_a_headline_is_against_the_fastest_peer_that_ran(row, peer, monkeypatch):
     import headlines
 

@@ -42,7 +42,7 @@ def check_cache(config: Any, cache: Any, documents: Documents) -> None:
     if documents.is_one_a_row:
         return
     if cache.is_compileable:
-        raise ValueError(f"a packed batch can't use a static cache. {REMEDY}")
+        raise ValueError(f"a packed batch can't use a static cache, or one of linear attention alone. {REMEDY}")
     if cached_length(cache) > 0 and (is_dsa_like(config) or takes_offsets(config)):
         raise ValueError(f"a packed batch can't extend a cache under an indexer or FlashAttention. {REMEDY}")
 
