@@ -212,3 +212,11 @@ def only_flas_own_kernels(monkeypatch):
     """fla would hand some calls to these libraries, where they are installed."""
     for peer in ("FLA_FLASH_KDA", "FLA_FLASH_QLA", "FLA_TILELANG"):
         monkeypatch.setenv(peer, "0")
+
+
+@pytest.fixture
+def rank_1_of_2():
+    from helpers.ranks import pretending
+
+    with pretending(1, 2):
+        yield

@@ -24,7 +24,7 @@ from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.experimental._attention import _cp_options
 
 from helpers.dsa_models import SETTINGS
-from helpers.packing import FORMS, MODELS, Packed, gives_losses, kernelized_model, with_mask
+from helpers.packing import FORMS, MODELS, Packed, gives_losses, mixed_model, with_mask
 from helpers.ranks import own_runs
 from helpers.support import DEVICE, gattn
 
@@ -35,6 +35,12 @@ PACKED_ROWS = [[2, 11, -3], [7, 9]]
 LONG = [[700, 324]]  # enough for MLA's expanded form
 # On a GPU every model compiles its own kernels, so these stand for the rest.
 ON_A_GPU = ["kimi_linear", "glm5_next", "deepseek_v32", "deepseek_v4", "qwen4_moe", "lara_mini"]
+
+
+def smoothed_loss(logits, labels, vocab_size, shift_labels=None, num_items_in_batch=None, **_):
+    targets = (F.pad(labels[:, 1:], (0, 1), value=-100) if shift_labels is None else shift_labels).flatten()
+    total = F.cross_entropy(logits.view(-1, vocab_size), targets, reduction="sum", label_smoothing=0.1)
+    return total / ((targets != -100).sum() if num_items_in_batch is None else num_items_in_batch)
 
 
 class Step(NamedTuple):
@@ -48,6 +54,8 @@ class Step(NamedTuple):
     lora: bool = False
     dense: bool = False
     multimodal: bool = False
+    own_loss: bool = False  # whether a `loss_function` is set after `kernelize`
+    text_model_alone: bool = False  # whether that is all that `kernelize` is given
 
     def batch(self):
         packed = Packed(self.rows)
@@ -58,7 +66,10 @@ class Step(NamedTuple):
     def new_model(self):
         # On a GPU the indexers keep every key, since rounding could swap two that nearly tie.
         options = {"index_topk": 64} if DEVICE == "cuda" and self.model in SETTINGS else {}
-        model = kernelized_model(self.model, **options, multimodal=self.multimodal).train()
+        model = mixed_model(self.model, **options, multimodal=self.multimodal).train()
+        gattn.kernelize(model.get_decoder() if self.text_model_alone else model)
+        if self.own_loss:
+            model.loss_function = smoothed_loss
         if self.checkpointed:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if self.lora:
@@ -164,6 +175,10 @@ def steps(ranks):
         found += [
             Step("deepseek_v32", [[300, 212], [512]], form="positions", dense=True),
             Step("qwen3_5", PADDED, multimodal=True, checkpointed=True),
+            Step("kimi_linear", PACKED_ROWS, form="positions", route="torch", own_loss=True),
+            Step("kimi_linear", [[10, 14]], form="cu_seq_lens_q", route="context", own_loss=True, lora=True),
+            Step("kimi_linear", [[10, 14]], form="cu_seq_lens_q", route="context", text_model_alone=True),
+            Step("qwen3_5", [[10, 14]], form="cu_seq_lens_q", route="context", multimodal=True, text_model_alone=True),
             Step("deepseek_v32", LONG, form="positions"),
             Step("deepseek_v32", LONG, form="positions", dense=True),
             Step("glm5_next", LONG, form="positions", dense=True),

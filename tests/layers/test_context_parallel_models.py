@@ -1,6 +1,5 @@
 """Ranks that share a model's batch get, between them, the losses and the gradients of one process."""
 
-import copy
 import pickle
 import sys
 
@@ -15,7 +14,6 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 from helpers import sharded_models
 from helpers.isolated import run
 from helpers.packing import every_design, kernelized_model, mixed_model
-from helpers.ranks import pretending
 from helpers.support import DEVICE, ROOT, gattn
 from helpers.tiny_models import TOLERANCE, assert_same_gradients, error, positions_of, tokens
 
@@ -52,12 +50,6 @@ def test_real_processes_match_one(count, backend, tmp_path):
     }
 
 
-@pytest.fixture
-def rank_1_of_2():
-    with pretending(1, 2):
-        yield
-
-
 def test_a_shard_has_its_runs_of_each_row_and_the_labels_that_they_predict(rank_1_of_2):
     ids = torch.arange(10, 24, device=DEVICE).view(2, 7)
     positions = torch.stack([ids, ids + 100, ids + 200])
@@ -88,6 +80,7 @@ def test_a_shard_has_its_runs_of_each_row_and_the_labels_that_they_predict(rank_
         ({"pixel_values": torch.ones(4, 3)}, ValueError, "takes no images or videos"),
         ({"cache": object()}, ValueError, "takes no cache"),
         ({"logits_to_keep": 1}, ValueError, "takes no logits_to_keep"),
+        ({"ignore_index": 0}, ValueError, "takes no ignore_index but -100"),
         ({"cp_context": object()}, ValueError, "a shard already"),
         ({"seq_lens": [3, 5]}, ValueError, "got seq_lens, which gattn does not read"),
     ],
@@ -221,21 +214,6 @@ def test_a_pickled_model_takes_packed_batches_and_shards_once_kernelized_again(r
     gattn.kernelize(loaded)
     for inputs in (batch, gattn.shard_batch(batch, None)):
         assert torch.equal(loaded(**inputs).logits, model(**inputs).logits)
-
-
-def test_the_loss_follows_the_models_loss_type():
-    stock, model, ids = mixed_model("kimi_linear"), copy.deepcopy(kernelized_model("kimi_linear")), tokens(1, 8)
-    for loss_type in ("ForMaskedLM", "unknown"):
-        stock.loss_type = model.loss_type = loss_type
-        assert error(model(ids, labels=ids).loss, stock(ids, labels=ids).loss) < 1e-4
-
-
-def test_a_loss_function_of_the_users_stays():
-    model, own = kernelized_model("kimi_linear"), lambda logits, **_: logits.sum()
-    model.loss_function = own
-    for change in (gattn.kernelize, gattn.unkernelize):
-        change(model)
-        assert model.loss_function is own
 
 
 @pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32"])

@@ -14,13 +14,12 @@ from ..calls import Inputs
 from ..packing.documents import FOREIGN_KEYWORDS, Documents, find_layout, padding_mask, real_tokens_of
 from ..packing.forward import PACKING_KEYWORDS, tokens_of
 from ..packing.multimodal import refuse_images
-from .refusals import check_no_holes, check_shardable
+from ..packing.offsets import given_offsets
+from .refusals import IGNORED, check_no_holes, check_shardable
 from .sharding import Sharding, StockModelGuard
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-IGNORED = -100  # the label of a token that is not predicted
 
 
 def shard_batch(batch: Mapping[str, Any], group: "ProcessGroup | None", *, layout: str = "contiguous") -> Inputs:
@@ -46,9 +45,9 @@ def shard_batch(batch: Mapping[str, Any], group: "ProcessGroup | None", *, layou
     runs, inputs = count_runs(group.size(), layout), {name: x for name, x in batch.items() if x is not None}
     tokens = _checked_tokens(inputs)
     documents, (rows, length) = documents_of(tokens, inputs), tokens.shape[:2]
-    inputs = {name: x for name, x in inputs.items() if name not in (*PACKING_KEYWORDS, *FOREIGN_KEYWORDS)}
     counts_labels = "num_items_in_batch" not in inputs
     inputs |= _shifted_labels(inputs)
+    inputs = {name: x for name, x in inputs.items() if name not in (*PACKING_KEYWORDS, *FOREIGN_KEYWORDS)}
 
     partition = Partition(group.rank(), group.size(), layout, rows, row_length=length + -length % runs)
     sharding, added = Sharding(partition, group, tokens.device), partition.row_length - length
@@ -96,12 +95,25 @@ def _shifted_labels(inputs: Inputs) -> Inputs:
     if "labels" not in inputs and "shift_labels" not in inputs:
         return {}
     shifted = inputs["shift_labels"] if "shift_labels" in inputs else shift_labels(inputs["labels"])
+    check_labels_inside_offsets(shifted, inputs)
     count = inputs.get("num_items_in_batch", (shifted != IGNORED).sum())
     return {"shift_labels": shifted, "num_items_in_batch": count}
 
 
 def shift_labels(labels: Tensor) -> Tensor:
     return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
+def check_labels_inside_offsets(shifted: Tensor, inputs: Inputs) -> None:
+    """The tokens outside are padding, whose logits differ between a shard and one process."""
+    if (offsets := given_offsets(inputs, shifted.device)) is None:
+        return
+    start, end, flat = int(offsets[0]), int(offsets[-1]), shifted.flatten()
+    if (torch.cat([flat[:start], flat[end:]]) != IGNORED).any():
+        raise ValueError(
+            f"tokens outside the packed offsets, which run from {start} to {end} of {len(flat)}, are padding but "
+            f"predict labels: cover them with the offsets, or set those labels to {IGNORED}"
+        )
 
 
 def documents_of(tokens: Tensor, inputs: Inputs) -> Documents:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ...ops.cp.context import WholeBatch, context_of
-from ...ops.cp.partition import Partition, count_runs
 from ...ops.cp.shard import check_is_context, check_same_boundaries
 from ...ops.utils.private import context_parallel_sharding
 from ..calls import Forward, Inputs, refuse_op_keywords
@@ -33,9 +32,10 @@ from ..packing.multimodal import LACKS_POSITIONS
 from ..packing.offsets import given_offsets
 from .accelerate import has_mask_hooks, remove_mask_hooks
 from .batch import bounds_of, documents_of
+from .loss import prepare_loss
 from .refusals import check_settings, check_shardable
 from .same_call import check_ranks_agree
-from .sharding import SHARD, BatchShard, Sharding, drop_guard, is_sharded
+from .sharding import SHARD, BatchShard, Sharding, drop_guard, is_sharded, partition_of
 from .stock_layers import prepare_layers
 
 
@@ -46,21 +46,6 @@ def run_text_model(model: Any, forward: Forward, args: tuple[Any, ...], kwargs: 
         return keep_documents_apart(model, forward, args, kwargs)
     inputs, shape = torch.compiler.disable(_sharded_inputs)(model, inputs_by_name(args, kwargs))
     return output_in_rows(forward(**inputs), shape)
-
-
-def partition_of(context: Any, shape: torch.Size) -> tuple[Partition, Any]:
-    """The partition and the process group of a shard [B, T / P]: the context's, or else `context_parallel`'s."""
-    if context is not None:
-        if shape != context._whole.partition.shard_shape:
-            expected = list(context._whole.partition.shard_shape)
-            raise ValueError(f"with cp_context, the tokens must be this rank's shard {expected}, got {list(shape)}")
-        return context._whole.partition, context.group
-    group, is_zigzag = context_parallel_sharding()
-    layout = "zigzag" if is_zigzag else "contiguous"
-    partition = Partition(group.rank(), group.size(), layout, shape[0], shape[1] * group.size())
-    if partition.row_length % count_runs(partition.ranks, layout):
-        raise ValueError(f"a zigzag shard has two equal runs, got {shape[1]} tokens: pad to a multiple of 2 · cp_size")
-    return partition, group
 
 
 def _sharded_inputs(model: Any, inputs: Inputs) -> tuple[Inputs, torch.Size]:
@@ -86,6 +71,7 @@ def _sharded_inputs(model: Any, inputs: Inputs) -> tuple[Inputs, torch.Size]:
         )
     partition, group = partition_of(context, tokens.shape[:2])
     prepare_layers(model, inputs)
+    prepare_loss(model)
     remove_mask_hooks(model)
 
     sharding = Sharding(partition, group, tokens.device)

@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 from ..calls import Inputs, is_2d, is_causal
 from ..packing.documents import Documents
 
+IGNORED = -100  # the label of a token that is not predicted
 # These kinds of RoPE choose their frequencies by the largest position, which differs between ranks.
 DYNAMIC_ROPES = ("dynamic", "longrope")
 OTHER_HEAD = "_gattn_other_head"  # on a text model: the class that puts a head on it, if that is no LM head
@@ -22,6 +23,8 @@ def check_shardable(inputs: Inputs) -> None:
         )
     if not isinstance(kept := inputs.get("logits_to_keep", 0), int) or kept:
         raise ValueError("context parallelism takes no logits_to_keep, which each rank would apply to its own tokens")
+    if inputs.get("ignore_index", IGNORED) != IGNORED:
+        raise ValueError(f"context parallelism takes no ignore_index but {IGNORED}, got {inputs['ignore_index']}")
 
 
 def check_no_holes(documents: Documents) -> None:

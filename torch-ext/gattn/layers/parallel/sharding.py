@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ...ops.cp.context import CPContext
 from ...ops.cp.gather import all_gather_op
-from ...ops.cp.partition import Partition
-from ...ops.utils.private import is_in_context_parallel
+from ...ops.cp.partition import Partition, count_runs
+from ...ops.utils.private import context_parallel_sharding, is_in_context_parallel
 from ..packing.documents import Documents
 
 SHARD = "gattn_shard"  # the keyword under which a text model passes its layers a `BatchShard`
@@ -35,6 +35,21 @@ def drop_guard(inputs: dict[str, Any]) -> None:
 def is_sharded(inputs: dict[str, Any]) -> bool:
     """Of a model's call."""
     return inputs.get("cp_context") is not None or is_in_context_parallel()
+
+
+def partition_of(context: Any, shape: torch.Size) -> tuple[Partition, Any]:
+    """The partition and the process group of a shard [B, T / P]: the context's, or else `context_parallel`'s."""
+    if context is not None:
+        if shape != context._whole.partition.shard_shape:
+            expected = list(context._whole.partition.shard_shape)
+            raise ValueError(f"with cp_context, the tokens must be this rank's shard {expected}, got {list(shape)}")
+        return context._whole.partition, context.group
+    group, is_zigzag = context_parallel_sharding()
+    layout = "zigzag" if is_zigzag else "contiguous"
+    partition = Partition(group.rank(), group.size(), layout, shape[0], shape[1] * group.size())
+    if partition.row_length % count_runs(partition.ranks, layout):
+        raise ValueError(f"a zigzag shard has two equal runs, got {shape[1]} tokens: pad to a multiple of 2 · cp_size")
+    return partition, group
 
 
 class Sharding:
