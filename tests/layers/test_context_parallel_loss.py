@@ -113,8 +113,9 @@ def test_after_a_shard_a_whole_batch_has_the_stock_loss(loss_type):
         assert error(each(**labelled()).loss, stock(**labelled()).loss) < 1e-4
 
 
-def test_after_a_shard_the_loss_still_compiles_in_one_graph():
-    model, other = kernelized_model("qwen3_5"), kernelized_model("qwen3_5")
+@pytest.mark.parametrize("name", ["qwen3_5", "olmo_hybrid"])
+def test_after_a_shard_the_loss_still_compiles_in_one_graph(name):
+    model, other = kernelized_model(name), kernelized_model(name)
     model(**gattn.shard_batch(labelled(), None))
     for each in (model, other):
         torch.compiler.reset()

@@ -64,10 +64,10 @@ def _is_ours(module: nn.Module) -> bool:
 
 def _with_sharded_attention(attention: Any, forward: Forward, args: tuple[Any, ...], kwargs: Inputs) -> Any:
     """Run the stock forward on a shallow copy whose config names gattn's attention function."""
-    from transformers import AttentionInterface
-
     if SHARD not in kwargs:
         return forward(*args, **kwargs)
+    from transformers import AttentionInterface  # torch 2.11 can't trace this, so other calls must not reach it
+
     AttentionInterface.register(IMPLEMENTATION, _attention_function)
     stand_in = object.__new__(type(attention))
     vars(stand_in).update(vars(attention), config=SimpleNamespace(_attn_implementation=IMPLEMENTATION, was_used=False))
