@@ -2,12 +2,24 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import ParallelismConfig
 from torch.distributed.device_mesh import DeviceMesh
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    GPT2Config,
+    GPT2LMHeadModel,
+    KimiLinearForCausalLM,
+    PretrainedConfig,
+    PreTrainedModel,
+    Trainer,
+    TrainingArguments,
+)
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from helpers.packing import every_design, kernelized_model, mixed_model
@@ -59,13 +71,69 @@ def test_a_loss_type_that_shifts_no_labels_is_refused():
         model(**gattn.shard_batch(labelled(), None))
 
 
-def test_trainers_label_smoothing_is_refused(tmp_path):
+def test_a_loss_function_with_another_ignore_index_is_refused():
+    model = kernelized_model("kimi_linear")
+    model.loss_function = partial(ForCausalLMLoss, ignore_index=0)
+    with pytest.raises(ValueError, match="takes no ignore_index but -100"):
+        model(**gattn.shard_batch(labelled(), None))
+
+
+def test_a_loss_function_that_a_subclass_defines_is_refused():
+    class Smoothed(KimiLinearForCausalLM):
+        loss_function = staticmethod(smoothed_loss)
+
+    model = Smoothed(mixed_model("kimi_linear").config).to(DEVICE)
+    gattn.kernelize(model)
+    with pytest.raises(ValueError, match="the loss_function that the class Smoothed defines"):
+        model(**gattn.shard_batch(labelled(), None))
+
+
+class OwnHead(PreTrainedModel):
+    def __init__(self, model):
+        super().__init__(PretrainedConfig())
+        self.decoder, self.lm_head, self.loss_type = model.model, model.lm_head, "ForCausalLM"
+
+    def forward(self, input_ids, labels, passes_keywords=True, **kwargs):
+        logits = self.lm_head(self.decoder(input_ids, **kwargs).last_hidden_state)
+        return self.loss_function(logits, labels, logits.shape[-1], **kwargs if passes_keywords else {})
+
+
+def test_a_head_of_the_users_has_the_stock_heads_loss_or_is_refused():
+    model, head = kernelized_model("kimi_linear"), OwnHead(mixed_model("kimi_linear"))
+    gattn.kernelize(head)
+    shard = labelled() | {"cp_context": gattn.build_cp_context(offsets_of([16]), None, layout="zigzag")}
+    assert torch.equal(head(**shard), model(**shard).loss)
+    with pytest.raises(ValueError, match="its loss_function got no cp_context"):
+        head(**shard, passes_keywords=False)
+    assert error(head(**labelled(), passes_keywords=False), model(**labelled()).loss) < 1e-4
+
+
+@pytest.mark.parametrize("loader", [AutoModelForSequenceClassification, AutoModelForTokenClassification])
+def test_a_classifiers_loss_is_refused_if_only_its_text_model_was_kernelized(loader):
+    model = loader.from_config(mixed_model("qwen3_next").config).to(DEVICE)
+    gattn.kernelize(model.model)
+    labels = torch.zeros_like(tokens(1, 1 if loader is AutoModelForSequenceClassification else 4))
+    with pytest.raises(ValueError, match="needs a loss_function with the parameters"):
+        model(**gattn.shard_batch({"input_ids": tokens(1, 8)}, None), labels=labels)
+    assert model(tokens(1, 4), labels=labels).loss.isfinite()
+
+
+@pytest.mark.parametrize("smooths", [False, True])
+@pytest.mark.parametrize("route", ["cp_size", "shard_batch"])
+def test_a_loss_that_trainer_computes_itself_is_refused(smooths, route, tmp_path, monkeypatch):
     model, batch = kernelized_model("kimi_linear"), labelled()
-    trainer = Trainer(model, TrainingArguments(tmp_path, label_smoothing_factor=0.1, use_cpu=DEVICE == "cpu"))
-    expected = trainer.compute_loss(model, labelled())
-    with inside_context_parallel(batch), pytest.raises(ValueError, match="takes no label_smoothing_factor"):
-        trainer.compute_loss(model, batch)
-    assert torch.equal(trainer.compute_loss(model, labelled()), expected)
+    arguments = TrainingArguments(tmp_path, label_smoothing_factor=0.1 * smooths, use_cpu=DEVICE == "cpu")
+    trainer = Trainer(model, arguments, compute_loss_func=None if smooths else lambda output, *_, **__: output[0].sum())
+    assert model.supports_context_parallel  # accelerate asks before the first step
+    assert trainer.prediction_step(model, labelled(), True)[0].isfinite()
+
+    if route == "cp_size":
+        monkeypatch.setattr(trainer.accelerator.state, "parallelism_config", ParallelismConfig(cp_size=2))
+    else:
+        batch = gattn.shard_batch(batch, None)
+    for step in (trainer.training_step, partial(trainer.prediction_step, prediction_loss_only=True)):
+        with pytest.raises(ValueError, match="takes no label_smoothing_factor or compute_loss_func"):
+            step(model, batch)
 
 
 @pytest.mark.parametrize("offsets", [[0, 2, 5], [3, 8]])
@@ -102,6 +170,7 @@ def test_a_loss_function_that_was_read_after_a_shard_can_be_set_again():
     expected = model(**shard).loss
     model.loss_function = model.loss_function
     assert torch.equal(model(**shard).loss, expected)
+    assert error(model(**labelled()).loss, mixed_model("kimi_linear")(**labelled()).loss) < 1e-4
 
 
 @pytest.mark.parametrize("loss_type", ["ForCausalLM", "ForMaskedLM", "unknown"])
@@ -121,3 +190,13 @@ def test_after_a_shard_the_loss_still_compiles_in_one_graph(name):
         torch.compiler.reset()
         found = torch.compile(each, backend="eager", fullgraph=True)(**labelled(), use_cache=False).loss
         torch.testing.assert_close(found, each(**labelled()).loss)
+
+
+def test_a_wrapper_with_a_loss_function_of_its_own_can_be_kernelized():
+    class Task(torch.nn.ModuleDict):
+        def loss_function(self, logits):
+            return logits.sum()
+
+    task, shard = Task({"model": mixed_model("kimi_linear")}), gattn.shard_batch(labelled(), None)
+    gattn.kernelize(task)
+    assert torch.equal(task.model(**shard).loss, kernelized_model("kimi_linear")(**shard).loss)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from accelerate.big_modeling import _attach_context_parallel_hooks
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
+from transformers.integrations.neftune import activate_neftune
 
 from helpers import sharded_models
 from helpers.isolated import run
@@ -182,6 +183,22 @@ def test_prompt_tuning_is_refused(rank_1_of_2):
     mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
     with sharded_models.sharded_by_torch(mesh, [ids], "zigzag"), pytest.raises(ValueError, match="Prompt tuning"):
         model(ids)
+
+
+def test_activated_lora_is_refused(rank_1_of_2):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[3, 4])
+    model = peft.get_peft_model(kernelized_model("qwen3_5"), config)
+    with pytest.raises(ValueError, match="takes no activated LoRA"):
+        model(**gattn.shard_batch({"input_ids": tokens(1, 8)}, None))
+
+
+def test_neftune_is_refused_while_it_adds_noise(rank_1_of_2):
+    model, shard = kernelized_model("kimi_linear").eval(), gattn.shard_batch({"input_ids": tokens(1, 8)}, None)
+    expected = model(**shard).logits
+    activate_neftune(model, 5.0)
+    assert torch.equal(model(**shard).logits, expected)
+    with pytest.raises(ValueError, match="takes no neftune_noise_alpha"):
+        model.train()(**shard)
 
 
 def test_what_a_warm_up_keeps_is_linear_in_the_rows(rank_1_of_2):

@@ -30,9 +30,9 @@ from ..packing.forward import (
 from ..packing.masks import compression_rates, is_dsa_like, packed_counts
 from ..packing.multimodal import LACKS_POSITIONS
 from ..packing.offsets import given_offsets
-from .accelerate import has_mask_hooks, remove_mask_hooks
+from .accelerate import guard_trainer, has_mask_hooks, remove_mask_hooks
 from .batch import bounds_of, documents_of
-from .loss import prepare_loss
+from .loss import note_shard, note_whole_batch
 from .refusals import check_settings, check_shardable
 from .same_call import check_ranks_agree
 from .sharding import SHARD, BatchShard, Sharding, drop_guard, is_sharded, partition_of
@@ -43,6 +43,7 @@ def run_text_model(model: Any, forward: Forward, args: tuple[Any, ...], kwargs: 
     if not is_sharded(kwargs):
         if has_mask_hooks(model):
             remove_mask_hooks(model)
+        note_whole_batch(model)
         return keep_documents_apart(model, forward, args, kwargs)
     inputs, shape = torch.compiler.disable(_sharded_inputs)(model, inputs_by_name(args, kwargs))
     return output_in_rows(forward(**inputs), shape)
@@ -71,7 +72,8 @@ def _sharded_inputs(model: Any, inputs: Inputs) -> tuple[Inputs, torch.Size]:
         )
     partition, group = partition_of(context, tokens.shape[:2])
     prepare_layers(model, inputs)
-    prepare_loss(model)
+    note_shard(model)
+    guard_trainer()
     remove_mask_hooks(model)
 
     sharding = Sharding(partition, group, tokens.device)

@@ -10,7 +10,7 @@ from ..packing.documents import Documents
 IGNORED = -100  # the label of a token that is not predicted
 # These kinds of RoPE choose their frequencies by the largest position, which differs between ranks.
 DYNAMIC_ROPES = ("dynamic", "longrope")
-OTHER_HEAD = "_gattn_other_head"  # on a text model: the class that puts a head on it, if that is no LM head
+HEAD_REFUSAL = "_gattn_head_refusal"  # on a text model: why the head that is put on it can't take a shard
 
 
 def check_shardable(inputs: Inputs) -> None:
@@ -34,8 +34,8 @@ def check_no_holes(documents: Documents) -> None:
 
 def check_settings(model: Any, inputs: Inputs) -> None:
     config = model.config
-    if head := getattr(model, OTHER_HEAD, None):
-        raise ValueError(f"context parallelism serves an LM head or none: {head} would pool or average on each rank")
+    if refusal := getattr(model, HEAD_REFUSAL, None):
+        raise ValueError(f"context parallelism {refusal}")
     if not is_causal(config, inputs):
         raise ValueError("context parallelism needs a causal model, got is_causal=False")
     has_router_loss = hasattr(config, "router_aux_loss_coef")
@@ -49,3 +49,7 @@ def check_settings(model: Any, inputs: Inputs) -> None:
             raise ValueError(
                 f"context parallelism takes no RoPE of type {module.rope_type}, which depends on the length"
             )
+        if "neftune_noise_alpha" in vars(module) and module.training:
+            raise ValueError("context parallelism takes no neftune_noise_alpha: the noise would scale with the shard")
+        if any(type(x).__name__.startswith("ALora") for x in vars(module).get("lora_variant", {}).values()):
+            raise ValueError("context parallelism takes no activated LoRA: each rank would search its own tokens")

@@ -23,7 +23,7 @@ class StockModelGuard:
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("get_", "update")) or name in ("layers", "is_sliding", "is_compileable"):
-            raise ValueError("a shard needs gattn.kernelize(model): a stock model would see only this rank's tokens")
+            raise ValueError("a shard needs gattn.kernelize on the whole model: a stock one would see only this rank")
         raise AttributeError(name)
 
 
