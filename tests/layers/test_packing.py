@@ -7,8 +7,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from peft import PromptTuningConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AttentionInterface, StaticCache, modeling_flash_attention_utils
+from transformers.integrations.neftune import activate_neftune
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from helpers.dsa_models import SETTINGS
@@ -434,6 +435,26 @@ def test_prompt_tuning_is_refused(name):
     model = get_peft_model(kernelized_model(name, device="cpu"), config)
     with pytest.raises(RuntimeError, match="prompt tuning needs a padded batch"):
         model(tokens(1, 6, "cpu"), cu_seq_lens_q=torch.tensor([0, 2, 6]))
+
+
+@on_the_reference
+def test_activated_lora_is_refused():
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[3, 4])
+    model = get_peft_model(kernelized_model("qwen3_5"), config)
+    assert model(ONE_A_ROW.ids, cu_seq_lens_q=ONE_A_ROW.offsets).logits.isfinite().all()
+    with pytest.raises(ValueError, match="activated LoRA"):
+        model(ONE_ROW.ids, cu_seq_lens_q=ONE_ROW.offsets)
+    with pytest.raises(ValueError, match="activated LoRA"):
+        torch.compile(model, backend="eager")(ONE_ROW.ids, cu_seq_lens_q=ONE_ROW.offsets)
+
+
+@on_the_reference
+def test_neftune_is_refused_where_rows_run_as_one():
+    model = kernelized_model("deepseek_v32").train()
+    activate_neftune(model, 5.0)
+    assert model(ONE_ROW.ids, cu_seq_lens_q=ONE_ROW.offsets).logits.isfinite().all()
+    with pytest.raises(ValueError, match="neftune_noise_alpha"):
+        model(SEVERAL_ROWS.ids, cu_seq_lens_q=SEVERAL_ROWS.offsets)
 
 
 def test_what_code_outside_the_text_model_would_misread_is_refused():

@@ -46,6 +46,21 @@ def check_packed_call(model: Any, inputs: Inputs, layout: Layout, documents: Doc
         raise ValueError("FlashAttention can skip padding only after a packed document: pass no mask, or use sdpa")
     if inputs.get("output_attentions", config.output_attentions) and joins_rows(config, documents):
         raise ValueError("output_attentions can't be given for several packed rows: pack the batch into one row")
+    if adds_neftune_noise(model) and joins_rows(config, documents):
+        raise ValueError("neftune_noise_alpha would scale with several packed rows: pack the batch into one row")
+    if has_activated_lora(model):
+        raise ValueError("activated LoRA would adapt only a packed row's last invocation: pad the batch instead")
+
+
+def adds_neftune_noise(model: Any) -> bool:
+    """Its size depends on the length of the rows that the embedding sees."""
+    return model.training and hasattr(model.embed_tokens, "neftune_noise_alpha")
+
+
+def has_activated_lora(model: Any) -> bool:
+    """PEFT turns such an adapter on where it finds the invocation tokens, once in each row that it is given."""
+    variants = (x for module in model.modules() for x in getattr(module, "lora_variant", {}).values())
+    return any(type(x).__name__.startswith("ALora") for x in variants)
 
 
 def check_prompt_tuning(documents: Documents) -> None:

@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from ..calls import Inputs, is_2d, is_causal
 from ..packing.documents import Documents
+from ..packing.refusals import adds_neftune_noise, has_activated_lora
 
 IGNORED = -100  # the label of a token that is not predicted
 # These kinds of RoPE choose their frequencies by the largest position, which differs between ranks.
@@ -49,7 +50,7 @@ def check_settings(model: Any, inputs: Inputs) -> None:
             raise ValueError(
                 f"context parallelism takes no RoPE of type {module.rope_type}, which depends on the length"
             )
-        if "neftune_noise_alpha" in vars(module) and module.training:
-            raise ValueError("context parallelism takes no neftune_noise_alpha: the noise would scale with the shard")
-        if any(type(x).__name__.startswith("ALora") for x in vars(module).get("lora_variant", {}).values()):
-            raise ValueError("context parallelism takes no activated LoRA: each rank would search its own tokens")
+    if adds_neftune_noise(model):
+        raise ValueError("context parallelism takes no neftune_noise_alpha: the noise would scale with the shard")
+    if has_activated_lora(model):
+        raise ValueError("context parallelism takes no activated LoRA: each rank would search its own tokens")
