@@ -129,6 +129,16 @@ def test_attention_reads_what_was_written(width, size, value):
     assert relative_error(found[0], expected[0].double()) < 0.05 and found[1].isnan().any()
 
 
+@each_layout
+def test_a_write_past_32_bit_offsets(width, size):
+    keys, small = new_keys(4, width), new_cache(size, blocks=1)
+    large = torch.empty(2**31 // small.numel() + 2, *small.shape[1:], dtype=torch.uint8, device=DEVICE)
+    large[-1] = 0
+    gattn.write_fp8_cache(keys, small, integers(range(4)))
+    gattn.write_fp8_cache(keys, large, integers(range(4)) + 4 * (len(large) - 1))
+    assert torch.equal(large[-1:], small)
+
+
 def test_a_flat_cache_padded_blocks_and_no_keys():
     keys, flat, padded = new_keys(2, 576), new_cache(656).flatten(0, 1), new_cache(656, page=5)
     for cache in (flat, padded[:, :4]):
